@@ -10,7 +10,7 @@ from refcheck.findings import Finding
 from refcheck.memory.guard import InvalidRegion
 from refcheck.plan.launcher import launcher
 from refcheck.plan.marks import bits, inout, out, scratch
-from refcheck.plugins import Case, Command, Plugin, find_kernel
+from refcheck.plugins import Case, Command, Plugin, Workload, find_kernel
 from refcheck.problem import Problem
 from refcheck.report.data import Report
 from refcheck.report.hints.hint import Hint
@@ -50,6 +50,7 @@ __all__ = [
     "UsageError",
     "ValidationError",
     "Verdict",
+    "Workload",
     "__version__",
     "assert_close",
     "bits",

@@ -30,6 +30,24 @@ class Case:
     large: bool = False
 
 
+@dataclass(frozen=True)
+class Workload:
+    """What `refcheck bench` times. `bytes`, `flops` and `baseline` go to `Problem.benchmark`.
+
+    `target` is how many times as fast as the baseline the kernel should be.
+    """
+
+    name: str
+    inputs: Callable[["np.random.Generator"], Sequence[Any]]
+    _: KW_ONLY
+    strategy: Strategies = None
+    bytes: int | None = None
+    flops: int | None = None
+    baseline: Any = None
+    baseline_name: str | None = None
+    target: float | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Command:
     """`refcheck NAME`. `run` returns the exit code, or raises UsageError for an exit with 2."""
@@ -50,11 +68,15 @@ class Plugin:
     cases: Sequence[Case]
     summary: str = ""
     commands: Sequence[Command] = ()
+    workloads: Sequence[Workload] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "cases", tuple(self.cases))
         if not self.cases or not all(isinstance(case, Case) for case in self.cases):
             raise UsageError(f"the plugin {self.name} needs cases, each a refcheck.Case")
+        object.__setattr__(self, "workloads", tuple(self.workloads))
+        if not all(isinstance(workload, Workload) for workload in self.workloads):
+            raise UsageError(f"each workload of the plugin {self.name} must be a refcheck.Workload")
 
 
 @dataclass(frozen=True)

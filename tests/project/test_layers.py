@@ -10,8 +10,8 @@ LAYERS = [
     *("version", "errors", "findings", "wording", "dtypes", "compiling", "cuda_target", "gpu"),
     "triton_kernels",
     *("executor", "arrays", "references", "fills", "strategies", "presets", "plan", "memory"),
-    *("run", "report", "judge", "options", "comparison", "problem", "validation", "simulation"),
-    *("plugins", "cli", "__main__", "__init__"),
+    *("run", "report", "judge", "options", "comparison", "timing", "problem", "validation"),
+    *("simulation", "plugins", "sweeping", "testing", "cli", "__main__", "__init__"),
 ]
 
 

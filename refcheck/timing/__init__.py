@@ -1,0 +1,1 @@
+"""Time a kernel that has been validated."""
