@@ -7,6 +7,7 @@ from refcheck.arrays.reading import is_plain, looks_like_array, values_of
 from refcheck.arrays.trees import label, leaves
 from refcheck.errors import UsageError, ValidationError
 from refcheck.gpu import driver
+from refcheck.harness import announce
 from refcheck.judge.choice import Strategies, require_strategies, strategy_for_each
 from refcheck.judge.structure import unmatched
 from refcheck.judge.values import judge_values
@@ -56,7 +57,7 @@ def _compare(actual: Any, expected: Any, strategy: Strategies, equal_nan: bool) 
             device = device if view.device is None else view.device
     ran_on = "on the CPU" if device is None else f"on the GPU ({driver.name_of_device(device)})"
     where: Device = "cpu" if device is None else "cuda"
-    return Report(tuple(findings), tuple(warnings), tuple(outputs), where, ran_on=ran_on)
+    return announce(Report(tuple(findings), tuple(warnings), tuple(outputs), where, ran_on=ran_on))
 
 
 def compare(actual: Any, expected: Any, strategy: Strategies = None) -> Report:

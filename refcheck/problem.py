@@ -8,6 +8,7 @@ from refcheck.arrays.trees import label
 from refcheck.cuda_target import launch_of
 from refcheck.errors import UsageError, ValidationError
 from refcheck.gpu import driver
+from refcheck.harness import announce
 from refcheck.judge.both import joined
 from refcheck.judge.choice import strategy_for_each
 from refcheck.judge.structure import unmatched
@@ -49,8 +50,8 @@ class Problem:
         require_runnable(kernel, self._arguments)
         with driver.explaining_errors():
             if self._settings.device == "both":
-                return self._check_on_both(kernel)
-            return self._check_on(kernel, self._settings.device)
+                return announce(self._check_on_both(kernel))
+            return announce(self._check_on(kernel, self._settings.device))
 
     def validate(self, kernel: Any) -> Report:
         """`check`, raising ValidationError on a failure."""

@@ -1,16 +1,31 @@
 """Run a kernel against a reference."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from typing_extensions import Unpack
 
+from refcheck import executor, harness
 from refcheck.errors import ValidationError
 from refcheck.gpu import driver
-from refcheck.options import Options, settings_from, with_options
-from refcheck.plan.arguments import plan_arguments
+from refcheck.options import Options, Settings, settings_from, with_options
+from refcheck.plan.arguments import Arguments, plan_arguments
 from refcheck.problem import Problem, require_runnable
 from refcheck.report.data import Report
+from refcheck.run.target import can_move_to_host, takes_device_arrays
+
+
+def _with_default_device(settings: Settings, kernel: Any, arguments: Arguments) -> Settings:
+    """Apply the test runner's choice to a call that leaves the device open."""
+    runner = harness.current()
+    if settings.device != "auto" or executor.is_hosting():
+        return settings
+    if runner.gpu_required_by and (runner.device != "auto" or takes_device_arrays(kernel)):
+        driver.require_gpu(runner.gpu_required_by)
+    if runner.device == "cpu" and not can_move_to_host(kernel, arguments):
+        return settings
+    return replace(settings, device=runner.device)
 
 
 @with_options
@@ -18,7 +33,8 @@ def prepare(reference: Any, inputs: Sequence[Any], **options: Unpack[Options]) -
     """Do the reference's work once, for many kernels. The options are those of `validate`."""
     settings = settings_from(options)
     with driver.explaining_errors():
-        return Problem(reference, plan_arguments(inputs, settings.kwargs), settings)
+        arguments = plan_arguments(inputs, settings.kwargs)
+        return Problem(reference, arguments, _with_default_device(settings, None, arguments))
 
 
 @with_options
@@ -29,6 +45,7 @@ def check(kernel: Any, reference: Any, inputs: Sequence[Any], **options: Unpack[
         arguments = plan_arguments(inputs, settings.kwargs)
         # Before the reference, which may be slow, or fail for the same mistake less clearly.
         require_runnable(kernel, arguments)
+        settings = _with_default_device(settings, kernel, arguments)
         return Problem(reference, arguments, settings).check(kernel)
 
 
