@@ -3,19 +3,12 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from refcheck.gpu.driver import why_no_gpu
-
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
 # JAX would take most of the GPU's memory for itself.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
-        pytest.skip(f"needs a GPU: {reason}")
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
