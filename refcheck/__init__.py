@@ -25,12 +25,15 @@ from refcheck.strategies.rms import RMS
 from refcheck.strategies.strided import Strided
 from refcheck.strategies.top_k import TopK
 from refcheck.strategies.unordered import Unordered
+from refcheck.sweeping.sweep import sweep
+from refcheck.timing.result import Benchmark
 from refcheck.validation import check, prepare, validate
 from refcheck.version import __version__
 
 __all__ = [
     "RMS",
     "Auto",
+    "Benchmark",
     "Case",
     "Command",
     "Exact",
@@ -70,6 +73,7 @@ __all__ = [
     "references",
     "scratch",
     "simulate",
+    "sweep",
     "validate",
 ]
 

@@ -9,6 +9,7 @@ from refcheck.findings import Finding, Kind
 from refcheck.plan.names import function_of
 
 _LONGEST_MESSAGE = 600
+_FAULTED = "the kernel faulted on the GPU"
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*m")
 _LOCATION = re.compile(r'File "([^"]+)", line (\d+)')
 
@@ -49,4 +50,8 @@ def raised(error: BaseException, kernel: Any) -> Finding:
 
 
 def device_fault(error: BaseException) -> Finding:
-    return Finding("crash", f"the kernel faulted on the GPU with {error}")
+    return Finding("crash", f"{_FAULTED} with {error}")
+
+
+def is_device_fault(finding: Finding) -> bool:
+    return finding.kind == "crash" and _FAULTED in finding.message

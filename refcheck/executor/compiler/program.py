@@ -1,7 +1,9 @@
 """A kernel as checked machine code, compiled once for each list of argument types."""
 
 import ctypes
+import os
 import re
+import threading
 import traceback
 import weakref
 from typing import Any
@@ -63,11 +65,24 @@ def _is_executors_fault(error: Exception) -> bool:
 
 _programs: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Program]]
 _programs = weakref.WeakKeyDictionary()
+# Threads that want one kernel at the same time must not each compile it.
+_compiling = threading.RLock()
+
+
+def _unlock_after_fork() -> None:
+    global _compiling
+    _compiling = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)
 
 
 def program_for(dispatcher: Any, argument_types: tuple[Any, ...]) -> Program:
     """Raises `CompileError`, or `UnsupportedError`."""
     programs = _programs.setdefault(dispatcher, {})
     if argument_types not in programs:
-        programs[argument_types] = Program(dispatcher, argument_types)
+        with _compiling:
+            if argument_types not in programs:
+                programs[argument_types] = Program(dispatcher, argument_types)
     return programs[argument_types]

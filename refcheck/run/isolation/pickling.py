@@ -6,19 +6,36 @@ import io
 import marshal
 import operator
 import os
+import pickle
 import site
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from refcheck.cuda_target import reduce_for_worker
+from refcheck.cuda_target import is_unconfigured, reduce_for_worker
 from refcheck.triton_kernels import reduce_triton
+
+
+# Later versions mark objects by their reference counts, so that equal code gives unequal bytes.
+_PLAIN_MARSHAL = 2
+# cloudpickle has one list of the modules that travel by value, for all threads.
+_registering = threading.RLock()
+
+
+def _unlock_after_fork() -> None:
+    global _registering
+    _registering = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_after_fork)
 
 
 @cache
@@ -119,13 +136,30 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
             # cloudpickle drops the name of the source file, which findings need.
-            return marshal.loads, (marshal.dumps(value),)
+            return marshal.loads, (marshal.dumps(value, _PLAIN_MARSHAL),)
         return (
             _reduce_c(value)
             or reduce_for_worker(value)
             or reduce_triton(value)
             or super().reducer_override(value)
         )
+
+
+@lru_cache(64)
+def _load_dispatcher(pickled: bytes) -> Any:
+    """A kernel that comes again is the same object, and so is not compiled again."""
+    return pickle.loads(pickled)
+
+
+class _KernelKeepingPickler(_Pickler):
+    """Pickles each Numba kernel apart, also one that a host function launches."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not is_unconfigured(value):
+            return super().reducer_override(value)
+        stream = io.BytesIO()
+        _Pickler(stream).dump(value)
+        return _load_dispatcher, (stream.getvalue(),)
 
 
 @contextlib.contextmanager
@@ -150,6 +184,6 @@ def dumps(value: Any, *, by_value: bool) -> bytes:
         if str(module.__file__).endswith(".py") and not hasattr(module, "__path__")
     ]
     stream = io.BytesIO()
-    with _by_value(modules):
-        _Pickler(stream).dump(value)
+    with _registering, _by_value(modules):
+        _KernelKeepingPickler(stream).dump(value)
     return stream.getvalue()

@@ -6,7 +6,6 @@ import signal
 from dataclasses import replace
 from typing import Any
 
-from refcheck.cuda_target import launch_of, relauncher
 from refcheck.errors import UsageError
 from refcheck.findings import Finding
 from refcheck.memory.patterns import Fill
@@ -71,13 +70,8 @@ class RemoteRunner:
 
     def _load_message(self, by_value: bool) -> tuple[Any, ...]:
         job: Any = self._job
-        launch, dispatcher = launch_of(job.kernel), None
-        packed: Any = pack_arguments(job.arguments)
-        if launch:
-            dispatcher = dumps(launch.dispatcher, by_value=by_value)
-            job = replace(job, kernel=relauncher(job.kernel))
-        content = dumps(replace(job, arguments=packed), by_value=by_value)
-        return Surroundings.of_this_process(), dispatcher, content, self._timeout is not None
+        content = dumps(replace(job, arguments=pack_arguments(job.arguments)), by_value=by_value)
+        return Surroundings.of_this_process(), content, self._timeout is not None
 
     def _load(self, message: tuple[Any, ...]) -> Worker:
         """Raises UsageError if the kernel cannot be loaded."""

@@ -14,7 +14,6 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
 from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any
@@ -43,8 +42,6 @@ _SETUP_MODULES = (
     "triton.runtime.build",
     "cupy.cuda.compiler",
 )
-# A kernel that comes again is the same object, and so is not compiled again.
-_load_dispatcher = lru_cache(64)(pickle.loads)
 
 
 def _is_setting_up(frame: FrameType | None) -> bool:
@@ -85,17 +82,10 @@ class _Server:
                 sampler.join()
             self._connection.send(("clock", False))
 
-    def load(
-        self, surroundings: Surroundings, dispatcher: bytes | None, job: bytes, is_timed: bool
-    ) -> None:
+    def load(self, surroundings: Surroundings, job: bytes, is_timed: bool) -> None:
         surroundings.apply_before_loading()
         loaded: Any = pickle.loads(job)
-        kernel = loaded.kernel
-        if dispatcher is not None:
-            kernel = kernel(_load_dispatcher(dispatcher))
-        self._job: Job = replace(
-            loaded, kernel=kernel, arguments=unpack_arguments(loaded.arguments)
-        )
+        self._job: Job = replace(loaded, arguments=unpack_arguments(loaded.arguments))
         self._runner, self._is_timed = None, is_timed
         if any(array.library is TORCH for array in self._job.arguments.arrays):
             importlib.import_module("torch")
@@ -106,6 +96,11 @@ class _Server:
         outcome = self._runner.run(fill)
         parcels = {key: pack([view]) for key, view in (outcome.outputs or {}).items()}
         return replace(outcome, outputs=None if outcome.outputs is None else {}), parcels
+
+    def call(self, pickled: bytes) -> Any:
+        """For work that must not take the caller's process with it, as a sweep's `build` may."""
+        function, *arguments = pickle.loads(pickled)
+        return function(*arguments)
 
     def forget(self) -> set[str]:
         """Free the job, and say which files the worker's code came from."""

@@ -1,0 +1,1 @@
+"""Check a kernel over many sizes: draw, run, shrink, report."""

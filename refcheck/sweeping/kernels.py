@@ -1,0 +1,59 @@
+"""A Numba kernel that `build` defines is a new one in each case, and would compile each time."""
+
+import contextlib
+import hashlib
+import threading
+import weakref
+from typing import Any
+
+from refcheck.cuda_target import is_unconfigured, launch_of, relauncher
+from refcheck.plan.names import function_of
+from refcheck.run.isolation.pickling import dumps
+
+_MOST_KEPT = 64
+
+
+def _digest(dispatcher: Any) -> bytes | None:
+    """Of its code, its options, and all that it closes over or names."""
+    try:
+        return hashlib.sha256(dumps(dispatcher, by_value=False)).digest()
+    except Exception:
+        return None
+
+
+class Kernels:
+    """Puts an earlier kernel in the place of a new one that is provably the same."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._by_digest: dict[bytes, Any] = {}
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def reused(self, kernel: Any) -> tuple[Any, bool]:
+        """The kernel to run, and whether it holds a Numba kernel that no earlier case had."""
+        if launch := launch_of(kernel):
+            known, is_new = self._known(launch.dispatcher)
+            return kernel if known is launch.dispatcher else relauncher(kernel)(known), is_new
+        any_new = False
+        for cell in getattr(function_of(kernel), "__closure__", None) or ():
+            # A cell is empty until its variable is assigned.
+            with contextlib.suppress(ValueError):
+                if is_unconfigured(cell.cell_contents) or launch_of(cell.cell_contents):
+                    held = cell.cell_contents
+                    reuse = self._known if is_unconfigured(held) else self.reused
+                    cell.cell_contents, is_new = reuse(held)
+                    any_new |= is_new
+        return kernel, any_new
+
+    def _known(self, dispatcher: Any) -> tuple[Any, bool]:
+        with self._lock:
+            if dispatcher in self._seen:
+                return dispatcher, False
+            # One with a signature is compiled already, and its signature is not in the digest.
+            digest = None if dispatcher.overloads else _digest(dispatcher)
+            if digest in self._by_digest:
+                return self._by_digest[digest], False
+            self._seen.add(dispatcher)
+            if digest is not None and len(self._by_digest) < _MOST_KEPT:
+                self._by_digest[digest] = dispatcher
+            return dispatcher, True

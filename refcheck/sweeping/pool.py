@@ -1,0 +1,223 @@
+"""Run work on any `concurrent.futures.Executor`, and hand back the results in order."""
+
+import contextlib
+import itertools
+import os
+import pickle
+import threading
+import time
+import uuid
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, wait
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+from refcheck.errors import UnsupportedError, UsageError
+from refcheck.run.isolation.pickling import dumps
+from refcheck.run.isolation.process import WorkerLost, return_worker, take_worker
+
+# Takes an item, whether to isolate the kernel, and whether the result will leave this process.
+Work = Callable[[Any, bool, bool], Any]
+_TASKS_FOR_A_WORKER = 4
+_POLL_SECONDS = 1.0
+# Dask waits for ever when its last worker is gone. A nanny restarts one in seconds.
+_PATIENCE_SECONDS = 60.0
+_loading = threading.Lock()
+
+
+class WorkKillsWorker(Exception):
+    """A worker died of this item although the kernel ran in another process."""
+
+
+def ignore_small_grids() -> None:
+    """Numba advises against small grids, which is what test cases are made of."""
+    warnings.filterwarnings("ignore", ".*Grid size.*under-utilization")
+
+
+@lru_cache(8)
+def _unpickled(pickles: tuple[bytes, ...]) -> Work:
+    """A worker keeps the work, so that its kernels stay compiled from one task to the next."""
+    ignore_small_grids()
+    errors = []
+    for pickled in pickles:
+        try:
+            work: Work = pickle.loads(pickled)
+            return work
+        except Exception as error:
+            errors.append(f"{type(error).__name__}: {error}")
+    raise UsageError(f"a worker cannot load build ({errors[0]}); install there what it imports")
+
+
+class _Shipment:
+    """The work, pickled only if the executor pickles its tasks, and then once."""
+
+    def __init__(self, work: Work | None, pickles: tuple[bytes, ...] = ()) -> None:
+        self._work, self._arrived = work, pickles
+        self.error: UsageError | None = None
+
+    @cached_property
+    def _pickles(self) -> tuple[bytes, ...]:
+        found, errors = [], []
+        for by_value in (True, False):
+            try:
+                found.append(dumps(self._work, by_value=by_value))
+            except Exception as error:
+                errors.append(error)
+        if not found:
+            self.error = UsageError(
+                f"build, a choice or an option cannot be sent to a worker ({errors[0]}); create "
+                "such things inside build"
+            )
+            raise self.error
+        return tuple(dict.fromkeys(found))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Shipment, (None, self._arrived or self._pickles)
+
+    def run(self, item: Any, isolate: bool) -> Any:
+        if self._work is not None:
+            return self._work(item, isolate, False)
+        with _loading:
+            work = _unpickled(self._arrived)
+        return work(item, isolate, True)
+
+
+@dataclass(frozen=True)
+class _Task:
+    shipment: _Shipment
+    item: Any
+    isolate: bool
+    # Dask takes equal tasks for one, and would answer a repeat with the first one's fate.
+    token: str
+
+
+def run_case(task: _Task) -> Any:
+    return task.shipment.run(task.item, task.isolate)
+
+
+def _is_death(error: BaseException) -> bool:
+    return isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker"
+
+
+class Pool:
+    """With no executor, the work runs here.
+
+    Once a worker has died of the work, kernels run isolated, where a crash is a finding. An
+    executor that the death has broken gives way to a worker process of refcheck's own.
+    """
+
+    def __init__(self, executor: Executor | None, work: Work) -> None:
+        self._executor, self._shipment = executor, _Shipment(work)
+        self.has_lost_worker = self.is_broken = False
+        # The tasks after the one whose result was given last.
+        self._pending: deque[tuple[Any, Future[Any]]] = deque()
+
+    def _dask_threads(self) -> int | None:
+        client = getattr(self._executor, "_client", None)
+        if client is None or not hasattr(client, "nthreads"):
+            return None
+        try:
+            return int(sum(client.nthreads().values()))
+        except Exception as error:
+            raise UnsupportedError(f"the Dask scheduler does not answer: {error}") from error
+
+    @cached_property
+    def _window(self) -> int:
+        workers = getattr(self._executor, "_max_workers", None) or self._dask_threads()
+        return _TASKS_FOR_A_WORKER * int(workers or os.cpu_count() or 1)
+
+    def results(self, items: Iterable[Any]) -> Generator[tuple[Any, Any], None, None]:
+        """Each item with its result. Closing the generator cancels what was sent ahead."""
+        if self._executor is None:
+            yield from ((item, self._shipment.run(item, False)) for item in items)
+            return
+        waiting, pending = iter(items), self._pending
+        try:
+            while not self.is_broken:
+                for item in itertools.islice(waiting, self._window - len(pending)):
+                    pending.append((item, self._submit(item)))
+                if not pending:
+                    return
+                item, future = pending.popleft()
+                try:
+                    result = self._result(future)
+                except Exception as error:
+                    if not _is_death(error):
+                        raise
+                    # Any of the tasks that were out may be to blame, so this one goes alone.
+                    waiting = itertools.chain([later for later, _ in pending], waiting)
+                    self._cancel()
+                    self.has_lost_worker, self.is_broken = True, isinstance(error, BrokenExecutor)
+                    result = self._run_alone(item)
+                yield item, result
+            yield from ((item, self._run_alone(item)) for item in waiting)
+        finally:
+            self._cancel()
+
+    def results_ahead(self) -> list[tuple[Any, Any]]:
+        """Those of the tasks that were sent ahead, once they have ended."""
+        ended = []
+        for item, future in self._pending:
+            with contextlib.suppress(Exception):
+                ended.append((item, self._result(future)))
+        return ended
+
+    def _cancel(self) -> None:
+        while self._pending:
+            self._pending.pop()[1].cancel()
+
+    def _task(self, item: Any) -> _Task:
+        return _Task(self._shipment, item, self.has_lost_worker, uuid.uuid4().hex)
+
+    def _submit(self, item: Any) -> Future[Any]:
+        assert self._executor is not None
+        try:
+            return self._executor.submit(run_case, self._task(item))
+        except BrokenExecutor as error:
+            failed: Future[Any] = Future()
+            failed.set_exception(error)
+            return failed
+        except Exception as error:
+            refusal = UsageError(f"the executor takes no work ({error}); give one that is running")
+            raise self._shipment.error or refusal from error
+
+    def _result(self, future: Future[Any]) -> Any:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not future.done() and not wait([future], _POLL_SECONDS).done:
+            if self._dask_threads() != 0:
+                deadline = time.monotonic() + _PATIENCE_SECONDS
+            elif time.monotonic() > deadline:
+                raise UnsupportedError(
+                    f"the Dask cluster has had no worker for {_PATIENCE_SECONDS:g} s; start one, "
+                    "and if a kernel may have killed them, give isolate=True"
+                )
+        try:
+            return future.result()
+        except CancelledError as error:
+            raise UnsupportedError(
+                "the executor cancelled a case, as when it shuts down"
+            ) from error
+
+    def _run_alone(self, item: Any) -> Any:
+        if not self.is_broken:
+            try:
+                return self._result(self._submit(item))
+            except Exception as error:
+                if not _is_death(error):
+                    raise
+                raise WorkKillsWorker(item) from error
+        call = pickle.dumps((run_case, self._task(item)))
+        worker = take_worker()
+        try:
+            kind, content = worker.ask("call", call)
+        except WorkerLost as lost:
+            raise WorkKillsWorker(item) from lost
+        return_worker(worker)
+        if kind == "failed":
+            raise RuntimeError(f"refcheck's worker failed:\n{content[1]}")
+        if kind == "raised":
+            raise content
+        return content

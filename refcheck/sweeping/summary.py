@@ -1,0 +1,140 @@
+"""Turn what a search found into a report."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from refcheck.sweeping.cases import Recipe
+from refcheck.sweeping.picture import scatter_of, strips_of
+from refcheck.sweeping.pool import Pool
+from refcheck.sweeping.report import FailedCase, SweepReport
+from refcheck.sweeping.search import Search
+from refcheck.sweeping.space import Point, moved
+from refcheck.sweeping.spelling import Speller
+from refcheck.sweeping.varying import AS_BUILT, LAYOUTS, VALUES
+from refcheck.wording import count_of
+
+# Each worker sees each kernel anew, and so a few new ones prove nothing.
+_LEAST_NEW_KERNELS = 10
+
+
+def reproducing_line(recipe: Recipe, point: Point, names: Mapping[str, Any], isolate: bool) -> str:
+    """A sweep of one case, in the words of the caller, whose `names` these are."""
+    speller = Speller(names)
+    sizes, layout, values = recipe.space.case_at(point)
+    chosen = (
+        f"{name!r}: [{speller.spell(size, f'sizes[{name!r}][{place}]')}]"
+        for (name, size), place in zip(sizes.items(), point, strict=False)
+    )
+    own_name = str(getattr(recipe.build, "__name__", ""))
+    arguments = [
+        speller.spell(recipe.build, own_name if own_name.isidentifier() else "build"),
+        f"{{{', '.join(chosen)}}}",
+        f"seed={recipe.seed}",
+        *[f"layouts=[{layout!r}]"] * (layout != AS_BUILT),
+        *[f"values=[{values!r}]"] * (values != AS_BUILT),
+    ]
+    options = recipe.options | ({"isolate": True} if isolate else {})
+    arguments += [f"{name}={speller.spell(value, name)}" for name, value in options.items()]
+    line = f"{speller.of_package('sweep')}({', '.join(arguments)})"
+    assumed = ", ".join(dict.fromkeys(text.partition("[")[0] for text in speller.assumed))
+    return line + f"  # with {assumed} as in the sweep" * bool(assumed)
+
+
+def _variant_notes(search: Search, point: Point) -> Iterator[str]:
+    _, layout, values = search.space.case_at(point)
+    if layout != AS_BUILT:
+        yield (
+            f"In the {layout} layout {LAYOUTS[layout]}. If the kernel need not take that, or build "
+            "hands it the old strides as numbers, leave it out of layouts=."
+        )
+    if values != AS_BUILT:
+        meaning = VALUES.get(values, "each floating input holds that fill")
+        yield (
+            f"With {values} values {meaning}. If the kernel or the reference need not take those, "
+            "leave them out of values=."
+        )
+    for number in (len(point) - 2, len(point) - 1):
+        axis = search.space.axes[number]
+        if AS_BUILT in axis.values and axis.values[point[number]] != AS_BUILT:
+            plain = moved(point, {number: axis.values.index(AS_BUILT)})
+            if search.marks.get(plain) == "passed":
+                yield f"The same sizes pass with the {axis.name} as built."
+
+
+def _warnings(search: Search, pool: Pool, cases: int, interrupted: bool) -> Iterator[str]:
+    if search.first_error is not None:
+        yield f"a case could not run {search.first_error}"
+    if pool.has_lost_worker:
+        broken = ", one at a time on this machine, since that broke the executor" * pool.is_broken
+        yield f"a worker died, so the later cases ran with isolate=True{broken}"
+    if search.new_kernels >= max(_LEAST_NEW_KERNELS, 0.75 * search.ran):
+        yield (
+            "build makes a different Numba kernel for nearly every case, and each must be "
+            "compiled; define the kernel outside build, and pass it the sizes as arguments"
+        )
+    if search.failure is not None:
+        return
+    if not search.ran and not interrupted:
+        yield "no case ran, so nothing was shown to be right; give sizes that build accepts"
+    elif search.ran < cases and len(search.marks) < search.space.total and not interrupted:
+        yield (
+            f"only {search.ran:,} of the {count_of(cases, 'case')} ran, since build skipped nearly "
+            "all; give the valid sizes as a list, or as a range with a step"
+        )
+    for warning in search.warnings.values():
+        share = f"{warning.count:,} of {count_of(search.ran, 'case')}"
+        first = search.recipe.describe(warning.point)
+        yield warning.text + f" (in {share}, first {first})" * (warning.count < search.ran)
+
+
+def summarise(
+    search: Search,
+    pool: Pool,
+    cases: int,
+    notes: list[str],
+    names: Mapping[str, Any],
+    *,
+    interrupted: bool,
+) -> SweepReport:
+    warnings = tuple(_warnings(search, pool, cases, interrupted))
+    common: dict[str, Any] = {
+        "seed": search.recipe.seed,
+        "cases": search.ran,
+        "skipped": search.skipped,
+        "interrupted": interrupted,
+        "_scatter": scatter_of(search),
+    }
+    point, failure, last = search.failed_at, search.failure, search.last_pass
+    if point is None or failure is None or failure.report is None:
+        places = " and ".join(dict.fromkeys(place for _, place in search.devices))
+        devices = {device for device, _ in search.devices}
+        device: Any = "both" if len(devices) > 1 else next(iter(devices), "cpu")
+        return SweepReport(
+            findings=(),
+            warnings=warnings,
+            outputs=() if last is None else last.outputs,
+            device=device,
+            kernel="the kernel" if last is None else last.kernel,
+            ran_on=f"{places or 'nowhere'}, in {count_of(search.ran, 'case')}",
+            not_checked=tuple(search.not_checked),
+            **common,
+        )
+    report = failure.report
+    line = reproducing_line(search.recipe, point, names, pool.has_lost_worker or failure.ruined)
+    smallest = FailedCase(*search.space.case_at(point), report, line)
+    return SweepReport(
+        findings=report.findings,
+        warnings=(*report.warnings, *warnings),
+        outputs=report.outputs,
+        device=report.device,
+        kernel=report.kernel,
+        ran_on=f"{report.ran_on}, with {smallest}",
+        not_checked=report.not_checked,
+        smallest=smallest,
+        first=FailedCase(*search.space.case_at(search.first_failed_at or point)),
+        shrink_runs=search.later_runs,
+        notes=(*notes, *_variant_notes(search, point)),
+        strips=strips_of(search),
+        _smallest_html=failure.html,
+        **common,
+    )
