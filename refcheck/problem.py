@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from refcheck.arrays.trees import label
@@ -23,6 +24,10 @@ from refcheck.run.choice import runner_for
 from refcheck.run.job import Job
 from refcheck.run.outcome import Outcome, Runner
 from refcheck.run.target import can_move_to_host, require_kernel, require_launchable
+from refcheck.timing.benchmarking import Benchmarking
+from refcheck.timing.request import Request
+from refcheck.timing.rescaling import GoalsFor, Rescaler
+from refcheck.timing.result import Benchmark
 
 
 def require_runnable(kernel: Any, arguments: Arguments) -> None:
@@ -30,6 +35,10 @@ def require_runnable(kernel: Any, arguments: Arguments) -> None:
     if launch_of(kernel):
         require_launchable(arguments)
     require_fit(kernel, arguments)
+
+
+def _pose(reference: Any, settings: Settings, arguments: Arguments) -> GoalsFor:
+    return Problem(reference, arguments, settings)._goals
 
 
 class Problem:
@@ -44,6 +53,8 @@ class Problem:
             widen=settings.widen,
             as_numpy=settings.to_numpy,
         )
+        pose = partial(_pose, reference, settings) if callable(reference) else None
+        self._rescaler = Rescaler(arguments, pose)
 
     def check(self, kernel: Any) -> Report:
         """Run a kernel on fresh buffers, and return the report whatever it does."""
@@ -61,9 +72,51 @@ class Problem:
             raise ValidationError(report)
         return report
 
+    def benchmark(
+        self,
+        kernel: Any,
+        *,
+        baseline: Any = None,
+        baseline_name: str | None = None,
+        bytes: float | None = None,
+        flops: float | None = None,
+        runs: int | None = None,
+        warmups: int | None = None,
+        cold: bool = True,
+        rescale: bool = True,
+    ) -> Benchmark:
+        """Validate a kernel, time it, and validate it again on rescaled inputs.
+
+        A wrong kernel raises ValidationError, and a right one that ran on the CPU executor
+        UnsupportedError: neither gets a time.
+
+        Args:
+            baseline: A peer, whose runs alternate with the kernel's. It takes the kernel's
+                arguments, or those without `out` and `scratch`.
+            baseline_name: What to call it.
+            bytes: What one call must read and write, for the rate and the share of a copy's.
+            flops: The floating-point operations of one call.
+            runs: How many to time. By default 5 to 100, as fit in half a second.
+            warmups: Untimed runs before those. By default 1 to 10, as fit in a tenth of a second.
+            cold: Flush the GPU's L2 cache before each run.
+            rescale: False for a kernel that is right only for inputs of the given scale.
+                A cached answer then goes unnoticed, and the result warns of that.
+        """
+        __tracebackhide__ = True
+        request = Request(baseline, baseline_name, bytes, flops, runs, warmups, cold, rescale)
+        report = self.validate(kernel)
+        names = argument_names(kernel, self._arguments)
+        device = "cuda" if self._settings.device == "both" else self._settings.device
+        job = self._job(kernel, names, device)
+        with driver.explaining_errors():
+            return Benchmarking(job, report, self._goals(names), self._rescaler, request).run()
+
+    def _job(self, kernel: Any, names: list[str], device: str) -> Job:
+        guard = self._settings.guard
+        return Job(kernel, self._arguments, names, guard, device, self._result_sizes())
+
     def _runner(self, kernel: Any, names: list[str], device: str) -> AbstractContextManager[Runner]:
-        settings = self._settings
-        job = Job(kernel, self._arguments, names, settings.guard, device, self._result_sizes())
+        settings, job = self._settings, self._job(kernel, names, device)
         return runner_for(job, isolate=settings.isolate, timeout=settings.timeout)
 
     def _result_sizes(self) -> list[int]:

@@ -26,6 +26,8 @@ def _reader(kind: Any) -> Any:
 
 read_byte = _reader(types.uint8)
 read_word = _reader(types.int64)
+read_float32 = _reader(types.float32)
+read_float64 = _reader(types.float64)
 
 
 @intrinsic

@@ -133,7 +133,11 @@ class Placement:
             buffer = _lay_out(self.arguments, group, device, self.guard, fill)
             _paint(buffer)
             for number, view in buffer.members.items():
-                source = self.originals.get(number)
-                copy(view, source or constant(poison(view.dtype, fill, number), view.shape, device))
+                self.reset(number, view, fill)
             buffers.append(buffer)
         return buffers
+
+    def reset(self, number: int, view: View, fill: Fill) -> None:
+        """Give an argument what it holds before a run: its values, or else poison."""
+        source = self.originals.get(number)
+        copy(view, source or constant(poison(view.dtype, fill, number), view.shape, view.device))

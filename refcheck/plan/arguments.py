@@ -65,6 +65,13 @@ class Arguments:
 
         return map_leaves(fill, self.inputs), map_leaves(fill, self.kwargs)
 
+    def is_given(self, value: Any) -> bool:
+        """Whether a reference gets this one of `inputs`: it is not only `out` or `scratch`."""
+        if isinstance(value, Slot):
+            return self.arrays[value.number].has_values
+        inside = list(value.values()) if isinstance(value, dict) else value
+        return not isinstance(inside, tuple | list) or not inside or any(map(self.is_given, inside))
+
 
 def unshared(leaf: Any) -> Any:
     """A random generator is copied for each call, so that all of them draw the same numbers."""
@@ -150,7 +157,8 @@ def _overlapping(arrays: list[Argument]) -> list[list[int]]:
     return sorted(groups, key=min)
 
 
-def _privatise(arrays: list[Argument], group: list[int]) -> None:
+def privatise(arrays: list[Argument], group: list[int]) -> None:
+    """Move a group's arrays to a copy of their memory, in which they overlap as before."""
     first = arrays[group[0]].view
     low, high = first.bounds[0], max(arrays[n].view.bounds[1] for n in group)
     memory = clone(first.bytes_between(low, high), first.device)
@@ -190,7 +198,7 @@ def plan_arguments(inputs: Sequence[Any], kwargs: Mapping[str, Any] | None) -> A
     groups = _overlapping(arrays)
     for group in groups:
         if arrays[group[0]].has_values:
-            _privatise(arrays, group)
+            privatise(arrays, group)
     library, device = _home(arrays)
     for n, array in enumerate(arrays):
         if not array.has_values:

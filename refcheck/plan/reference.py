@@ -21,17 +21,9 @@ class ReferenceCaller:
     def __init__(self, reference: Any, arguments: Arguments, widen: bool, as_numpy: bool) -> None:
         self._reference, self._arguments = reference, arguments
         self._widen, self._as_numpy = widen, as_numpy
-        self._inputs = tuple(filter(self._is_given, arguments.inputs))
+        self._inputs = tuple(filter(arguments.is_given, arguments.inputs))
         # Tensors come detached, unless the reference turns out to use autograd.
         self._with_gradients = False
-
-    def _is_given(self, value: Any) -> bool:
-        if isinstance(value, Slot):
-            return self._arguments.arrays[value.number].has_values
-        inside = list(value.values()) if isinstance(value, dict) else value
-        return (
-            not isinstance(inside, tuple | list) or not inside or any(map(self._is_given, inside))
-        )
 
     def arguments(self, widen: bool) -> tuple[Any, ...]:
         """Fresh, private copies, as NumPy arrays or tensors."""

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from refcheck.errors import UsageError
 from refcheck.report.data import Report
@@ -34,24 +34,31 @@ class Entry(NamedTuple):
         return cls(name, "passed" if report.passed else "failed", remark, body_of(report))
 
 
-def _framed(markup: str) -> str:
+@runtime_checkable
+class Drawn(Protocol):
+    """A result other than a report, such as a benchmark, that draws itself."""
+
+    def _entry(self) -> Entry: ...
+
+
+def framed(markup: str) -> str:
     # MathJax would typeset whatever lies between two dollar signs in a message.
     return f'{STYLE}<div class="refcheck tex2jax_ignore mathjax_ignore">{markup}</div>'
 
 
-def _document(title: str, passed: bool, markup: str) -> str:
+def document(title: str, passed: bool, markup: str) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<link rel="icon" href="data:,"><title>{"PASSED" if passed else "FAILED"}: {text(title)}'
-        f"</title>{PAGE_STYLE}</head><body>{_framed(markup)}</body></html>\n"
+        f"</title>{PAGE_STYLE}</head><body>{framed(markup)}</body></html>\n"
     )
 
 
 def to_html(report: Report) -> str:
     """A fragment for a notebook."""
-    return _framed(body_of(report))
+    return framed(body_of(report))
 
 
 def summary_page(entries: Sequence[Entry], title: str, passed: bool) -> str:
@@ -82,11 +89,11 @@ def summary_page(entries: Sequence[Entry], title: str, passed: bool) -> str:
         f"<h2>{badge('passed' if passed else 'failed')} {text(title)} <small>{tally}</small></h2>"
     )
     summary = table("checks", ("Verdict", "Check", "Remarks"), "".join(rows)) if rows else ""
-    return _document(title, passed, head + section("Summary", "summary", summary) + reports)
+    return document(title, passed, head + section("Summary", "summary", summary) + reports)
 
 
 def html_page(
-    reports: Report | Mapping[str, Report] | Iterable[tuple[str, Report]],
+    reports: Report | Drawn | Mapping[str, Report | Drawn] | Iterable[tuple[str, Report | Drawn]],
     *,
     title: str | None = None,
     passed: bool | None = None,
@@ -94,16 +101,21 @@ def html_page(
     """A self-contained web page of one report, or of named reports under a summary table.
 
     Named reports pass together if there are any and each passed, unless `passed` says otherwise.
-    Save the page as UTF-8.
+    A `Benchmark` may stand for a report. Save the page as UTF-8.
     """
     if isinstance(reports, Report):
-        return _document(title or reports.kernel or "refcheck", reports.passed, body_of(reports))
+        return document(title or reports.kernel or "refcheck", reports.passed, body_of(reports))
+    if isinstance(reports, Drawn):
+        entry = reports._entry()
+        return document(title or entry.name, entry.status == "passed", entry.body)
     entries = []
     pairs = reports.items() if isinstance(reports, Mapping) else reports
     for pair in pairs if isinstance(pairs, Iterable) else [pairs]:
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[1], Report)):
+        name, shown = pair if isinstance(pair, tuple | list) and len(pair) == 2 else ("", None)
+        if not isinstance(shown, Report | Drawn):
             raise UsageError("reports must be a Report, or a dict of them, or (name, report) pairs")
-        entries.append(Entry.of(*pair))
+        entry = Entry.of(name, shown) if isinstance(shown, Report) else shown._entry()
+        entries.append(entry._replace(name=name))
     if passed is None:
         passed = bool(entries) and all(entry.status == "passed" for entry in entries)
     return summary_page(entries, title or "refcheck", passed)

@@ -1,0 +1,176 @@
+"""`refcheck bench`."""
+
+import argparse
+import contextlib
+import gc
+import json
+import sys
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from refcheck.cli.outputs import add_output_arguments, require_writable, write_output
+from refcheck.cli.selection import select_plugins
+from refcheck.errors import UsageError, ValidationError
+from refcheck.gpu import driver
+from refcheck.plan.names import function_of
+from refcheck.plugins import Plugin, Workload
+from refcheck.problem import Problem
+from refcheck.report.html.body import body_of
+from refcheck.run.target import takes_device_arrays
+from refcheck.timing.baseline import BaselineError
+from refcheck.timing.result import Benchmark
+from refcheck.timing.stage import ExecutorHasNoTime
+from refcheck.timing.table import Line, TextTable, to_page
+from refcheck.validation import prepare
+
+FORMAT_VERSION = 1
+# Its plugins declare all that is worth timing; the cases of the others would swamp the table.
+_BUNDLED = "refcheck_kernels"
+
+
+def add_command(commands: Any) -> None:
+    parser = commands.add_parser("bench", help="validate and time the registered kernels")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="only these kernels")
+    parser.add_argument(
+        "--device",
+        choices=("auto", "cuda", "cpu", "both"),
+        default="auto",
+        help="auto, the default, takes a GPU if there is one; cpu times only CPU callables",
+    )
+    parser.add_argument(
+        "--runs", type=int, metavar="N", help="timed runs; by default 5 to 100, as fit in 0.5 s"
+    )
+    parser.add_argument(
+        "--warm-cache", action="store_true", help="do not flush the GPU's L2 cache before each run"
+    )
+    add_output_arguments(parser)
+    parser.set_defaults(command=_bench)
+
+
+def _is_left_out(plugin: Plugin) -> bool:
+    module = getattr(function_of(plugin.cases[0].inputs), "__module__", None) or ""
+    return not plugin.workloads and module.partition(".")[0] == _BUNDLED
+
+
+def _workloads(plugin: Plugin, on_gpu: bool) -> list[Workload]:
+    large = [case for case in plugin.cases if case.large]
+    small = [case for case in plugin.cases if not case.large]
+    cases = (large or small) if on_gpu else small
+    stand_ins = [Workload(case.name, case.inputs, strategy=case.strategy) for case in cases]
+    return list(plugin.workloads) or stand_ins
+
+
+def _problem(plugin: Plugin, workload: Workload, options: argparse.Namespace) -> Problem:
+    inputs = workload.inputs(np.random.default_rng(0))
+    return prepare(plugin.reference, inputs, strategy=workload.strategy, device=options.device)
+
+
+def _benchmark(plugin: Plugin, workload: Workload, options: argparse.Namespace) -> Benchmark:
+    problem = _problem(plugin, workload, options)
+    declared: dict[str, Any] = {"bytes": workload.bytes, "flops": workload.flops}
+    declared |= {"runs": options.runs, "cold": not options.warm_cache}
+    try:
+        return problem.benchmark(
+            plugin.kernel,
+            baseline=workload.baseline,
+            baseline_name=workload.baseline_name,
+            **declared,
+        )
+    except BaselineError as error:
+        warning = f"there is no ratio, since {error}"
+    result = problem.benchmark(plugin.kernel, **declared)
+    return replace(result, warnings=(*result.warnings, warning))
+
+
+def _require_cpu_callable(plugin: Plugin, options: argparse.Namespace) -> None:
+    """With no GPU, a workload would keep the executor busy for hours, and then get no time."""
+    if takes_device_arrays(plugin.kernel):
+        raise ExecutorHasNoTime
+    # Only a run shows whether a plain function launches a Numba kernel.
+    for case in [case for case in plugin.cases if not case.large][:1]:
+        problem = _problem(
+            plugin, Workload(case.name, case.inputs, strategy=case.strategy), options
+        )
+        problem.benchmark(plugin.kernel, runs=1, warmups=0, rescale=False)
+
+
+def _measure(
+    plugin: Plugin, workload: Workload, options: argparse.Namespace, on_gpu: bool
+) -> tuple[Line, dict[str, Any]]:
+    """The table's line, and what the JSON has beside it."""
+    line = Line(plugin.name, workload.name, "timed", target=workload.target)
+    try:
+        if plugin.workloads and not on_gpu:
+            _require_cpu_callable(plugin, options)
+        result = _benchmark(plugin, workload, options)
+    except ValidationError as error:
+        # Drawn at once: a later kernel may fault, and take the GPU's memory with it.
+        body = body_of(error.report) if options.html else ""
+        line = line._replace(status="failed", reason=str(error.report), body=body)
+        return line, {"report": json.loads(error.report.to_json())}
+    except ExecutorHasNoTime:
+        line = line._replace(status="skipped", reason="a Numba kernel is timed only on a GPU")
+    except Exception as error:
+        # One plugin's mistake must not hide the times of the others.
+        line = line._replace(status="error", reason=f"{type(error).__name__}: {error}")
+    else:
+        return line._replace(result=result), {"benchmark": json.loads(result.to_json())}
+    return line, {"reason": line.reason}
+
+
+def _free_memory() -> None:
+    gc.collect()
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        # After a fault this raises, and the next workload says so.
+        with contextlib.suppress(RuntimeError):
+            torch.cuda.empty_cache()
+
+
+def _bench(options: argparse.Namespace) -> int:
+    require_writable(options)
+    if options.runs is not None and options.runs < 1:
+        raise UsageError(f"--runs {options.runs} must be 1 or more")
+    if options.device in ("cuda", "both"):
+        driver.require_gpu(f"--device {options.device}")
+    registry = select_plugins(options.names)
+    on_gpu = options.device != "cpu" and driver.why_no_gpu() is None
+    left_out = [n for n, p in registry.plugins.items() if not options.names and _is_left_out(p)]
+    plans = {
+        name: _workloads(plugin, on_gpu)
+        for name, plugin in registry.plugins.items()
+        if name not in left_out
+    }
+    table = TextTable([workload.name for plan in plans.values() for workload in plan])
+    lines: list[Line] = []
+    entries: list[dict[str, Any]] = []
+
+    def add(line: Line, details: dict[str, Any]) -> None:
+        print(*table.rows(line), sep="\n", flush=True)
+        lines.append(line)
+        head = {"kernel": line.kernel, "workload": line.work or None, "status": line.status}
+        entries.append(head | {"target": line.target, "met": line.met} | details)
+
+    print(table.head())
+    for name, reason in registry.broken:
+        add(Line(name, "", "error", reason=reason), {"reason": reason})
+    for name, plan in plans.items():
+        if not plan:
+            reason = "its cases are all large, and run only on a GPU"
+            add(Line(name, "", "skipped", reason=reason), {"reason": reason})
+        for workload in plan:
+            add(*_measure(registry.plugins[name], workload, options, on_gpu))
+            _free_memory()
+    print(*table.foot(lines), sep="\n")
+    if left_out:
+        print(f"With no workloads, and timed on their cases if named: {', '.join(left_out)}")
+
+    passed = not any(line.status in ("failed", "error") for line in lines)
+    if options.json:
+        document = {"format": "refcheck-bench", "version": FORMAT_VERSION, "passed": passed}
+        text = json.dumps(document | {"workloads": entries}, indent=2) + "\n"
+        write_output("--json", options.json, text)
+    if options.html:
+        write_output("--html", options.html, to_page(lines, "refcheck bench", passed))
+    return 0 if passed else 1

@@ -1,0 +1,118 @@
+"""Time a validated kernel, beside its baseline, and validate it again."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from refcheck.errors import UnsupportedError, ValidationError
+from refcheck.harness import announce
+from refcheck.judge.structure import unmatched
+from refcheck.judge.trial import Goal
+from refcheck.plan.names import kernel_name
+from refcheck.report.data import Report
+from refcheck.run.job import Job
+from refcheck.timing import text
+from refcheck.timing.baseline import baseline_error, prime_baseline
+from refcheck.timing.changes import Change, slight_changes
+from refcheck.timing.recheck import Recheck, failure, outputs_of
+from refcheck.timing.request import Request
+from refcheck.timing.rescaling import Rescaler, Rescaling
+from refcheck.timing.result import Benchmark
+from refcheck.timing.rounds import Rounds
+from refcheck.timing.samples import Contender
+from refcheck.timing.stage import ExecutorHasNoTime, RunFailed, Stage
+
+
+class Benchmarking:
+    """`report` is the kernel's pass, on the inputs as given, for which it had these `goals`."""
+
+    def __init__(
+        self, job: Job, report: Report, goals: list[Goal], rescaler: Rescaler, request: Request
+    ) -> None:
+        self._job, self._report, self._goals = job, report, goals
+        self._rescaler, self._request = rescaler, request
+        self._warnings = list(report.warnings)
+
+    def run(self) -> Benchmark:
+        __tracebackhide__ = True
+        name = kernel_name(self._job.kernel)
+        try:
+            return self._run(Contender(name, Stage(self._job)))
+        except ExecutorHasNoTime as error:
+            raise ExecutorHasNoTime(f"{name} passed, but is not timed: {error}") from None
+        except RunFailed as error:
+            if error.stage.job is not self._job:
+                raise baseline_error(error) from error.__cause__
+            report = failure(self._report, [error.finding], "while it was being timed")
+        raise ValidationError(announce(report))
+
+    def _run(self, kernel: Contender) -> Benchmark:
+        __tracebackhide__ = True
+        stage = kernel.stage
+        rescaling = self._primed(stage)
+        contenders = [kernel, *self._baseline()]
+        judged = stage.placement_of(rescaling.arguments)
+        rounds = Rounds(contenders, self._inputs(rescaling), self._request)
+        runs = rounds.warm_up()
+        rounds.take_wall_times(runs)
+        timed = rounds.take_times(runs, judged)
+
+        stage.load(judged)
+        stage.poison_free_memory()
+        last = outputs_of(stage, stage.run(stage.meter.wall_clock())[0])
+        recheck = Recheck(self._report, self._goals, rescaling, self._job.names)
+        for outputs, when in ((last, "after the timed runs"), (timed, "in a timed run")):
+            if (failed := recheck.failure_of(outputs, when)) is not None:
+                raise ValidationError(announce(failed))
+        if damage := stage.damage():
+            raise ValidationError(announce(failure(self._report, damage, "after the timed runs")))
+        self._warnings += recheck.warnings
+        return self._result(*(contender.result(self._request) for contender in contenders))
+
+    def _primed(self, stage: Stage) -> Rescaling:
+        """Let a kernel that caches see the inputs as given, and choose others."""
+        __tracebackhide__ = True
+        stale = outputs_of(stage, stage.prime())
+        job = self._job
+        if wrong := unmatched("result", stale, [goal.key for goal in self._goals]):
+            raise RunFailed(stage, wrong[0])
+        if self._request.rescale:
+            rescaling = self._rescaler.choose(self._goals, job.names, stale, self._report)
+        else:
+            rescaling = Rescaling(job.arguments, obstacle="rescale is False")
+        if rescaling.change is None:
+            self._warnings.append(
+                f"a cached answer would go unnoticed, since {rescaling.obstacle}: the kernel was "
+                "validated again on the same inputs, not on rescaled ones"
+            )
+        return rescaling
+
+    def _inputs(self, rescaling: Rescaling) -> Iterator[Change | None]:
+        if rescaling.tolerated is None:
+            return itertools.repeat(None)
+        return slight_changes(self._job.arguments, rescaling.tolerated)
+
+    def _baseline(self) -> list[Contender]:
+        baseline = self._request.baseline
+        if baseline is None:
+            return []
+        name = self._request.baseline_name or kernel_name(baseline)
+        name = "the baseline" if name == "the kernel" else str(name)
+        try:
+            stage = Stage(replace(self._job, kernel=baseline))
+            self._warnings += prime_baseline(stage, self._goals, self._report)
+        except UnsupportedError as error:
+            self._warnings.append(f"there is no ratio, since {name} is not timed: {error}")
+            return []
+        return [Contender(name, stage)]
+
+    def _result(self, kernel: Benchmark, baseline: Benchmark | None = None) -> Benchmark:
+        warnings = [*self._warnings, *kernel.warnings]
+        if baseline is not None:
+            warnings += baseline.warnings
+            if baseline.device != kernel.device:
+                warnings.append(
+                    f"the ratio is across devices: the baseline ran on {text.place(baseline)}"
+                )
+        distinct = tuple(dict.fromkeys(warnings))
+        return replace(kernel, baseline=baseline, warnings=distinct, report=self._report)
