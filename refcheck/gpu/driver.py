@@ -115,6 +115,7 @@ class Context:
         # Loaded kernels and workspaces, which die with the context.
         self.resources: dict[Any, Any] = {}
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.cache_bytes = self._attribute("L2_CACHE_SIZE")
         self.capability = (
             self._attribute("COMPUTE_CAPABILITY_MAJOR"),
             self._attribute("COMPUTE_CAPABILITY_MINOR"),
