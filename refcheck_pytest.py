@@ -58,13 +58,12 @@ def pytest_itemcollected(item: pytest.Item) -> None:
             item.add_marker(marker)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
     if any(map(item.get_closest_marker, _markers(item.config))):
         from refcheck.testing.gpu import skip_without_gpu
 
         skip_without_gpu(item)
-    return (yield)
 
 
 def _shorten(node: pytest.Item | pytest.Collector, call: pytest.CallInfo[Any], report: Any) -> None:
@@ -75,13 +74,13 @@ def _shorten(node: pytest.Item | pytest.Collector, call: pytest.CallInfo[Any], r
         shorten(node, call, report)
 
 
-@pytest.hookimpl(wrapper=True)
+# The older kind of wrapper, since an old pytest would not start with the newer.
+@pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
-    _shorten(item, call, report)
-    return report
+) -> Generator[None, Any, None]:
+    outcome = yield
+    _shorten(item, call, outcome.get_result())
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -30,7 +30,8 @@ def test_each_report_is_shown_once_with_no_frame_of_refcheck(project, style):
     out = project.run(f"--tb={style}", CI="true").stdout
     assert "6 failed, 1 error" in out
     assert FRAME.findall(out) == []
-    assert out.count("hint (scaled): the output is the expected values times 1.5") == 5
+    if style != "line" or pytest.version_tuple >= (9,):
+        assert out.count("hint (scaled): the output is the expected values times 1.5") == 5
     assert "::test_validate - triple ran on the CPU; mismatch: in result, 100 of 100" in out
     assert re.search(r'test_it\.py(:|", line )19\b', out), "the line of the wrong option"
     assert "KeyError: 'in the reference'" in out

@@ -65,7 +65,7 @@ def test_a_red_run_fails_and_xdist_gives_the_same_report(project):
     assert "test_wrong[&lt;b&gt;]" in serial_page
 
     pytest.importorskip("xdist")
-    result, spread, _ = project.report("--refcheck-html=run.html", "-n2")
+    result, spread, _ = project.report("--refcheck-html=run.html", "-n2", "-rf")
     assert result.stdout.count("hint (scaled)") == 3
     assert "validation.py" not in result.stdout
     assert (spread, page(project)) == (serial, serial_page)
