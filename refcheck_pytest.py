@@ -68,7 +68,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 def _shorten(node: pytest.Item | pytest.Collector, call: pytest.CallInfo[Any], report: Any) -> None:
     # Only a process that has imported refcheck can raise its errors.
-    if call.excinfo and "refcheck.errors" in sys.modules and not node.config.getoption("fulltrace"):
+    if call.excinfo and "refcheck" in sys.modules and not node.config.getoption("fulltrace"):
         from refcheck.testing.failures import shorten
 
         shorten(node, call, report)

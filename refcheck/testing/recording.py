@@ -9,7 +9,6 @@ from typing import Any
 import pytest
 
 from refcheck.errors import ValidationError
-from refcheck.report.data import Report
 from refcheck.report.html.body import body_of
 
 ATTRIBUTE = "refcheck_checks"
@@ -38,8 +37,8 @@ class Recorder:
             if "json" in self._forms:
                 kept["json"] = json.loads(report.to_json())
             if "html" in self._forms:
-                is_plain = isinstance(report, Report)
-                kept["html"] = body_of(report) if is_plain else report._repr_html_()
+                is_sweep = hasattr(report, "_html_body")
+                kept["html"] = report._html_body() if is_sweep else body_of(report)
         except Exception as error:
             # As when a fault has ruined the GPU. Writing a report must not change a test's outcome.
             kept["warnings"].append(f"a report was lost to {type(error).__name__}: {error}")

@@ -119,3 +119,18 @@ def test_the_option_chooses_where_a_kernel_runs(project, device):
     assert result.returncode == 0, result.stdout
     ran_on = [test["reports"][0]["device"] for test in tests.values()]
     assert ran_on == [device, device, "cpu", "cpu"]
+
+
+def test_a_sweep_takes_the_device_to_its_workers(project):
+    project.tests(
+        """
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+        def build(rng, n): return double, double, (x[:n],)
+        def test_it():
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                refcheck.sweep(build, {"n": (1, 2)}, executor=pool)
+        """
+    )
+    _, _, tests = project.report("--refcheck-device=cuda")
+    assert "--refcheck-device=cuda needs a GPU" in tests["test_it"]["reason"]

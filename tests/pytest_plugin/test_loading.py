@@ -62,3 +62,11 @@ def test_a_bad_option_is_refused_before_any_test(project, arguments, message):
     assert message in result.stdout
     assert "Traceback" not in result.stdout
     assert not (project.folder / "ran").exists()
+
+
+def test_a_refcheck_that_cannot_be_imported_is_an_ordinary_error(project):
+    project.write(
+        "test_it.py", "import sys\nsys.modules['refcheck.plugins'] = None\nimport refcheck"
+    )
+    result = project.run()
+    assert (result.returncode, "1 error" in result.stdout) == (pytest.ExitCode.INTERRUPTED, True)

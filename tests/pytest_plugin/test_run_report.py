@@ -1,5 +1,7 @@
 """One report for the run, with pytest's own verdict."""
 
+import re
+
 import pytest
 
 GREEN = """
@@ -120,3 +122,31 @@ def test_an_ini_path_is_from_the_root_and_collecting_writes_nothing(project):
     assert not (project.folder / "run.html").exists()
     assert f"refcheck's report: {project.folder / 'run.html'}" in project.run("deep").stdout
     assert "<title>PASSED" in page(project)
+
+
+def test_a_sweep_is_one_check_on_threads_too(project):
+    project.tests(
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        def build(rng, n): return triple if n == 33 else double, double, (x[:n],)
+        def test_serial(): refcheck.sweep(build, {"n": (1, 40)})
+        def test_threads():
+            with ThreadPoolExecutor(2) as pool:
+                refcheck.sweep(build, {"n": (1, 20)}, executor=pool)
+            refcheck.compare(x, x)
+        def test_mistake(): refcheck.sweep(lambda rng, n: 1 / 0, {"n": (1, 20)})
+        def test_benchmark(): refcheck.prepare(double, (x,)).benchmark(triple)
+        """
+    )
+    result, _, tests = project.report("--refcheck-html=run.html", CI="true")
+    formats = {name: [r["format"] for r in test["reports"]] for name, test in tests.items()}
+    assert formats == {
+        "test_serial": ["refcheck-sweep"],
+        "test_threads": ["refcheck-sweep", "refcheck-report"],
+        "test_mistake": [],
+        "test_benchmark": ["refcheck-report"],
+    }
+    assert tests["test_serial"]["reports"][0]["smallest"]["sizes"] == {"n": 33}
+    assert "To run this case alone" in page(project)
+    assert result.stdout.count("hint (scaled)") == 2
+    assert not re.search(r"refcheck/[\w/]+\.py", result.stdout)
