@@ -33,6 +33,7 @@ def registered(project):
     return project
 
 
+@pytest.mark.slow
 def test_every_registered_case_is_a_test(registered):
     registered.tests("test_kernels = case_tests()")
     listed = registered.run("--collect-only", "-q").stdout
@@ -50,6 +51,7 @@ def test_every_registered_case_is_a_test(registered):
     assert "SKIPPED [3] test_it.py:6: needs a GPU" in result.stdout
 
 
+@pytest.mark.slow
 def test_names_objects_and_options_and_a_large_case_in_a_gpu_job(registered):
     registered.tests(
         """

@@ -45,6 +45,7 @@ def test_the_marker_skips_without_a_gpu(project):
     assert "test_it.py:9: needs a GPU: " in result.stdout
 
 
+@pytest.mark.slow
 def test_with_a_gpu_the_marked_tests_run_unless_the_device_is_cpu(project):
     project.tests(MARKED)
     project.write("conftest.py", CLAIM_A_GPU)
@@ -121,6 +122,7 @@ def test_the_option_chooses_where_a_kernel_runs(project, device):
     assert ran_on == [device, device, "cpu", "cpu"]
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_the_device_to_its_workers(project):
     project.tests(
         """

@@ -53,6 +53,7 @@ def test_a_green_run_passes_whatever_failures_it_expected(project):
     assert "the test accepted 1 failed check" in page(project)
 
 
+@pytest.mark.slow
 def test_a_red_run_fails_and_xdist_gives_the_same_report(project):
     project.tests(GREEN)
     project.tests(RED, "test_red.py")
@@ -124,6 +125,7 @@ def test_an_ini_path_is_from_the_root_and_collecting_writes_nothing(project):
     assert "<title>PASSED" in page(project)
 
 
+@pytest.mark.slow
 def test_a_sweep_is_one_check_on_threads_too(project):
     project.tests(
         """
