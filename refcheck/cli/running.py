@@ -1,20 +1,24 @@
 """`refcheck run`."""
 
 import argparse
+import contextlib
 import json
 import textwrap
-from collections import Counter
-from typing import Any, get_args
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from refcheck.cli.outputs import add_output_arguments, require_writable, write_output
 from refcheck.cli.selection import select_plugins
 from refcheck.gpu import driver
-from refcheck.options import DeviceChoice
-from refcheck.plugins import Case, Plugin
-from refcheck.report.data import Report
+from refcheck.options import DeviceChoice, Options
+from refcheck.plugins import Case, Plugin, load_registry
 from refcheck.report.html.page import Entry, summary_page
+from refcheck.sweeping.cluster import connected
+from refcheck.sweeping.pool import Pool, WorkKillsWorker
 from refcheck.validation import check
 
 FORMAT_VERSION = 1
@@ -29,59 +33,114 @@ def add_command(commands: Any) -> None:
         default="auto",
         help="cpu is the CPU executor; auto, the default, takes a GPU if there is one",
     )
+    parser.add_argument(
+        "--scheduler",
+        metavar="ADDRESS",
+        help="run the cases on the workers of this Dask scheduler, such as tcp://HOST:8786",
+    )
     add_output_arguments(parser)
     parser.set_defaults(command=_run)
 
 
+class _Verdict(NamedTuple):
+    """All that is printed and stored of a case. It holds no arrays."""
+
+    text: str
+    result: dict[str, Any]
+    entry: Entry | None
+
+
+def _without_report(title: str, status: str, reason: str) -> _Verdict:
+    text = f"SKIPPED {title}, {reason}" if status == "skipped" else f"ERROR   {title}\n  {reason}"
+    return _Verdict(text, {"status": status, "reason": reason}, Entry(title, status, reason))
+
+
 def _run_case(
-    plugin: Plugin, case: Case, device: DeviceChoice
-) -> tuple[dict[str, Any], Report | None]:
+    plugin: Plugin, case: Case, device: DeviceChoice, *, isolate: bool, html: bool
+) -> _Verdict:
     title = f"{plugin.name}: {case.name}"
+    if case.large and not (device in ("auto", "cuda") and driver.why_no_gpu() is None):
+        return _without_report(title, "skipped", "too large for the CPU executor")
     try:
         inputs = case.inputs(np.random.default_rng(0))
-        report = check(
-            plugin.kernel, plugin.reference, inputs, strategy=case.strategy, device=device
-        )
+        settings: Options = {"strategy": case.strategy, "device": device, "isolate": isolate}
+        report = check(plugin.kernel, plugin.reference, inputs, **settings)
     except Exception as error:
         # One plugin's mistake must not hide the verdicts of the others.
-        reason = f"{type(error).__name__}: {error}"
-        print(f"ERROR   {title}\n  {reason}", flush=True)
-        return {"status": "error", "reason": reason}, None
+        return _without_report(title, "error", f"{type(error).__name__}: {error}")
     if report:
-        print(f"PASSED  {title}, {report.ran_on}", flush=True)
-        for warning in report.warnings:
-            print(f"  warning: {warning}")
+        text = "\n  warning: ".join([f"PASSED  {title}, {report.ran_on}", *report.warnings])
     else:
-        print(f"FAILED  {title}\n{textwrap.indent(str(report), '  ')}", flush=True)
-    status = "passed" if report else "failed"
-    return {"status": status, "report": json.loads(report.to_json())}, report
+        text = f"FAILED  {title}\n{textwrap.indent(str(report), '  ')}"
+    result = {"status": "passed" if report else "failed", "report": json.loads(report.to_json())}
+    # Drawn at once: a later kernel may fault, and take the GPU's memory with it.
+    return _Verdict(text, result, Entry.of(title, report) if html else None)
+
+
+class _Place(NamedTuple):
+    plugin: str
+    number: int
+    case: str
+
+
+@dataclass
+class _Checker:
+    """Runs a case by its name. A worker finds the case among the plugins that it has installed."""
+
+    device: DeviceChoice
+    html: bool
+    plugins: dict[str, Plugin] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Checker, (self.device, self.html)
+
+    def __call__(self, place: _Place, isolate: bool, is_remote: bool) -> _Verdict:
+        if is_remote and self.device in ("cuda", "both"):
+            driver.require_gpu(f"on a worker, --device {self.device}")
+        if self.plugins is None:
+            self.plugins = load_registry().plugins
+        plugin = self.plugins.get(place.plugin)
+        cases = plugin.cases[place.number :][:1] if plugin else ()
+        if plugin is None or [case.name for case in cases] != [place.case]:
+            reason = "the worker has no such case; install the same plugins there"
+            return _without_report(f"{place.plugin}: {place.case}", "error", reason)
+        return _run_case(plugin, cases[0], self.device, isolate=isolate, html=self.html)
+
+
+def _verdicts(pool: Pool, places: list[_Place]) -> Iterator[tuple[_Place, _Verdict]]:
+    waiting = deque(places)
+    while waiting:
+        try:
+            for _, verdict in pool.results(list(waiting)):
+                yield waiting.popleft(), verdict
+        except WorkKillsWorker:
+            place = waiting.popleft()
+            reason = "the worker dies each time, even with the kernel in another process"
+            yield place, _without_report(f"{place.plugin}: {place.case}", "error", reason)
 
 
 def _run(options: argparse.Namespace) -> int:
     require_writable(options)
-    if options.device in ("cuda", "both"):
+    is_local = options.scheduler is None
+    if is_local and options.device in ("cuda", "both"):
         driver.require_gpu(f"--device {options.device}")
     registry = select_plugins(options.names)
-    takes_large = options.device in ("auto", "cuda") and driver.why_no_gpu() is None
     results: list[dict[str, Any]] = [
         {"kernel": name, "case": None, "status": "error", "reason": reason}
         for name, reason in registry.broken
     ]
     entries = [Entry(name, "error", reason) for name, reason in registry.broken]
-    for plugin in registry.plugins.values():
-        for case in plugin.cases:
-            title, report = f"{plugin.name}: {case.name}", None
-            if takes_large or not case.large:
-                result, report = _run_case(plugin, case, options.device)
-            else:
-                result = {"status": "skipped", "reason": "too large for the CPU executor"}
-                print(f"SKIPPED {title}, {result['reason']}")
-            results.append({"kernel": plugin.name, "case": case.name, **result})
-            if report is None:
-                entries.append(Entry(title, result["status"], result["reason"]))
-            elif options.html:
-                # Drawn at once: a later kernel may fault, and take the GPU's memory with it.
-                entries.append(Entry.of(title, report))
+    places = [
+        _Place(plugin.name, number, case.name)
+        for plugin in registry.plugins.values()
+        for number, case in enumerate(plugin.cases)
+    ]
+    with contextlib.nullcontext() if is_local else connected(options.scheduler) as executor:
+        pool = Pool(executor, _Checker(options.device, bool(options.html), registry.plugins))
+        for place, verdict in _verdicts(pool, places):
+            print(verdict.text, flush=True)
+            results.append({"kernel": place.plugin, "case": place.case, **verdict.result})
+            entries += filter(None, [verdict.entry])
 
     counts = Counter(result["status"] for result in results)
     failed = counts["failed"] + counts["error"]

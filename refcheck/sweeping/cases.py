@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from refcheck import harness
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding
 from refcheck.memory.guard import InvalidRegion, paged_sides
@@ -103,12 +104,14 @@ class Recipe:
     space: Space
     seed: int
     options: dict[str, Any]
+    # The test runner's choice of device, for workers.
+    runner: harness.Harness
 
     def __post_init__(self) -> None:
         self._kernels = Kernels()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recipe, (self.build, self.space, self.seed, self.options)
+        return Recipe, (self.build, self.space, self.seed, self.options, self.runner)
 
     def describe(self, point: Point) -> str:
         sizes, *variants = self.space.case_at(point)
@@ -116,7 +119,8 @@ class Recipe:
 
     def __call__(self, request: Request, isolate: bool, is_remote: bool) -> Result:
         try:
-            return self._run(request, isolate, is_remote)
+            with harness.installed(self.runner) if is_remote else contextlib.nullcontext():
+                return self._run(request, isolate, is_remote)
         except (UsageError, MemoryError) as error:
             kind = UsageError if type(error) is UsageError else UnsupportedError
             named = kind(f"with {self.describe(request.point)}: {str(error) or 'out of memory'}")
@@ -169,7 +173,8 @@ class Recipe:
             notes += variation.notes
         if isolate:
             options["isolate"] = True
-        with _on_both if options.get("device") == "both" else contextlib.nullcontext():
+        is_on_both = "both" in (options.get("device"), self.runner.device)
+        with _on_both if is_on_both else contextlib.nullcontext():
             report = check(kernel, reference, inputs, **options)
         report = replace(report, warnings=(*report.warnings, *notes))
         if report.passed:

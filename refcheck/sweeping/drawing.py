@@ -19,21 +19,25 @@ from refcheck.sweeping.space import Point, Space
 
 # What is left of a weight once a case has shown it. A bug may need more than we know of, so
 # showing it again is worth a little.
-_LEFT = 0.1
+_LEFT = 0.02
 # Beside a size of 1 or 2 most of a kernel is idle, so that a trait is only half shown.
 _LEFT_BESIDE_TINY = 0.6
 # By the number of axes. Triples are many, and each is less likely to matter.
-_SCALES = {1: 1.0, 2: 1.0, 3: 1.5}
+_SCALES = {1: 1.0, 2: 1.0, 3: 5.0}
 _MOST_AXES_IN_THREES = 6
 # For one size under, equal to and over another.
 _ORDER_WEIGHTS = (20.0, 60.0, 20.0)
 _LEFT_OF_ORDER = 0.4
 # After this many cases little weight is left, and plain draws are much quicker.
 _MOST_DESIGNED = 400
-_STARTS, _MOST_TRIES = 3, 30
+_STARTS, _MOST_TRIES = 4, 30
 
 # For each axis of the design, a row of its pool.
 _Rows = list[int]
+
+
+def _line(i: int, rows: _Rows) -> tuple[int, ...]:
+    return i, *rows[:i], *rows[i + 1 :]
 
 
 class Design:
@@ -61,6 +65,8 @@ class Design:
         self._promise = [np.ones(len(pool.places)) for pool in self._pools]
         self._valid: set[tuple[int, int]] = set()
         self._designed: dict[Point, _Rows] = {}
+        # The rows that designed cases have on a line along one axis.
+        self._taken: dict[tuple[int, ...], _Rows] = {}
         self._everything = space.ascending()
 
     def _first_weights(self) -> Iterator[tuple[tuple[int, ...], Array]]:
@@ -104,6 +110,8 @@ class Design:
                 point = self._point(rows)
                 if point not in self._designed:
                     self._designed[point] = rows
+                    for i, row in enumerate(rows):
+                        self._taken.setdefault(_line(i, rows), []).append(row)
                     yield point
         for _ in range(_MOST_TRIES):
             point = self._point(self._random_rows())
@@ -127,6 +135,7 @@ class Design:
         order = self._rng.sample(range(len(rows)), len(rows))
         for i in order * 2:
             gains = self._gains(i, rows) * self._promise[i]
+            gains[self._taken.get(_line(i, rows), [])] = 0
             rows[i] = self._rng.choice(np.flatnonzero(gains >= 0.97 * gains.max()).tolist())
         worth = sum(float(self._weights[group][cells].sum()) for group, cells in self._cells(rows))
         worth += sum(weights[self._order(pair, rows)] for pair, weights in self._orders.items())

@@ -100,7 +100,8 @@ def _alone(axis: Axis, v: Array) -> Iterator[Trait]:
             yield 5, beside & ((v - side) // tile % 2 == 1) & (v > 2 * tile)
             yield 5, beside & (v == v[beside].max(initial=0))
         yield from ((4 if side >= 0 else 2, ((v - side) % t == 0) & (v >= t)) for t in OTHER_TILES)
-    yield from ((2, v % WARP == rest) for rest in range(WARP))
+    for rest in range(WARP):
+        yield 6 if rest in (2, WARP - 2) else 2, (v % WARP == rest) & (v > min(WARP, high // 2))
     yield from ((4, (v % 8 == rest) & (v > WARP)) for rest in range(8))
     yield from ((0.5, v == value) for value in v)
 
@@ -112,26 +113,29 @@ def _in_pairs(axis: Axis, v: Array) -> Iterator[Trait]:
     yield 1.5, v == high
     yield 2, is_large
     yield 0.5, v > high - (high - low) // 8
-    yield 0.7, (v > low) & (v < low + 7)
+    yield 1.2, (v > low) & (v < low + 7)
     yield 0.7, (v > low + 1) & (v < WARP - 1)
     yield 0.8, np.array([is_prime(int(value)) for value in v]) & (v > min(WARP, high // 2))
     yield 0.6, (v % 4 == 2) & (v > 2)
+    yield 0.6, (v % 8 == 4) & (v > 4)
     yield 0.4, (v % 8 == 0) & (v % WARP != 0)
     yield 0.5, (v & (v - 1) == 0) & (v > 2)
     for side in _SIDES:
         for tile in TILES[:-2]:
-            yield 0.4, ((v - side) % tile == 0) & (v > tile - 2)
-        yield 0.5, ((v - side) % WARP == 0) & is_large
+            # An edge of a large tile is one of every smaller tile too, and so goes first.
+            yield 0.7 if tile >= WARP else 0.25, ((v - side) % tile == 0) & (v > tile - 2)
+        yield 0.4, ((v - side) % WARP == 0) & is_large
+        yield 0.3, ((v - side) % WARP == 0) & (v > high - (high - low) // 4)
 
 
 def _in_threes(axis: Axis, v: Array) -> Iterator[Trait]:
     low, high = axis.values[0], axis.values[-1]
     tile = max((tile for tile in (2, *TILES[:5]) if 2 * tile < high), default=2)
-    yield 1, v == low
-    yield 0.3, v == high
-    yield 1, v > (low + high) // 2
+    yield 0.7, v == low
+    yield 0.2, v == high
+    yield 0.5, v > (low + high) // 2
     for side in _SIDES:
-        yield 1 if side >= 0 else 0.6, ((v - side) % tile == 0) & (v >= tile)
+        yield 1.3 if side >= 0 else 1, ((v - side) % tile == 0) & (v >= tile)
 
 
 def pool_of(axis: Axis, rng: random.Random, shared: Iterable[int]) -> Pool:

@@ -74,6 +74,10 @@ class _Shipment:
             raise self.error
         return tuple(dict.fromkeys(found))
 
+    @property
+    def has_left(self) -> bool:
+        return "_pickles" in vars(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _Shipment, (None, self._arrived or self._pickles)
 
@@ -114,6 +118,15 @@ class Pool:
         self.has_lost_worker = self.is_broken = False
         # The tasks after the one whose result was given last.
         self._pending: deque[tuple[Any, Future[Any]]] = deque()
+        self._dropped: list[Future[Any]] = []
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, kind: Any, *rest: object) -> None:
+        # A case that still runs on a thread would keep `numba.cuda` on the CPU executor.
+        if kind is not KeyboardInterrupt:
+            wait(self._dropped, _PATIENCE_SECONDS)
 
     def _dask_threads(self) -> int | None:
         client = getattr(self._executor, "_client", None)
@@ -167,7 +180,9 @@ class Pool:
 
     def _cancel(self) -> None:
         while self._pending:
-            self._pending.pop()[1].cancel()
+            future = self._pending.pop()[1]
+            if not future.cancel() and not self._shipment.has_left:
+                self._dropped = [future, *(other for other in self._dropped if not other.done())]
 
     def _task(self, item: Any) -> _Task:
         return _Task(self._shipment, item, self.has_lost_worker, uuid.uuid4().hex)

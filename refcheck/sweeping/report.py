@@ -61,7 +61,7 @@ class FailedCase:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class SweepReport(Report):
-    """The findings, outputs and hints are the smallest failed case's; on a pass, the last case's."""
+    """The findings, outputs and hints are those of the smallest failure, or of the last pass."""
 
     seed: int
     # The drawn cases that ran, a failed one included, and those that `build` skipped.
@@ -114,9 +114,9 @@ class SweepReport(Report):
         return body_of_sweep(self)
 
     def _repr_html_(self) -> str:
-        from refcheck.report.html.page import _framed
+        from refcheck.report.html.page import framed
 
-        return _framed(self._html_body())
+        return framed(self._html_body())
 
 
 class InterruptedFailure(ValidationError, KeyboardInterrupt):

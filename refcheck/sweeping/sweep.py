@@ -10,6 +10,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
+from refcheck import harness
 from refcheck.errors import UsageError, ValidationError
 from refcheck.options import Options, settings_from, with_options
 from refcheck.sweeping.cases import Recipe
@@ -75,7 +76,16 @@ def _shrink(search: Search, most_runs: int) -> str | None:
     return "There are too many smaller sizes to try them all, so one of those may fail too."
 
 
+def _callers_names() -> dict[str, Any]:
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("refcheck."):
+        frame = frame.f_back
+    # A test's own names come first, and hide the module's.
+    return {**frame.f_locals, **frame.f_globals, **frame.f_locals}
+
+
 @with_options
+@harness.as_one_check
 def sweep(
     build: Callable[..., Any],
     sizes: Mapping[str, Any],
@@ -115,11 +125,12 @@ def sweep(
     shrink = _whole("shrink", 0 if shrink is False else shrink, 0)
     _require_options(options, executor)
     space = Space(axes, layout_names(layouts), value_names(values))
-    recipe = Recipe(build, space, seed, dict(options))
+    runner = harness.Harness(harness.current().device, harness.current().gpu_required_by)
+    recipe = Recipe(build, space, seed, dict(options), runner)
     pool, bar = Pool(executor, recipe), Progress(progress)
     search, note, interrupt = Search(recipe, pool, bar), None, None
     try:
-        with contextlib.closing(bar), warnings.catch_warnings():
+        with contextlib.closing(bar), warnings.catch_warnings(), pool:
             ignore_small_grids()
             bar.start("sweeping", min(cases, space.total))
             search.explore(cases)
@@ -131,10 +142,7 @@ def sweep(
         if search.failure is not None:
             note = "A smaller case may fail too: shrinking was interrupted."
 
-    caller = sys._getframe(1)
-    # A test's own names come first, and hide the module's.
-    names = {**caller.f_locals, **caller.f_globals, **caller.f_locals}
-    notes = [note] if note else []
+    notes, names = [note] if note else [], _callers_names()
     report = summarise(search, pool, cases, notes, names, interrupted=interrupt is not None)
     if interrupt is not None and search.failure is not None:
         raise InterruptedFailure(report) from None

@@ -22,7 +22,6 @@ import numpy as np
 from refcheck.cuda_target import is_unconfigured, reduce_for_worker
 from refcheck.triton_kernels import reduce_triton
 
-
 # Later versions mark objects by their reference counts, so that equal code gives unequal bytes.
 _PLAIN_MARSHAL = 2
 # cloudpickle has one list of the modules that travel by value, for all threads.
