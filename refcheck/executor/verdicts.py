@@ -59,6 +59,7 @@ class Judge:
             state.ABSENT_LANE_USED: self._absent_lane_used,
             state.RAISED: self._raised,
             state.STACK_OVERFLOW: self._stack_overflow,
+            state.MISALIGNED: self._misaligned,
         }
 
     def verdicts(self, faults: list[Fault]) -> list[Verdict]:
@@ -172,6 +173,14 @@ class Judge:
         target = self.names.target(fault)
         text = f"{thread} {_VERBS[access.action]} {target.element} {_at(access)}, "
         text += "but a GPU cannot write to constant memory."
+        return self._finding("crash", fault, text, access, target=target)
+
+    def _misaligned(self, fault: Fault) -> Verdict:
+        access, thread = self._own(fault)
+        target = self.names.target(fault)
+        # The fault keeps the alignment where a race keeps the other thread.
+        text = f"{thread} {_VERBS[access.action]} {fault.other_who} bytes starting at "
+        text += f"{target.element} {_at(access)}, but a GPU faults unless they are aligned to that."
         return self._finding("crash", fault, text, access, target=target)
 
     def _is_peek(self, read_site: int, atomic_site: int) -> bool:

@@ -7,7 +7,9 @@ from llvmlite import ir
 from refcheck.executor.compiler.layout import READ, WRITE
 from refcheck.executor.compiler.rewriter import Rewriter, size_of_type, typed
 from refcheck.executor.native.emitter import Value
-from refcheck.executor.runtime import accesses
+from refcheck.executor.runtime import accesses, regions
+
+_WIDEST_ACCESS = 16
 
 
 def _is_compilers_own(pointer: Any) -> bool:
@@ -19,9 +21,17 @@ def _is_compilers_own(pointer: Any) -> bool:
     return isinstance(pointer, ir.AllocaInstr | ir.GlobalVariable)
 
 
+def _require_declared_alignment(rewriter: Rewriter, pointer: Any, site: Any) -> None:
+    """An intrinsic declares one to get a vector instruction, which faults on any other address."""
+    alignment = min(getattr(rewriter.instruction, "align", None) or 1, _WIDEST_ACCESS)
+    if alignment > 1:
+        rewriter.call(regions.require_alignment, rewriter.widen(pointer), alignment, site)
+
+
 def checked_load(rewriter: Rewriter, pointer: Any) -> None:
     kind = rewriter.instruction.type
     site = rewriter.site(READ, tested=rewriter.origin.usage.tested)
+    _require_declared_alignment(rewriter, pointer, site)
     address = rewriter.call(accesses.read, rewriter.widen(pointer), size_of_type(kind), site)
     rewriter.define(f"load {kind}, ptr {rewriter.pointer(address)}, align 1")
 
@@ -30,11 +40,13 @@ def checked_store(rewriter: Rewriter, pointer: Any, value: Any) -> None:
     copy = rewriter.fresh()
     rewriter.allocas.append(f"{copy} = alloca {value.type}")
     rewriter.lines.append(f"store {typed(value)}, ptr {copy}")
+    site = rewriter.site(WRITE)
+    _require_declared_alignment(rewriter, pointer, site)
     address = rewriter.call(
         accesses.write,
         rewriter.widen(pointer),
         size_of_type(value.type),
-        rewriter.site(WRITE),
+        site,
         Value(rewriter.emit(f"ptrtoint ptr {copy} to i64"), int),
     )
     rewriter.lines.append(f"store {typed(value)}, ptr {rewriter.pointer(address)}, align 1")

@@ -18,6 +18,7 @@ ENTRIES: tuple[Callable[..., Any], ...] = (
     accesses.atomic,
     accesses.copy_bytes,
     regions.odd_index,
+    regions.require_alignment,
     regions.declare_local,
     order.fence,
     scheduler.end_turn,

@@ -20,6 +20,7 @@ from refcheck.executor.runtime.faults import (
 from refcheck.executor.runtime.fibers import STACK_BYTES
 from refcheck.executor.runtime.state import (
     GAP,
+    MISALIGNED,
     NEGATIVE_INDEX,
     SHARED_SLOT_BITS,
     STRAY_ADDRESS,
@@ -83,6 +84,11 @@ def _local_region() -> Region:
 
 def _named_region(address: int, site: int) -> Region:
     return _local_region() if _is_local(address) else region_at(address, site)
+
+
+def require_alignment(address: int, alignment: int, site: int) -> None:
+    if address & (alignment - 1) and not _is_stray(address):
+        record_access(MISALIGNED, site, _named_region(address, site), address, alignment)
 
 
 @rare

@@ -51,7 +51,8 @@ FINISHED, BREATHING, PRINTING, OUT_OF_MEMORY, OUT_OF_TIME, ABANDONED = range(6)
     ABSENT_LANE_USED,
     RAISED,
     STACK_OVERFLOW,
-) = range(16)
+    MISALIGNED,
+) = range(17)
 
 
 class Clock(Struct):
