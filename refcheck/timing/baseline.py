@@ -64,9 +64,10 @@ def prime_baseline(stage: Stage, goals: Sequence[Goal], report: Report) -> list[
 
 
 def _outputs(stage: Stage, result: Any, goals: Sequence[Goal]) -> list[View] | None:
-    found, marked = leaves(result), stage.job.arguments.outputs
+    found: dict[Any, Any] = leaves(result)
+    marked = stage.job.arguments.outputs
     if all(goal.key in found for goal in goals):
-        found = {goal.key: found[goal.key] for goal in goals}  # type: ignore[misc]
+        found = {goal.key: found[goal.key] for goal in goals}
     # A launch may return a handle, or a status.
     if all(looks_like_array(leaf) or is_plain(leaf) for leaf in found.values()):
         views = [values_of(leaf, "the baseline's result") for leaf in found.values()]

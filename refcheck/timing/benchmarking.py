@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from refcheck.errors import UnsupportedError, ValidationError
 from refcheck.harness import announce
-from refcheck.judge.structure import unmatched
 from refcheck.judge.trial import Goal
 from refcheck.plan.names import kernel_name
 from refcheck.report.data import Report
@@ -14,7 +13,7 @@ from refcheck.run.job import Job
 from refcheck.timing import text
 from refcheck.timing.baseline import baseline_error, prime_baseline
 from refcheck.timing.changes import Change, slight_changes
-from refcheck.timing.recheck import Recheck, failure, outputs_of
+from refcheck.timing.recheck import Recheck, failure, missing_from, outputs_of
 from refcheck.timing.request import Request
 from refcheck.timing.rescaling import Rescaler, Rescaling
 from refcheck.timing.result import Benchmark
@@ -74,7 +73,7 @@ class Benchmarking:
         __tracebackhide__ = True
         stale = outputs_of(stage, stage.prime())
         job = self._job
-        if wrong := unmatched("result", stale, [goal.key for goal in self._goals]):
+        if wrong := missing_from(stale, self._goals):
             raise RunFailed(stage, wrong[0])
         if self._request.rescale:
             rescaling = self._rescaler.choose(self._goals, job.names, stale, self._report)

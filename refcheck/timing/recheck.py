@@ -29,6 +29,11 @@ def outputs_of(stage: Stage, result: Any) -> Outputs:
     return {key: private_copy(view) for key, view in views.items()}
 
 
+def missing_from(outputs: Outputs, goals: list[Goal]) -> list[Finding]:
+    keys: list[Any] = [goal.key for goal in goals]
+    return unmatched("result", outputs, keys)
+
+
 def failure(validated: Report, findings: list[Finding], when: str, cause: str = "") -> Report:
     told = [replace(finding, message=f"{when}: {finding.message}{cause}") for finding in findings]
     return replace(validated, findings=tuple(told), outputs=(), warnings=())
@@ -65,7 +70,7 @@ class Recheck:
 
     def failure_of(self, outputs: Outputs, when: str) -> Report | None:
         """None if they pass. `when` is such as "after the timed runs"."""
-        if findings := unmatched("result", outputs, [goal.key for goal in self._goals]):
+        if findings := missing_from(outputs, self._goals):
             return failure(self._validated, findings, when)
         failed = []
         for goal, before in zip(self._goals, self._validated.outputs, strict=True):

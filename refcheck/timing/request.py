@@ -23,7 +23,7 @@ class Request:
     def __post_init__(self) -> None:
         for name, least in (("runs", 1), ("warmups", 0)):
             count = getattr(self, name)
-            if count is not None and not (isinstance(count, Integral) and count >= least):
+            if count is not None and not (isinstance(count, Integral) and int(count) >= least):
                 raise UsageError(f"{name}={count!r} must be a whole number, {least} or more")
         for name in ("bytes", "flops"):
             amount = getattr(self, name)

@@ -110,6 +110,7 @@ class Stage:
             if self._with_gradients or not lacked_gradients(failure.finding.message):
                 raise
             self._with_gradients = True
+            self._arrays.clear()
             return self.prime()
         current = driver.device_in_use()
         if current is not None and (launches or (not had_target and "numba.cuda" in sys.modules)):

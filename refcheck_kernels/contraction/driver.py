@@ -5,7 +5,7 @@ import math
 import statistics
 import sys
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,9 +24,12 @@ from refcheck_kernels.contraction.problem import (
 )
 from refcheck_kernels.contraction.watching import Watched, WatchedSample, inputs_after_run
 from refcheck_kernels.driving.options import chosen_rule, require_signature
+from refcheck_kernels.driving.timing import Times
 
 # Measured with the built-in kernel, for both runs of a check.
 TERMS_A_SECOND_ON_EXECUTOR = 1e7
+# Only a kernel that was checked gets a time, even where the flags ask for no comparison.
+_SAMPLES_BEFORE_TIMING = 256
 _FAILURES = ("FAILED", "FAILED_CONV")
 
 
@@ -95,12 +98,18 @@ class _Bench:
         self._options = {"guard": settings.bounds_check, "device": settings.device}
         # Tensile's rule rounds the expected values itself. Auto takes them at their word.
         overflowing = partial(overflowing_reference, problem.types.d)
-        self._prepared = refcheck.prepare(
-            overflowing if settings.rule == "auto" else reference,
-            self._inputs,
-            strategy=self._strategy,
-            **self._options,
-        )
+        self._reference = overflowing if settings.rule == "auto" else reference
+        self._prepared = self._prepare(self._strategy)
+
+    def _prepare(self, strategy: refcheck.Strategy) -> refcheck.Problem:
+        return refcheck.prepare(self._reference, self._inputs, strategy=strategy, **self._options)
+
+    @cached_property
+    def _timed(self) -> refcheck.Problem:
+        if self._settings.num_elements_to_validate:
+            return self._prepared
+        rule = _rule(self._settings, self._problem)
+        return self._prepare(refcheck.Strided(rule, _SAMPLES_BEFORE_TIMING))
 
     def run(self, name: str, kernel: Any, is_convolution_right: bool) -> Result:
         settings, problem = self._settings, self._problem
@@ -109,6 +118,13 @@ class _Bench:
         work = max(problem.terms, TILE * math.prod(problem.shape("d")))
         with driving.announcing(settings, work, TERMS_A_SECOND_ON_EXECUTOR, str(problem)):
             report = self._prepared.check(kernel)
+        times = None
+        if report and is_convolution_right and settings.num_benchmarks and driving.on_gpu(settings):
+            counts = settings.num_warmups, settings.num_benchmarks
+            try:
+                times = driving.time_kernel(kernel, self._timed, *counts)
+            except refcheck.ValidationError as error:
+                report = error.report
         if _crashed(report):
             # After a fault, nothing can be read back from the GPU.
             self._strategy.forget()
@@ -117,7 +133,7 @@ class _Bench:
         title = f"{problem}, kernel {name}"
         _say(word, f"{title}, {report.ran_on}", self._details(report))
         _say_more(self._tensors(kernel, report))
-        milliseconds = None if word in _FAILURES else self._time(kernel)
+        milliseconds = None if word in _FAILURES else self._say_time(times)
         return Result(word, title, report, milliseconds)
 
     def _details(self, report: refcheck.Report) -> Iterator[str]:
@@ -158,19 +174,18 @@ class _Bench:
             else:
                 yield f"{title} is unknown, since the kernel did not finish"
 
-    def _time(self, kernel: Any) -> float | None:
+    def _say_time(self, times: Times | None) -> float | None:
         settings, problem = self._settings, self._problem
         if not settings.num_benchmarks:
             return None
-        if not driving.on_gpu(settings):
+        if times is None:
             _say_more(["not timed, since that needs a GPU"])
             return None
-        inputs = (problem.spec, *self._operands.values())
-        times = driving.time_kernel(kernel, inputs, settings.num_warmups, settings.num_benchmarks)
         median = statistics.median(times.device_ms)
         operations = problem.terms * (8 if problem.types.d.kind == "c" else 2)
         rate = f", {operations / median / 1e6:,.1f} GFLOP/s" if median else ""
         _say_more([f"{median:.4f} ms{rate}, the median of {settings.num_benchmarks} runs"])
+        _say_more(times.warnings)
         return median
 
 

@@ -62,13 +62,13 @@ def _against_cublas(a: Matrix, b: Matrix, c: Matrix, on_gpu: bool) -> Figures:
     return {"cublas_error": error}
 
 
-def _timing(kernel: Any, a: Matrix, b: Matrix, runs: int) -> Figures:
-    (m, k), n = a.shape, b.shape[1]
-    # The operands that were checked: on zeros, a GPU draws less power and may run faster.
-    times = driving.time_kernel(kernel, (a, b, np.zeros((m, n), np.float16)), WARMUPS, runs)
+def _timing(kernel: Any, problem: refcheck.Problem, flops: int, runs: int) -> Figures:
+    times = driving.time_kernel(kernel, problem, WARMUPS, runs)
     mean = statistics.fmean(times.device_ms)
-    tflops = 2 * m * n * k / mean / 1e9 if mean else math.nan
+    tflops = flops / mean / 1e9 if mean else math.nan
     print(f"time: {mean:.4g} ms, the mean of {runs} after {WARMUPS} warm-ups; {tflops:.4g} TFLOP/s")
+    for warning in times.warnings:
+        print(warning)
     return {"time_ms": mean, "tflops": tflops}
 
 
@@ -92,9 +92,10 @@ def _run(options: argparse.Namespace) -> int:
     work = math.prod(size + -size % tile for size, tile in ((m, TILE), (n, TILE), (k, DEPTH)))
     print(f"hgemm: M {m}, N {n}, K {k}", flush=True)
     with driving.announcing(options, work, MULTIPLY_ADDS_PER_SECOND, f"hgemm of {m}x{n}x{k}"):
-        report = refcheck.check(
-            kernel, refcheck.references.gemm, (a, b, c), strategy=kept, device=options.device
+        problem = refcheck.prepare(
+            refcheck.references.gemm, (a, b, c), strategy=kept, device=options.device
         )
+        report = problem.check(kernel)
     print(report)
     if any(repr(RULES["float16"]) in finding.message for finding in report.findings):
         print("if the kernel keeps its sums in float16, say so with --accumulate float16")
@@ -107,7 +108,11 @@ def _run(options: argparse.Namespace) -> int:
     if reason := _why_not_timed(report, on_gpu, options.repeat):
         print(f"time: not measured, {reason}")
     else:
-        figures |= _timing(kernel, a, b, options.repeat)
+        try:
+            figures |= _timing(kernel, problem, 2 * m * n * k, options.repeat)
+        except refcheck.ValidationError as error:
+            report = error.report
+            print(f"{report}\ntime: not measured, the kernel failed")
 
     # As in a report, NaN and the infinities are strings. Null means "not measured".
     details = {

@@ -4,7 +4,7 @@ import argparse
 import inspect
 import math
 import statistics
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -121,16 +121,13 @@ def _tolerance(rule: refcheck.Strategy) -> float:
     return rule.threshold if isinstance(rule, refcheck.RMS) else 1
 
 
-def _verify(
-    options: argparse.Namespace, kernel: Any, inputs: list[Any], rule: refcheck.Strategy
-) -> refcheck.Report:
-    is_original, recorded = options.rule == "original", Recording(rule)
-    what = f"the reduction of {options.input}"
-    with driving.announcing(options, inputs[0].size, _ELEMENTS_A_SECOND, what):
-        report = refcheck.check(
-            kernel, refcheck.references.reduce, inputs, strategy=recorded, device=options.device
-        )
-
+def _print_verdict(
+    options: argparse.Namespace,
+    report: refcheck.Report,
+    recorded: Recording,
+    rule: refcheck.Strategy,
+) -> None:
+    is_original = options.rule == "original"
     tolerance = _tolerance(rule)
     error = math.inf
     if recorded.actual is not None:
@@ -143,17 +140,33 @@ def _verify(
     else:
         print(f"{_TITLE} FAILED: {error:g} > {tolerance:g}")
     print(report, flush=True)
-    return report
 
 
-def _print_times(options: argparse.Namespace, kernel: Any, inputs: list[Any]) -> None:
-    # The extra run keeps compiling out of the wall time.
-    times = driving.time_kernel(kernel, inputs, warmups=1, runs=options.iter)
-    if options.time and options.wall:
+def _print_times(options: argparse.Namespace, kernel: Any, problem: refcheck.Problem) -> None:
+    times = driving.time_kernel(kernel, problem, warmups=1, runs=options.iter)
+    if options.wall:
         print(f"Wall-clock Time {_TITLE} Elapsed: {statistics.fmean(times.wall_ms):f} ms")
-    if options.time:
-        mean = statistics.fmean(times.device_ms[1:] or times.device_ms)
-        print(f"GPU Kernel Time {_TITLE} Elapsed: {mean:f} ms")
+    mean = statistics.fmean(times.device_ms[1:] or times.device_ms)
+    print(f"GPU Kernel Time {_TITLE} Elapsed: {mean:f} ms")
+    for warning in times.warnings:
+        print(warning)
+
+
+def _run_unverified(
+    options: argparse.Namespace, kernel: Any, inputs: list[Any], reduced: tuple[int, ...]
+) -> None:
+    """The runs of `--iter`, as for a profiler. Only a kernel that does not finish fails."""
+    nothing = refcheck.Strided(refcheck.Exact(), 0)
+    report = refcheck.check(
+        kernel,
+        np.broadcast_to(0.0, reduced),
+        inputs,
+        strategy=nothing,
+        device=options.device.replace("both", "cuda"),
+        runs=options.iter,
+    )
+    if any(finding.kind in ("compile", "launch", "crash") for finding in report.findings):
+        raise refcheck.ValidationError(report)
 
 
 def _run(dtype_name: str, options: argparse.Namespace) -> int:
@@ -172,34 +185,44 @@ def _run(dtype_name: str, options: argparse.Namespace) -> int:
     nan_to_zero = bool(options.NanPropagation)
     x = uniform_input(shape, dtype, axis, seed=options.seed, with_nans=nan_to_zero)
 
-    def inputs(output: Any, scratch: Any) -> list[Any]:
-        scalars = axis, _OPERATIONS[options.ReduceCalculationOp], nan_to_zero
-        return [x, output(reduced, dtype), *scalars, *([scratch(*workspace)] if workspace else [])]
+    scalars = axis, _OPERATIONS[options.ReduceCalculationOp], nan_to_zero
+    inputs = [x, refcheck.out(reduced, dtype), *scalars]
+    inputs += [refcheck.scratch(*workspace)] if workspace else []
+    name, on_gpu, recorded = (
+        f"{dtype_name} {options.input}",
+        driving.on_gpu(options),
+        Recording(rule),
+    )
+
+    @cache
+    def problem() -> refcheck.Problem:
+        reference = refcheck.references.reduce
+        return refcheck.prepare(reference, inputs, strategy=recorded, device=options.device)
 
     reports = {}
     if options.verify:
-        marked = inputs(refcheck.out, refcheck.scratch)
-        reports[f"{dtype_name} {options.input}"] = _verify(options, kernel, marked, rule)
+        what = f"the reduction of {options.input}"
+        with driving.announcing(options, x.size, _ELEMENTS_A_SECOND, what):
+            reports[name] = problem().check(kernel)
+        _print_verdict(options, reports[name], recorded, rule)
+    elif not on_gpu:
+        print("not verified: -V 0, so the CPU executor ran nothing")
     else:
-        print(
-            "not verified: -V 0"
-            + ", so the CPU executor ran nothing" * (not driving.on_gpu(options))
-        )
-    passed = all(reports.values())
+        print("not verified: -V 0" + ", except that only a right kernel is timed" * options.time)
 
-    if options.time and not passed:
-        print("not timed: the kernel is wrong")
-    elif options.time and not driving.on_gpu(options):
-        print("not timed: no GPU" if options.device == "auto" else "not timed: --device cpu")
-    elif (options.time or not options.verify) and driving.on_gpu(options):
-        try:
-            _print_times(options, kernel, inputs(np.zeros, np.zeros))
-        except refcheck.UsageError:
-            raise
-        except Exception as error:
-            print(f"{_TITLE} FAILED: inf > {_tolerance(rule):g}")
-            print(f"a timed run raised {type(error).__name__}: {error}")
-            passed = False
+    try:
+        if options.time and not all(reports.values()):
+            print("not timed: the kernel is wrong")
+        elif options.time and not on_gpu:
+            print("not timed: no GPU" if options.device == "auto" else "not timed: --device cpu")
+        elif options.time:
+            _print_times(options, kernel, problem())
+        elif on_gpu and not options.verify:
+            _run_unverified(options, kernel, inputs, reduced)
+    except refcheck.ValidationError as error:
+        reports[name] = error.report
+        print(f"{_TITLE} FAILED: inf > {_tolerance(rule):g}\n{error.report}")
+    passed = all(reports.values())
     driving.write_reports(options, reports, passed=passed and bool(reports))
     return 0 if passed else 1
 

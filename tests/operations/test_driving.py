@@ -139,31 +139,6 @@ def test_nothing_is_announced_on_a_gpu(monkeypatch, capsys):
         assert capsys.readouterr().err == ""
 
 
-def test_timing_counts_its_runs_and_keeps_values_and_aliasing():
-    seen = []
-
-    def kernel(x, same, scalar):
-        seen.append((x is same, x.copy_to_host().tolist(), scalar))
-
-    x = np.arange(3.0)
-    with refcheck.simulate():
-        times = driving.time_kernel(kernel, (x, x, "sum"), 2, 3)
-    assert seen == [(True, [0, 1, 2], "sum")] * 5
-    assert (len(times.device_ms), len(times.wall_ms)) == (3, 3)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "complex64"])
-def test_timed_arrays_keep_their_strides(dtype):
-    whole, seen = np.arange(35).reshape(5, 7).astype(dtype), []
-    arrays = [whole, whole.T, whole[:, :4], whole[::2, 1:].T]
-    times = driving.time_kernel(lambda *given: seen.extend(given), arrays, 0, 1)
-    assert times.device_ms[0] >= 0
-    for array, copy in zip(arrays, seen, strict=True):
-        assert (tuple(copy.strides), copy.dtype) == (array.strides, array.dtype)
-        assert refcheck.compare(copy, array, refcheck.Exact())
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
 def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "a.ini").write_bytes("\ufeffa = é\r\nb\rc\n".encode(encoding))

@@ -74,8 +74,8 @@ def timed(monkeypatch):
     """Lets the driver's GPU steps run without one. Holds the arguments of each timing."""
     calls = []
 
-    def time_kernel(kernel, inputs, warmups, runs):
-        calls.append((inputs, warmups, runs))
+    def time_kernel(kernel, problem, warmups, runs):
+        calls.append((problem, warmups, runs))
         return Times([0.001, 0.003], [])
 
     def multiply(a, b):
@@ -184,10 +184,13 @@ def test_a_nan_is_the_largest_error(run, timed):
 
 def test_timing_runs_on_the_checked_operands(run, timed):
     code, out, document = run(*SIZE, "--repeat", 2, "--seed", 5, kernel=on_the_host)
-    (((a, b, c), warmups, runs),) = timed
+    ((problem, warmups, runs),) = timed
+    given = []
+    problem.check(lambda *arrays: given.append(arrays))
+    a, b, c = given[0]
     checked_a, checked_b, _ = product_inputs(*SIZE, np.random.default_rng(5))
     assert (code, warmups, runs) == (0, 10, 2)
-    assert np.array_equal(a, checked_a) and np.array_equal(b, checked_b) and not c.any()
+    assert np.array_equal(a, checked_a) and np.array_equal(b, checked_b)
     assert (a.strides, b.strides, c.strides) == ((600, 2), (2, 600), (82, 2))
     assert "time: 0.002 ms, the mean of 2 after 10 warm-ups; 0.4551 TFLOP/s" in out
     assert document["cublas_error"] == 0

@@ -205,7 +205,7 @@ def test_no_verification_claims_no_pass(driver, tmp_path):
     ],
 )
 def test_the_kernel_time_leaves_out_the_first_run(driver, monkeypatch, arguments, lines):
-    def time_kernel(kernel, inputs, warmups, runs):
+    def time_kernel(kernel, problem, warmups, runs):
         return Times([9.0, 2.0, 3.0][:runs], [30.0, 20.0, 10.0][:runs])
 
     monkeypatch.setattr(driving, "on_gpu", lambda options: True)
