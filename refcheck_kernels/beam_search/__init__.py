@@ -4,6 +4,7 @@ import refcheck
 from refcheck_kernels.beam_search.cases import cases_of
 from refcheck_kernels.beam_search.driver import command
 from refcheck_kernels.beam_search.stages import INIT, STAGES
+from refcheck_kernels.beam_search.workloads import WORKLOADS
 
 plugins = tuple(
     refcheck.Plugin(
@@ -13,6 +14,7 @@ plugins = tuple(
         reference=stage.reference,
         cases=cases_of(stage),
         commands=[command] if stage is INIT else [],
+        workloads=WORKLOADS.get(stage.name, ()),
     )
     for stage in STAGES.values()
 )

@@ -5,8 +5,8 @@
     finished:           (B * K,) bool
     cum_log_probs:      (B * K,) float32
 
-The log-softmax reads a live row three times, for its peak, its sum and the result, and writes it
-once. The broadcast reads and writes it once.
+The portable log-softmax reads a live row three times, for its peak, its sum and the result, and
+writes it once. The broadcast reads and writes it once.
 """
 
 import math
@@ -17,6 +17,7 @@ from numba import cuda, float32
 
 import refcheck
 from refcheck_kernels.beam_search.operands import require_array, require_scores
+from refcheck_kernels.tuning import hardware
 
 THREADS = 256
 
@@ -79,8 +80,15 @@ def update_logits(logits: Any, bias: Any, finished: Any, end_id: int) -> None:
     require_array(finished, "finished", bool, (rows,))
     if not 0 <= end_id < words:
         raise refcheck.UsageError(f"end_id={end_id} is not one of the {words} words")
-    if rows:
-        log_softmax[rows, THREADS](logits, bias, finished, end_id)
+    if not rows:
+        return
+    if hardware.capability() >= hardware.AMPERE:
+        from refcheck_kernels.beam_search import tuned_log_softmax as tuned
+
+        if tuned.fits(logits, bias):
+            tuned.launch(logits, bias, finished, end_id)
+            return
+    log_softmax[rows, THREADS](logits, bias, finished, end_id)
 
 
 @refcheck.launcher

@@ -14,6 +14,7 @@ from numba import cuda, float32, int32, int64
 
 import refcheck
 from refcheck_kernels.beam_search.operands import require_array, require_scores
+from refcheck_kernels.tuning import hardware
 
 THREADS = 256
 NO_OFFER = -1
@@ -69,5 +70,12 @@ def top_k(log_probs: Any, ids: Any, beams: int) -> None:
     """Write to `ids` what `refcheck.references.top_k` defines."""
     rows, _ = require_scores(log_probs, "log_probs", beams)
     require_array(ids, "ids", np.int32, (rows,))
-    if rows:
-        select_best[rows // beams, THREADS](log_probs, ids, beams)
+    if not rows:
+        return
+    if hardware.capability() >= hardware.AMPERE:
+        from refcheck_kernels.beam_search import tuned_top_k as tuned
+
+        if tuned.fits(log_probs, beams):
+            tuned.launch(log_probs, ids, beams)
+            return
+    select_best[rows // beams, THREADS](log_probs, ids, beams)

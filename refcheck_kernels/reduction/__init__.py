@@ -1,9 +1,11 @@
-"""Reduction along one axis: its kernel, its cases and the `reducecalculation` commands."""
+"""Reduction along one axis: its kernels, its cases and the `reducecalculation` commands."""
 
 import refcheck
 from refcheck_kernels.reduction.cases import cases
 from refcheck_kernels.reduction.driver import commands
-from refcheck_kernels.reduction.portable import reduce, reduction_kernel
+from refcheck_kernels.reduction.launcher import reduce
+from refcheck_kernels.reduction.portable import reduction_kernel
+from refcheck_kernels.reduction.workloads import WORKLOADS
 
 __all__ = ["plugin", "reduce", "reduction_kernel"]
 
@@ -14,4 +16,5 @@ plugin = refcheck.Plugin(
     reference=refcheck.references.reduce,
     cases=tuple(cases()),
     commands=commands,
+    workloads=WORKLOADS,
 )

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 import refcheck
-from refcheck_kernels.reduction.portable import TERMS_PER_THREAD, THREADS, result_shape
+from refcheck_kernels.reduction.operands import result_shape
+from refcheck_kernels.reduction.portable import TERMS_PER_THREAD, THREADS
 from refcheck_kernels.storage import STORAGE, VALUE_TYPES
 
 
-def _inputs(
+def random_inputs(
     shape: tuple[int, ...], axis: int, dtype: str, op: str, nans: bool, rng: np.random.Generator
 ) -> tuple[Any, ...]:
     x = rng.random(shape, np.float32)
@@ -37,7 +38,7 @@ def _case(
     large = math.prod(shape) > 2**20
     # A float64 accumulator leaves only the rounding of the result, which a fixed rule covers.
     strategy = refcheck.presets.torch(dtype) if large else None
-    inputs = partial(_inputs, shape, axis, dtype, op, nans)
+    inputs = partial(random_inputs, shape, axis, dtype, op, nans)
     return refcheck.Case(name, inputs, strategy=strategy, large=large)
 
 

@@ -14,6 +14,8 @@ from typing import Any
 from numba import cuda, float64
 
 import refcheck
+from refcheck_kernels.reduction.operands import merged_shape, require_operands
+from refcheck_kernels.reduction.operands import result_shape as result_shape
 from refcheck_kernels.storage import STORAGE, flat
 
 THREADS = 256
@@ -85,25 +87,13 @@ def block_shape(length: int, inner: int) -> tuple[int, int, int]:
     return columns, parts, min(THREADS // (columns * parts), MOST_ROWS)
 
 
-def result_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
-    axis %= len(shape)
-    return shape[:axis] + shape[axis + 1 :] or (1,)
-
-
 @refcheck.launcher
 def reduce(x: Any, y: Any, axis: int, op: str = "sum", nan_to_zero: bool = False) -> None:
     """Reduce `axis` of the device array `x` into `y`, as `refcheck.references.reduce` defines."""
-    if op not in ("sum", "prod"):
-        raise refcheck.UsageError(f"op={op!r} must be 'sum' or 'prod'")
-    if not -x.ndim <= axis < x.ndim:
-        raise refcheck.UsageError(f"axis={axis} is not an axis of shape {x.shape}")
-    shape = result_shape(tuple(x.shape), axis)
-    if (tuple(y.shape), y.dtype) != (shape, x.dtype):
-        raise refcheck.UsageError(f"y must be {x.dtype} {shape}, not {y.dtype} {y.shape}")
+    require_operands(x, y, axis, op)
     if not y.size:
         return
-    axis %= x.ndim
-    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    outer, length, inner = merged_shape(x.shape, axis)
     columns, _, rows = block = block_shape(length, inner)
     blocks = min(math.ceil(inner / columns) * math.ceil(outer / rows), MOST_BLOCKS)
     result = flat(y, "y")

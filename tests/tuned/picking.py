@@ -1,0 +1,28 @@
+"""To see that a launcher picks a tuned kernel, and what that kernel compiles to."""
+
+import numpy as np
+
+import refcheck
+from refcheck.cuda_target import compile_ptx
+
+
+def count_launches(monkeypatch, tuned):
+    """A list that grows with each call of `tuned.launch`."""
+    launches, launch = [], tuned.launch
+
+    def counting(*arguments):
+        launches.append(None)
+        launch(*arguments)
+
+    monkeypatch.setattr(tuned, "launch", counting)
+    return launches
+
+
+def ptx_of(kernel, *signature):
+    return compile_ptx(kernel.py_func, signature, (9, 0))
+
+
+def validate_workload(plugin, workload):
+    inputs = workload.inputs(np.random.default_rng(0))
+    options = {"strategy": workload.strategy, "device": "cuda"}
+    return refcheck.validate(plugin.kernel, plugin.reference, inputs, **options)
