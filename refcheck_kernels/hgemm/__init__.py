@@ -4,6 +4,7 @@ import refcheck
 from refcheck_kernels.hgemm.cases import cases
 from refcheck_kernels.hgemm.driver import command
 from refcheck_kernels.hgemm.kernel import hgemm
+from refcheck_kernels.hgemm.workloads import workloads
 
 plugin = refcheck.Plugin(
     name="hgemm",
@@ -12,4 +13,5 @@ plugin = refcheck.Plugin(
     reference=refcheck.references.gemm,
     cases=tuple(cases()),
     commands=[command],
+    workloads=workloads,
 )

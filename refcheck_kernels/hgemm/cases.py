@@ -40,4 +40,5 @@ def cases() -> Iterator[refcheck.Case]:
     yield _case(13, 7, 1031)
     yield _case(37, 41, 43, stride=47)
     yield _case(1021, 2053, 4099)
+    yield _case(1021, 2056, 4099, stride=4104)
     yield _case(2048, 2048, 4096)

@@ -15,6 +15,7 @@ import numpy as np
 from numba import cuda, float32
 
 import refcheck
+from refcheck_kernels.tuning import hardware
 
 TILE = 64
 # The part of K that is in shared memory at once.
@@ -70,9 +71,7 @@ def tiled_product(a: Any, b: Any, c: Any) -> None:
                 c[row, column] = sums[i, j]
 
 
-@refcheck.launcher
-def hgemm(a: Any, b: Any, c: Any) -> None:
-    """Write to `c` the product that `refcheck.references.gemm` defines."""
+def _require_operands(a: Any, b: Any, c: Any) -> None:
     for name, matrix in (("a", a), ("b", b), ("c", c)):
         if matrix.dtype != np.float16 or matrix.ndim != 2:
             raise refcheck.UsageError(
@@ -83,6 +82,24 @@ def hgemm(a: Any, b: Any, c: Any) -> None:
             f"a, b and c are {a.shape}, {b.shape} and {c.shape}, "
             "but must be (M, K), (K, N) and (M, N)"
         )
+
+
+@refcheck.launcher
+def portable(a: Any, b: Any, c: Any) -> None:
+    _require_operands(a, b, c)
     if c.size:
         tiles = math.ceil(c.shape[0] / TILE) * math.ceil(c.shape[1] / TILE)
         tiled_product[tiles, (SIDE, SIDE)](a, b, c)
+
+
+@refcheck.launcher
+def hgemm(a: Any, b: Any, c: Any) -> None:
+    """Write to `c` the product that `refcheck.references.gemm` defines, the fastest way."""
+    _require_operands(a, b, c)
+    # Later GPUs do not have Hopper's matrix instructions.
+    if hardware.capability() == hardware.HOPPER:
+        from refcheck_kernels.hgemm import tuned
+
+        if tuned.fits(a, b, c):
+            return tuned.launch(a, b, c)
+    portable(a, b, c)
