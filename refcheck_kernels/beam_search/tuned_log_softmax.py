@@ -32,7 +32,7 @@ LINE = 32
 LEAST_WORDS, MOST_WORDS = 1024, 2**30
 MOST_BLOCKS = 2**16
 # A peak is never below this, or a thread with only banned words would compute -inf - -inf.
-LOWEST = np.finfo(np.float32).min
+LOWEST: Any = np.finfo(np.float32).min
 
 
 @cuda.jit(device=True)

@@ -13,9 +13,10 @@ def reduce(x: Any, y: Any, axis: int, op: str = "sum", nan_to_zero: bool = False
     """Reduce `axis` of the device array `x` into `y`, as `refcheck.references.reduce` defines."""
     require_operands(x, y, axis, op)
     if hardware.capability() >= hardware.AMPERE:
-        from refcheck_kernels.reduction import tuned
+        from refcheck_kernels.reduction import tuned, tuned_rows
 
-        if tuned.fits(x, y, axis):
-            tuned.launch(x, y, axis, op, nan_to_zero)
-            return
+        for candidate in (tuned, tuned_rows):
+            if candidate.fits(x, y, axis):
+                candidate.launch(x, y, axis, op, nan_to_zero)
+                return
     portable.reduce(x, y, axis, op, nan_to_zero)
