@@ -8,7 +8,6 @@ from refcheck.arrays.reading import is_plain, looks_like_array, values_of
 from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.trees import leaves
 from refcheck.arrays.view import View
-from refcheck.dtypes import is_inexact
 from refcheck.errors import UsageError
 from refcheck.judge.trial import Goal
 from refcheck.plan.arguments import Arguments
@@ -93,7 +92,7 @@ def _doubts(stage: Stage, result: Any, goals: Sequence[Goal], report: Report) ->
             yield f"the baseline's {goal.name} could not be checked: {error}"
             continue
         as_good = verdict.max_abs_error <= BEYOND_ROUNDING * kernels.max_abs_error
-        if not verdict.passed and not (as_good and is_inexact(view.dtype)):
+        if not verdict.passed and not (as_good and kernels.max_abs_error):
             yield (
                 f"the baseline may not do the same job: its {goal.name} fails the strategy, with a "
                 f"max abs error of {verdict.max_abs_error:.3g} to the kernel's "

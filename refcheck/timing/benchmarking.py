@@ -7,13 +7,14 @@ from dataclasses import replace
 from refcheck.errors import UnsupportedError, ValidationError
 from refcheck.harness import announce
 from refcheck.judge.trial import Goal
+from refcheck.memory.bitwise import identical
 from refcheck.plan.names import kernel_name
 from refcheck.report.data import Report
 from refcheck.run.job import Job
 from refcheck.timing import text
 from refcheck.timing.baseline import baseline_error, prime_baseline
 from refcheck.timing.changes import Change, slight_changes
-from refcheck.timing.recheck import Recheck, failure, missing_from, outputs_of
+from refcheck.timing.recheck import Outputs, Recheck, failure, missing_from, outputs_of
 from refcheck.timing.request import Request
 from refcheck.timing.rescaling import Rescaler, Rescaling
 from refcheck.timing.result import Benchmark
@@ -48,7 +49,9 @@ class Benchmarking:
     def _run(self, kernel: Contender) -> Benchmark:
         __tracebackhide__ = True
         stage = kernel.stage
-        rescaling = self._primed(stage)
+        # A kernel that caches is shown the inputs as given.
+        stale = outputs_of(stage, stage.prime())
+        rescaling = self._rescaling(stage, stale)
         contenders = [kernel, *self._baseline()]
         judged = stage.placement_of(rescaling.arguments)
         rounds = Rounds(contenders, self._inputs(rescaling), self._request)
@@ -66,12 +69,14 @@ class Benchmarking:
         if damage := stage.damage():
             raise ValidationError(announce(failure(self._report, damage, "after the timed runs")))
         self._warnings += recheck.warnings
+        if rescaling.change and all(identical(view, last[key]) for key, view in stale.items()):
+            self._warnings.append(
+                "the answer may be a cached one: it stayed the same on rescaled inputs, and the "
+                "strategy is wide enough to pass it"
+            )
         return self._result(*(contender.result(self._request) for contender in contenders))
 
-    def _primed(self, stage: Stage) -> Rescaling:
-        """Let a kernel that caches see the inputs as given, and choose others."""
-        __tracebackhide__ = True
-        stale = outputs_of(stage, stage.prime())
+    def _rescaling(self, stage: Stage, stale: Outputs) -> Rescaling:
         job = self._job
         if wrong := missing_from(stale, self._goals):
             raise RunFailed(stage, wrong[0])

@@ -75,12 +75,17 @@ def _is_fair(old: Goal, new: Goal, dtype: DType) -> bool:
     return quick_verdict(new, View.of(to_numpy(new.expected).astype(dtype))).passed
 
 
-def _fails_stale(goal: Goal, stale: View, rounding: float) -> bool:
-    if stale.shape != goal.expected.shape:
+def _fails_stale(old: Goal, new: Goal, stale: View, rounding: float) -> bool:
+    if stale.shape != new.expected.shape or stale.shape != old.expected.shape:
         return True
-    verdict = quick_verdict(goal, stale)
-    is_rounding = is_inexact(stale.dtype) and verdict.max_abs_error <= BEYOND_ROUNDING * rounding
-    return not verdict.passed and not is_rounding
+    verdict = quick_verdict(new, stale)
+    if verdict.passed:
+        return False
+    if is_inexact(stale.dtype):
+        return not verdict.max_abs_error <= BEYOND_ROUNDING * rounding
+    # Auto excuses ties and steps, which a quick verdict counts against the old goal too.
+    before = quick_verdict(old, stale)
+    return before.passed or verdict.mismatches > before.mismatches
 
 
 class Rescaler:
@@ -121,8 +126,11 @@ class Rescaler:
             if rescaling is None or rescaling.goals_for is None:
                 continue
             tolerated = tolerated or change
-            judged = zip(rescaling.goals_for(names), report.outputs, strict=True)
-            if any(_fails_stale(goal, stale[goal.key], was.max_abs_error) for goal, was in judged):
+            judged = zip(old, rescaling.goals_for(names), report.outputs, strict=True)
+            if any(
+                _fails_stale(before, after, stale[before.key], output.max_abs_error)
+                for before, after, output in judged
+            ):
                 return replace(rescaling, tolerated=tolerated)
             # Its memory is needed for the next.
             del rescaling, judged

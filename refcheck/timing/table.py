@@ -15,8 +15,14 @@ from refcheck.timing.result import Benchmark
 WIDTH = 110
 # Each heading, and its column's width.
 _COLUMNS = {
-    "time": 7, "spread": 6, "rate": 12, "of copy": 7,
-    "baseline": 8, "ratio": 6, "target": 11, "wall": 7,
+    "time": 7,
+    "spread": 6,
+    "rate": 12,
+    "of copy": 7,
+    "baseline": 8,
+    "ratio": 6,
+    "target": 11,
+    "wall": 7,
 }
 _MOST_WORK_WIDTH = WIDTH - sum(width + 1 for width in _COLUMNS.values())
 

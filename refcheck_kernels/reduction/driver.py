@@ -19,7 +19,8 @@ from refcheck_kernels.driving.options import (
     whole_number,
 )
 from refcheck_kernels.driving.recording import Recording
-from refcheck_kernels.reduction.portable import reduce, result_shape
+from refcheck_kernels.reduction.launcher import reduce
+from refcheck_kernels.reduction.operands import result_shape
 from refcheck_kernels.storage import VALUE_TYPES
 
 _TYPES = {

@@ -196,3 +196,20 @@ def test_where_a_cache_cannot_be_caught_the_result_says_so(problem, options, rea
     warning = result.warnings[-1]
     assert "a cached answer would go unnoticed" in warning and reason in warning
     assert warning in str(result)
+
+
+def test_a_cached_order_fails_though_its_ties_are_excused():
+    x = np.rint(normal(200, 6)) + 0.5
+    problem = refcheck.prepare(lambda x: x.argmax(1), (x,))
+
+    def last_of_ties(x):
+        return 5 - x[:, ::-1].argmax(1)
+
+    assert problem.benchmark(last_of_ties, **QUICK).warnings == ()
+    assert "a cached answer" in str(failure_of(problem, lambda _: last_of_ties(x)))
+
+
+def test_an_old_answer_that_rounding_could_explain_gets_a_warning():
+    x = np.float32([2**22, 0.75, -(2**22)])
+    result = refcheck.prepare(np.sum, (x,)).benchmark(lambda _: np.float32(0.75), **QUICK)
+    assert "may be a cached one" in result.warnings[-1]
