@@ -18,6 +18,8 @@ class Bug(NamedTuple):
     when: str
     sizes: dict
     smallest: tuple
+    # A hundred cases cannot hold every combination of edges on three axes.
+    is_always_found: bool = True
 
     @property
     def shows(self) -> Callable[..., bool]:
@@ -48,7 +50,7 @@ BUGS = [
     Bug("dtype == 'bfloat16' and k % 128 == 1 and k > 1 and m > 8", TYPED, (9, 129, "bfloat16")),
     Bug("m % 16 == 1 and m > 16 and n % 16 == 15", THREE, (17, 15, 1)),
     Bug("m == 1 and n > 32 and k % 32 == 0", THREE, (1, 33, 32)),
-    Bug("m % 32 == 0 and n % 32 == 0 and k % 32 == 1 and k > 1", THREE, (32, 32, 33)),
+    Bug("m % 32 == 0 and n % 32 == 0 and k % 32 == 1 and k > 1", THREE, (32, 32, 33), False),
 ]
 
 
