@@ -52,6 +52,7 @@ class Pair:
     # shape, and the index that one of its elements had there.
     draw: Callable[[View], View] = _same
     original_index: Callable[[Index], Index] = _same
+    is_sorted: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:

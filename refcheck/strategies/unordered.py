@@ -54,6 +54,7 @@ class Unordered:
             expected_view=arranged(View.of(pair.expected), expected_order),
             where=pair.where and arranged(pair.where, expected_order),
             draw=lambda whole: arranged(pair.draw(whole), expected_order),
+            is_sorted=True,
         )
         verdict = verdict_of(self.strategy, in_order)
         return replace(verdict, notes=(*verdict.notes, "indices are of the sorted arrays"))

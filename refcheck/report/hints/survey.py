@@ -59,7 +59,7 @@ class Survey:
     @property
     def is_sorted(self) -> bool:
         """Then an element's place says nothing about the kernel."""
-        return _is_sorted(self.output)
+        return self.evidence.pair.is_sorted
 
     @property
     def is_integer(self) -> bool:
@@ -149,10 +149,6 @@ def _some(places: Array) -> Array:
     return places[np.sort(np.random.default_rng(0).choice(len(places), _FITTED, replace=False))]
 
 
-def _is_sorted(output: "Output") -> bool:
-    return any("sorted arrays" in note for note in output.notes)
-
-
 def _around(middle: int, extent: int) -> Array:
     """Indices of an axis: near `middle`, and near both ends."""
     starts = np.array([0, middle - _LINE // 8, extent - _LINE])
@@ -180,7 +176,7 @@ def _distinct(numbers: Array) -> Array:
 
 def _original_flat(output: "Output", evidence: Evidence, positions: Array) -> Array:
     pair = evidence.pair
-    if pair.is_whole or _is_sorted(output):
+    if pair.is_whole or pair.is_sorted:
         return positions
     flat = np.zeros(len(positions), np.int64)
     for axis, extent in enumerate(output.shape):

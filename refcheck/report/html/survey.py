@@ -45,7 +45,7 @@ class Survey:
         pair = evidence.pair
         self.has_bound = _has_bound(evidence)
         self.is_sample = pair.shape != output.shape
-        self.is_sorted = not (pair.is_whole or self.is_sample)
+        self.is_sorted = pair.is_sorted
         # A strategy that gave only a verdict has not said which differences it minds.
         self.is_judged = evidence.tolerance is not None or evidence.rejected is not None
         self.grid = Grid(output.shape)
