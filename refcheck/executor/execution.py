@@ -41,6 +41,12 @@ def execute(launch: Launch, given: tuple[Any, ...], memory: Memory) -> list[Verd
     if is_library_file(launch.function.__code__.co_filename):
         # The user cannot act on a warning about Numba's own kernels, such as `cuda.reduce`.
         verdicts = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
+    if (static := program.layout.static_shared_bytes) > limits.MAX_SHARED_BYTES:
+        message = (
+            f"The shared arrays of {name} take {static} bytes. Hopper allows that, but for "
+            f"earlier GPUs a kernel with more than {limits.MAX_SHARED_BYTES} does not compile."
+        )
+        verdicts.append(Caution(("shared", name), message))
     if outcome.abandoned:
         message = (
             f"The launch of {name} was stopped after its fault, so its outputs are incomplete."

@@ -12,6 +12,8 @@ MAX_THREADS = 1024
 MAX_BLOCK = (1024, 1024, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_SHARED_BYTES = 48 * 1024
+# numba-cuda builds for the very GPU from Hopper on, and then static arrays may take all there is.
+MAX_STATIC_SHARED_BYTES = 227 * 1024
 MAX_LOCAL_BYTES = 512 * 1024
 MAX_CONSTANT_BYTES = 64 * 1024
 MULTIPROCESSORS = 132
@@ -48,9 +50,9 @@ def check_shape(launch: Launch) -> None:
 
 def check_memory(launch: Launch, layout: Layout) -> None:
     static = layout.static_shared_bytes
-    if static > MAX_SHARED_BYTES:
+    if static > MAX_STATIC_SHARED_BYTES:
         largest = max((arrays[0] for arrays in layout.shared), key=size_of)
-        message = f"Its shared arrays take {static} bytes; the most is {MAX_SHARED_BYTES}."
+        message = f"Its shared arrays take {static} bytes; the most is {MAX_STATIC_SHARED_BYTES}."
         raise CompileError(message, largest.origin)
     constant = sum({array.tobytes(): array.nbytes for _, array in layout.constants}.values())
     if constant > MAX_CONSTANT_BYTES:
@@ -60,7 +62,7 @@ def check_memory(launch: Launch, layout: Layout) -> None:
             Origin(),
         )
     shared = static + launch.shared_bytes
-    if launch.shared_bytes < 0 or shared > MAX_SHARED_BYTES:
+    if launch.shared_bytes < 0 or (launch.shared_bytes and shared > MAX_SHARED_BYTES):
         raise LaunchError(
             f"a block asks for {launch.shared_bytes} bytes of dynamic shared memory beside "
             f"{static} static ones; the most for both is {MAX_SHARED_BYTES}"

@@ -217,7 +217,7 @@ def sizes_shared_memory_at_run_time(out):
 
 
 def has_too_much_shared_memory(out):
-    out[0] = cuda.shared.array(13_000, float32)[0]
+    out[0] = cuda.shared.array(58_113, float32)[0]
 
 
 def uses_an_unknown_name(out):

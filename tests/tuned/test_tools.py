@@ -9,6 +9,7 @@ from refcheck.cuda_target import compile_ptx
 pytest.importorskip("numba_cuda")
 from numba import cuda, float32, types, uint32
 
+from refcheck_kernels.tuning import hardware
 from refcheck_kernels.tuning.ptx import assembly
 from refcheck_kernels.tuning.unrolling import unrolled
 from refcheck_kernels.tuning.vectors import load, store
@@ -100,3 +101,22 @@ def test_inline_ptx_numbers_operands_after_tied_ones():
 
     (line,) = (t for t in compile_ptx(kernel, (VECTOR,), (9, 0)).splitlines() if "made.up" in t)
     assert "".join(c for c in line if not c.isdigit()).strip() == "made.up {%f, %f}, %r, {%r, %r};"
+
+
+@cuda.jit
+def reverse_through_shared_memory(x, y):
+    staged = cuda.shared.array(58_112, float32)
+    for i in range(cuda.threadIdx.x, x.size, cuda.blockDim.x):
+        staged[i] = x[i]
+    cuda.syncthreads()
+    for i in range(cuda.threadIdx.x, x.size, cuda.blockDim.x):
+        y[i] = staged[x.size - 1 - i]
+
+
+def test_static_shared_memory_can_take_all_that_hopper_has(device):
+    if device == "cuda" and hardware.capability() != hardware.HOPPER:
+        pytest.skip("needs a Hopper GPU")
+    x = np.arange(58_112, dtype=np.float32)
+    kernel, inputs = reverse_through_shared_memory[1, 256], (x, refcheck.out(x.shape, x.dtype))
+    report = refcheck.validate(kernel, x[::-1], inputs, device=device, strategy=refcheck.Exact())
+    assert any("earlier GPUs" in warning for warning in report.warnings) == (device == "cpu")

@@ -17,7 +17,7 @@ MAX_SITES = 1 << 15
 ONCE_READ = 1
 
 # Each shared array has a slot of this size in its block's memory, so its address names it.
-SHARED_SLOT_BITS = 16
+SHARED_SLOT_BITS = 18
 
 # An index outside its axis gives an address in this unmapped range, which names a `Stray`.
 STRAY_BASE = 1 << 62
