@@ -1,7 +1,7 @@
 """Causal attention over a sliding window, for any shape and any GPU.
 
-    qkv: (B, T, 3, NH, HS) float32, with any strides
-    out: (B, T, NH, HS) float32, likewise
+    qkv: (B, T, 3, NH, HS) float32 or float16, with any strides
+    out: (B, T, NH, HS) of the same type, with any strides
 
 A block takes TILE queries of one head and COLUMNS of their results, and walks over their keys a
 tile at a time. The softmax is online, so no score reaches global memory. Each key and value is
@@ -107,22 +107,27 @@ def multiply_adds(shape: tuple[int, ...], window: int) -> int:
     return _blocks(shape) * TILE * (mean_reach + TILE) * (max(head_size, TILE) + COLUMNS)
 
 
+def require_operands(qkv: Any, out: Any, window: int) -> None:
+    if qkv.ndim != 5 or qkv.shape[2] != 3 or qkv.dtype not in (np.float32, np.float16):
+        raise refcheck.UsageError(
+            f"qkv must be float32 or float16 (B, T, 3, NH, HS), not {qkv.dtype} {qkv.shape}"
+        )
+    batch, length, _, heads, head_size = qkv.shape
+    shape = batch, length, heads, head_size
+    if (tuple(out.shape), out.dtype) != (shape, qkv.dtype):
+        raise refcheck.UsageError(f"out must be {qkv.dtype} {shape}, not {out.dtype} {out.shape}")
+    if not isinstance(window, Integral) or window < 0:
+        raise refcheck.UsageError(f"window={window!r} must be a whole number, 0 or more")
+
+
 @refcheck.launcher
 def local_attention(qkv: Any, out: Any, window: int = 128, workspace: Any = None) -> None:
     """Fill the device array `out` as `refcheck.references.local_attention` defines.
 
     It needs no `workspace`, and takes one only to fit every form of the driver's call.
     """
-    if qkv.ndim != 5 or qkv.shape[2] != 3 or qkv.dtype != np.float32:
-        raise refcheck.UsageError(
-            f"qkv must be float32 (B, T, 3, NH, HS), not {qkv.dtype} {qkv.shape}"
-        )
-    batch, length, _, heads, head_size = qkv.shape
-    shape = batch, length, heads, head_size
-    if (tuple(out.shape), out.dtype) != (shape, qkv.dtype):
-        raise refcheck.UsageError(f"out must be float32 {shape}, not {out.dtype} {out.shape}")
-    if not isinstance(window, Integral) or window < 0:
-        raise refcheck.UsageError(f"window={window!r} must be a whole number, 0 or more")
+    require_operands(qkv, out, window)
+    _, length, _, head_size = out.shape
     if out.size:
-        launch = attention_kernel[_blocks(shape), (TILE, TILE)]
+        launch = attention_kernel[_blocks(out.shape), (TILE, TILE)]
         launch(qkv, out, min(int(window), length), 1 / math.sqrt(head_size))

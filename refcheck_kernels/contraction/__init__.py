@@ -4,8 +4,9 @@ import refcheck
 from refcheck_kernels.contraction.cases import contraction_cases, convolution_cases
 from refcheck_kernels.contraction.convolution import convolve
 from refcheck_kernels.contraction.driver import command
-from refcheck_kernels.contraction.kernel import contract
+from refcheck_kernels.contraction.launcher import contract
 from refcheck_kernels.contraction.problem import reference
+from refcheck_kernels.contraction.workloads import WORKLOADS
 
 plugins = (
     refcheck.Plugin(
@@ -15,6 +16,7 @@ plugins = (
         reference=reference,
         cases=tuple(contraction_cases()),
         commands=(command,),
+        workloads=WORKLOADS,
     ),
     refcheck.Plugin(
         name="convolution",

@@ -47,6 +47,9 @@ def contraction_cases() -> Iterator[refcheck.Case]:
     yield _contraction(uneven, note="alpha 0 over NaN", fills={"a": "NaN", "alpha": "Zero"})
     yield _contraction(uneven, "C_C_C", "Contraction_l_AlikC_BjlkC_Cijk_Dijk")
     yield _contraction((3, 5, 2, 7, 4, 3), spec="Contraction_mn_Aimkn_Bnjmlk_Cijkl_Dijkl")
+    # On a GPU these reach the tuned kernel, with 16-byte accesses and without.
+    yield _contraction((132, 128, 1, 12), note="fractions", fills={"a": "TrigSin", "b": "TrigCos"})
+    yield _contraction((127, 131, 1, 9), note="C equal to D", c_equal_d=True)
     for types in ("S_S_S", "H_H_S", "F8_S_S", "I8_I32_I32", "Z_Z_Z"):
         yield _contraction((1024, 1024, 2, 1024), types)
     yield _contraction((4096, 4096, 1, 4096))

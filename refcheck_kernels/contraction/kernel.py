@@ -100,7 +100,7 @@ def contraction_kernel(kind: str) -> Any:
     return contraction
 
 
-def _axes(indices: Any, tensors: dict[str, Any]) -> list[list[list[int]]]:
+def grouped_axes(indices: Any, tensors: dict[str, Any]) -> list[list[list[int]]]:
     """Each group's rows of the table of axes, the fastest in memory first."""
     groups: list[list[list[int]]] = [[], [], [], []]
     sizes = indices.sizes(**{name: tensor.shape for name, tensor in tensors.items()})
@@ -141,7 +141,7 @@ def contract(spec: str, a: Any, b: Any, c: Any, d: Any, alpha: Any = 1, beta: An
     table: list[list[int]] = []
     # For each group, its first and last row in the table, and the product of its extents.
     groups = []
-    for axes in _axes(indices, tensors):
+    for axes in grouped_axes(indices, tensors):
         count = math.prod(int(axis[EXTENT]) for axis in axes)
         groups.append((len(table), len(table) + len(axes) - 1, count))
         table += axes
