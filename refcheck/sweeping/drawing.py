@@ -26,7 +26,7 @@ _LEFT_BESIDE_TINY = 0.6
 _SCALES = {1: 1.0, 2: 1.0, 3: 5.0}
 _MOST_AXES_IN_THREES = 6
 # For one size under, equal to and over another.
-_ORDER_WEIGHTS = (20.0, 60.0, 20.0)
+_ORDER_WEIGHTS = (30.0, 70.0, 30.0)
 _LEFT_OF_ORDER = 0.4
 # After this many cases little weight is left, and plain draws are much quicker.
 _MOST_DESIGNED = 400
@@ -67,6 +67,7 @@ class Design:
         self._designed: dict[Point, _Rows] = {}
         # The rows that designed cases have on a line along one axis.
         self._taken: dict[tuple[int, ...], _Rows] = {}
+        self._landmarks = map(list, zip(*(pool.landmarks for pool in self._pools), strict=True))
         self._everything = space.ascending()
 
     def _first_weights(self) -> Iterator[tuple[tuple[int, ...], Array]]:
@@ -105,8 +106,7 @@ class Design:
 
     def _candidates(self) -> Iterator[Point]:
         if len(self._designed) < _MOST_DESIGNED:
-            found = [self._climb(self._random_rows()) for _ in range(_STARTS)]
-            for _, rows in sorted(found, reverse=True):
+            for rows in itertools.chain(self._landmarks, self._climbed()):
                 point = self._point(rows)
                 if point not in self._designed:
                     self._designed[point] = rows
@@ -120,6 +120,10 @@ class Design:
                 self._rng.randrange(len(axis)) if self._rng.random() < 0.25 else place
                 for axis, place in zip(self._space.axes, point, strict=True)
             )
+
+    def _climbed(self) -> Iterator[_Rows]:
+        found = [self._climb(self._random_rows()) for _ in range(_STARTS)]
+        yield from (rows for _, rows in sorted(found, reverse=True))
 
     def _point(self, rows: _Rows) -> Point:
         point = [0] * len(self._space.axes)

@@ -10,7 +10,7 @@ from refcheck.arrays.view import Array
 from refcheck.sweeping.space import Axis
 
 TILES = (4, 8, 16, 32, 64, 128, 256, 512, 1024)
-OTHER_TILES = (3, 5, 7, 10, 12, 24, 48, 96, 100, 192)
+OTHER_TILES = (3, 5, 7, 10, 12, 24, 48, 96, 100, 192, 1000)
 WARP = 32
 # Just under, at and just over.
 _SIDES = (-1, 0, 1)
@@ -81,6 +81,9 @@ class Pool(NamedTuple):
     # Those to show at least once, those to show with each such trait of each other axis, and
     # the few to show in every combination over three axes.
     traits: tuple[list[Trait], list[Trait], list[Trait]]
+    # Positions in `places`, for the cases in which all sizes do alike: the lowest, the highest,
+    # and over, at and under a tile's edge.
+    landmarks: list[int]
 
 
 def _alone(axis: Axis, v: Array) -> Iterator[Trait]:
@@ -106,11 +109,15 @@ def _alone(axis: Axis, v: Array) -> Iterator[Trait]:
     yield from ((0.5, v == value) for value in v)
 
 
+def _largest_tile(high: int, most: int) -> int:
+    return max((tile for tile in TILES if tile <= most and 2 * tile < high), default=2)
+
+
 def _in_pairs(axis: Axis, v: Array) -> Iterator[Trait]:
     low, high = axis.values[0], axis.values[-1]
     is_large = v > (low + high) // 2
-    yield 2.5, v == low
-    yield 1.5, v == high
+    yield 3, v == low
+    yield 2, v == high
     yield 2, is_large
     yield 0.5, v > high - (high - low) // 8
     yield 1.2, (v > low) & (v < low + 7)
@@ -123,17 +130,18 @@ def _in_pairs(axis: Axis, v: Array) -> Iterator[Trait]:
     for side in _SIDES:
         for tile in TILES[:-2]:
             # An edge of a large tile is one of every smaller tile too, and so goes first.
-            yield 0.7 if tile >= WARP else 0.25, ((v - side) % tile == 0) & (v > tile - 2)
+            weight = 2 if tile == _largest_tile(high, 128) else 0.4 if tile >= WARP else 0.2
+            yield weight, ((v - side) % tile == 0) & (v > tile - 2)
         yield 0.4, ((v - side) % WARP == 0) & is_large
         yield 0.3, ((v - side) % WARP == 0) & (v > high - (high - low) // 4)
 
 
 def _in_threes(axis: Axis, v: Array) -> Iterator[Trait]:
     low, high = axis.values[0], axis.values[-1]
-    tile = max((tile for tile in (2, *TILES[:5]) if 2 * tile < high), default=2)
-    yield 0.7, v == low
+    tile = _largest_tile(high, 64)
+    yield 1.2, v == low
     yield 0.2, v == high
-    yield 0.5, v > (low + high) // 2
+    yield 0.7, v > (low + high) // 2
     for side in _SIDES:
         yield 1.3 if side >= 0 else 1, ((v - side) % tile == 0) & (v >= tile)
 
@@ -146,12 +154,15 @@ def pool_of(axis: Axis, rng: random.Random, shared: Iterable[int]) -> Pool:
         order, classes = np.arange(len(places)), min(count, _CHOICE_CLASSES)
         members = [order % classes == n for n in range(classes)]
         alone: list[Trait] = [(200, order == n) for n in order]
-        return Pool(places, (alone, [(3, has) for has in members], [(1, has) for has in members]))
+        traits = alone, [(3.0, has) for has in members], [(1.0, has) for has in members]
+        return Pool(places, traits, [n % len(places) for n in range(2 + len(_SIDES))])
     is_short = count <= _LONGEST_WHOLE_POOL
     places = list(range(count)) if is_short else _pool_of_range(axis, rng, shared)
     v = np.array([axis.values[place] for place in places], np.int64)
     single, paired, tripled = (
-        [trait for trait in traits(axis, v) if trait[1].any()]
-        for traits in (_alone, _in_pairs, _in_threes)
+        [trait for trait in level(axis, v) if trait[1].any()]
+        for level in (_alone, _in_pairs, _in_threes)
     )
-    return Pool(places, (single, paired, tripled))
+    tile = _largest_tile(axis.values[-1], 128)
+    edges = [int(np.argmax(((v - side) % tile == 0) & (v > 1))) for side in reversed(_SIDES)]
+    return Pool(places, (single, paired, tripled), [0, len(places) - 1, *edges])

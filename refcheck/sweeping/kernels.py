@@ -9,6 +9,7 @@ from typing import Any
 from refcheck.cuda_target import is_unconfigured, launch_of, relauncher
 from refcheck.plan.names import function_of
 from refcheck.run.isolation.pickling import dumps
+from refcheck.run.isolation.surroundings import Surroundings
 
 _MOST_KEPT = 64
 
@@ -16,9 +17,12 @@ _MOST_KEPT = 64
 def _digest(dispatcher: Any) -> bytes | None:
     """Of its code, its options, and all that it closes over or names."""
     try:
-        return hashlib.sha256(dumps(dispatcher, by_value=False)).digest()
+        pickled = dumps(dispatcher, by_value=False)
     except Exception:
         return None
+    # A module is pickled by name, and `build` may have set a constant in it.
+    constants = repr(Surroundings.of_this_process().constants).encode(errors="replace")
+    return hashlib.sha256(pickled + constants).digest()
 
 
 class Kernels:
@@ -38,10 +42,8 @@ class Kernels:
         for cell in getattr(function_of(kernel), "__closure__", None) or ():
             # A cell is empty until its variable is assigned.
             with contextlib.suppress(ValueError):
-                if is_unconfigured(cell.cell_contents) or launch_of(cell.cell_contents):
-                    held = cell.cell_contents
-                    reuse = self._known if is_unconfigured(held) else self.reused
-                    cell.cell_contents, is_new = reuse(held)
+                if is_unconfigured(cell.cell_contents):
+                    cell.cell_contents, is_new = self._known(cell.cell_contents)
                     any_new |= is_new
         return kernel, any_new
 

@@ -28,7 +28,7 @@ LAYOUTS = {
 VALUES = {
     "large": "each floating input is scaled up, to 2**32 or the fourth root of its type's range",
     "tiny": "each floating input is scaled down, to the cube root of its type's least normal value",
-    "ties": "each floating input keeps only three of its values",
+    "ties": "each floating input keeps only three of its values, and its zeros",
 }
 # The other fills are not finite, or overflow in most right kernels, and so must be named.
 _USUAL_FILLS = ("Zero", "One", "NegOne", "Random", "Identity")
@@ -79,11 +79,11 @@ def _laid_out(view: View, layout: str, number: int) -> View:
 def _other_values(built: Array, name: str, seed: int) -> Array:
     if name not in VALUES:
         return fills.named(name)(built.shape, built.dtype, seed)
-    # Scaling and picking keep signs, zeros, masks of -inf, and so most inputs' domains.
+    # Zeros and masks of -inf stay, and no new sign appears: so most inputs stay in their domain.
     wide = built.astype(widened(built.dtype))
-    is_finite = np.isfinite(wide)
+    is_finite = np.isfinite(wide) & (wide != 0)
     finite = wide[is_finite]
-    if not finite.any():
+    if not finite.size:
         return built
     if name == "ties":
         rng = np.random.default_rng(seed)

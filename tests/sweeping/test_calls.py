@@ -133,6 +133,19 @@ def test_kernels_that_differ_are_not_mixed_up_and_get_a_warning(compiled):
     assert len(compiled) == 10 and "define the kernel outside build" in report.warnings[0]
 
 
+def test_a_constant_that_build_sets_in_a_module_makes_another_kernel(monkeypatch):
+    def build(rng, n):
+        monkeypatch.setattr(kernels, "WARP", n)
+
+        @cuda.jit
+        def constant(y):
+            y[0] = kernels.WARP
+
+        return constant[1, 1], lambda: np.array([n]), (refcheck.out(1, "int64"),)
+
+    assert refcheck.sweep(build, {"n": (1, 2)}, device="cpu")
+
+
 @pytest.mark.slow
 def test_a_worker_keeps_the_kernel_of_a_host_function(tmp_path):
     log = tmp_path / "kernels"
