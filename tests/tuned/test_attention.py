@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import refcheck
+from refcheck.cli import main
 from refcheck.references import local_attention as reference
 from refcheck_kernels.attention import plugin
 from refcheck_kernels.attention.cases import random_inputs
@@ -92,6 +93,15 @@ def test_what_does_not_fit(cut, monkeypatch):
     qkv, out = np.ones((1, 5, 3, 2, 136), "f4"), np.ones((1, 5, 2, 136), "f4")
     assert tuned.fits(qkv[..., :8], out[..., :8], 3)
     assert not tuned.fits(cut(qkv), cut(out), 3)
+
+
+@pytest.mark.parametrize(("rule", "is_tuned"), [("auto", True), ("original", False)])
+def test_the_driver_keeps_float64_for_the_original_rule(monkeypatch, rule, is_tuned):
+    monkeypatch.setattr(hardware, "capability", lambda: hardware.AMPERE)
+    monkeypatch.setattr(hardware, "address_of", lambda array: 0)
+    launches = count_launches(monkeypatch, tuned)
+    assert main(["attention", "--shape", "1x9x1x8", "--rule", rule, "--device", "cpu"]) == 0
+    assert bool(launches) == is_tuned
 
 
 def test_the_sums_are_in_registers():
