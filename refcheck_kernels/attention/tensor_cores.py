@@ -18,8 +18,8 @@ from numba.cuda import libdevice
 from numba.cuda.types import float16
 
 import refcheck
+from refcheck_kernels.attention.careful import attend_carefully
 from refcheck_kernels.attention.portable import K, Q, V
-from refcheck_kernels.attention.tuned import _attend_carefully as attend_carefully
 from refcheck_kernels.tuning import hardware
 from refcheck_kernels.tuning.ptx import assembly, pack_halves, shared_address
 from refcheck_kernels.tuning.unrolling import unrolled

@@ -6,7 +6,7 @@
 A block keeps some queries of one head in shared memory, and walks over their keys 32 at a time.
 Keys and values take turns in one buffer, and each is fetched while the other is in use. Both
 products are tiled in registers, and the softmax is online. A warp skips the keys that none of its
-queries sees. With 64 queries a block, Q is read once, and K and V (window + 64) / 64 times, mostly
+queries sees. With 32 queries a block, Q is read once, and K and V (window + 32) / 32 times, mostly
 from the L2 cache.
 """
 
@@ -19,8 +19,7 @@ from numba import cuda, float32, int64, uint32
 from numba.cuda import libdevice
 
 import refcheck
-from refcheck_kernels.attention.careful import ALL_LANES
-from refcheck_kernels.attention.careful import attend_carefully as _attend_carefully
+from refcheck_kernels.attention.careful import ALL_LANES, attend_carefully
 from refcheck_kernels.attention.portable import K, Q, V
 from refcheck_kernels.attention.token_tiles import token_mover
 from refcheck_kernels.tuning import hardware
@@ -53,7 +52,7 @@ class Tiling(NamedTuple):
         return self.warps * LANE_ROWS * self.thread_queries
 
 
-TILINGS = Tiling(32, 2, 8, 6, 16), Tiling(64, 2, 8, 4, 16), Tiling(128, 2, 4, 4, 16)
+TILINGS = Tiling(32, 2, 8, 6, 16), Tiling(64, 2, 4, 6, 16), Tiling(128, 2, 4, 4, 16)
 KEYS = RUN * LANE_COLUMNS
 KEY_PITCH = KEYS + RUN
 # A peak starts above a hidden key's score, so that their difference is not NaN.
@@ -195,7 +194,7 @@ def attention_kernel(tiling: Tiling) -> Any:
         if cuda.any_sync(ALL_LANES, is_spoiled):
             target = out, out_first, out_strides[1]
             for query in range(warp_query, min(warp_query + warp_queries, length)):
-                _attend_carefully(source, target, query, window, head_size)
+                attend_carefully(source, target, query, window, head_size)
             return
         for i in unrolled(rows):
             query = first_query + y + row_of(i)

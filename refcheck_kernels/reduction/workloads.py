@@ -27,7 +27,6 @@ def _workload(shape: tuple[int, ...], axis: int, dtype: str = "float32") -> refc
         partial(random_inputs, shape, axis, dtype, "sum", False),
         strategy=refcheck.presets.torch(dtype) if terms > _MOST_FOR_AUTO else None,
         bytes=(terms + results) * np.dtype(dtype).itemsize,
-        flops=terms - results,
         baseline=torch_sum,
         baseline_name="torch.sum",
         target=1,

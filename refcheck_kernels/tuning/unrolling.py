@@ -3,6 +3,7 @@
 A local array lives in registers only if every loop that indexes it is unrolled. A hint on a loop
 over `range` would not do: the optimiser cannot count the steps of Numba's code for that. In a
 large nest, index local arrays and not tuples, whose lookups take it past the optimiser's limit.
+A loop whose last statement calls a device function with a loop of its own may lose the hint.
 """
 
 from typing import Any
