@@ -147,13 +147,13 @@ class Recipe:
             raise UsageError(
                 f"build returned {given}; return (kernel, reference, inputs), or None to skip"
             )
-        kernel, reference, inputs, own = (*built, {})[:4]
+        own = built[3] if len(built) == 4 else {}
         if not isinstance(own, Mapping):
             raise UsageError(
                 f"the fourth value that build returned is {type(own).__name__}; give a dict of "
                 "validate's options, and the kernel's arguments in one tuple"
             )
-        return kernel, reference, inputs, self.options | dict(own)
+        return built[0], built[1], built[2], self.options | dict(own)
 
     def _run(self, request: Request, isolate: bool, is_remote: bool) -> Result:
         sizes, layout, values = self.space.case_at(request.point)
@@ -190,5 +190,6 @@ class Recipe:
             return replace(result, report=report)
         # A later case may fault, and take the GPU's memory with it.
         for output in report.outputs:
+            # This fetches the arrays and works out the hints, and keeps both.
             output.__getstate__()
         return replace(result, report=report, html=body_of(report))

@@ -29,7 +29,7 @@ _MOST_AXES_IN_THREES = 6
 _ORDER_WEIGHTS = (30.0, 70.0, 30.0)
 _LEFT_OF_ORDER = 0.4
 # After this many cases little weight is left, and plain draws are much quicker.
-_MOST_DESIGNED = 400
+_MOST_DESIGNED = 300
 _STARTS, _MOST_TRIES = 4, 30
 
 # For each axis of the design, a row of its pool.

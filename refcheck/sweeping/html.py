@@ -126,7 +126,8 @@ def _pictures(report: "SweepReport") -> str:
         strips = "".join(_strip(strip, left) for strip in report.strips)
         figures += _figure("The smallest case, framed, with one size changed at a time", strips)
     if (scatter := report._scatter) and scatter.dots:
-        smallest = report.smallest and tuple(report.smallest.sizes[n] for n in scatter.names)
+        case = report.smallest
+        smallest = tuple(case.sizes[name] for name in scatter.names) if case else None
         figures += _figure("The cases that ran, on logarithmic axes", _scatter(scatter, smallest))
         marks |= {mark for _, mark in scatter.dots}
     return figures and _key(set(marks)) + figures

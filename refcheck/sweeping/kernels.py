@@ -31,10 +31,11 @@ class Kernels:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._by_digest: dict[bytes, Any] = {}
+        self._codes: set[Any] = set()
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def reused(self, kernel: Any) -> tuple[Any, bool]:
-        """The kernel to run, and whether it holds a Numba kernel that no earlier case had."""
+        """The kernel to run, and whether it is a new variant of an earlier case's Numba kernel."""
         if launch := launch_of(kernel):
             known, is_new = self._known(launch.dispatcher)
             return kernel if known is launch.dispatcher else relauncher(kernel)(known), is_new
@@ -58,4 +59,8 @@ class Kernels:
             self._seen.add(dispatcher)
             if digest is not None and len(self._by_digest) < _MOST_KEPT:
                 self._by_digest[digest] = dispatcher
-            return dispatcher, True
+            code = dispatcher.py_func.__code__
+            is_variant = code in self._codes
+            if len(self._codes) < _MOST_KEPT:
+                self._codes.add(code)
+            return dispatcher, is_variant

@@ -16,6 +16,10 @@ from refcheck.sweeping.text import to_text
 from refcheck.sweeping.varying import AS_BUILT
 
 FORMAT_VERSION = 1
+_PLAIN_FIELDS = (
+    *("passed", "kernel", "device", "ran_on", "seed", "cases", "skipped", "interrupted"),
+    *("shrink_runs", "notes", "warnings", "not_checked"),
+)
 
 
 def _picklable(value: Any) -> Any:
@@ -91,22 +95,18 @@ class SweepReport(Report):
 
     def to_json(self) -> str:
         """Strict JSON, in the format that docs/sweeps.md describes."""
-        names = ("passed", "kernel", "device", "ran_on", "seed", "cases", "skipped", "interrupted")
-        names += ("shrink_runs", "notes", "warnings", "not_checked")  # type: ignore[assignment]
-        shared = json.loads(Report.to_json(self._as_plain_report()))
+        plain = Report(self.findings, self.warnings, self.outputs, self.device)
+        shared = json.loads(plain.to_json())
         document = {
             "format": "refcheck-sweep",
             "version": FORMAT_VERSION,
-            **{name: getattr(self, name) for name in names},
+            **{name: getattr(self, name) for name in _PLAIN_FIELDS},
             **{name: shared[name] for name in ("findings", "outputs", "hints")},
             "first": self.first and self.first._document(),
             "smallest": self.smallest and self.smallest._document(),
             "strips": [asdict(strip) for strip in self.strips],
         }
         return json.dumps(document, indent=2, allow_nan=False)
-
-    def _as_plain_report(self) -> Report:
-        return Report(self.findings, self.warnings, self.outputs, self.device)
 
     def _html_body(self) -> str:
         from refcheck.sweeping.html import body_of_sweep

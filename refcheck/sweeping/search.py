@@ -167,7 +167,10 @@ class Search:
         if isinstance(result.error, UnsupportedError):
             raise Stopped("a case could not run")
         skips = len(self.marks) - self.ran - self.skipped - self.later_runs
-        if self.later_runs >= self.most_later_runs or skips > 30 * self.most_later_runs:
+        if (
+            self.later_runs >= self.most_later_runs
+            or skips > _SKIPS_FOR_A_CASE * self.most_later_runs
+        ):
             raise Stopped("it reached its limit; shrink= sets that")
 
 

@@ -8,7 +8,7 @@ outcome when a failure costs a worker process or a timeout.
 import itertools
 from collections.abc import Iterable, Iterator
 
-from refcheck.sweeping.edges import OTHER_TILES, TILES, plain_edges
+from refcheck.sweeping.edges import OTHER_TILES, TILES, WARP, plain_edges
 from refcheck.sweeping.search import Search
 from refcheck.sweeping.space import Point, moved
 
@@ -16,6 +16,7 @@ from refcheck.sweeping.space import Point, moved
 _LONGEST_SCAN, _LOWEST, _NEAREST = 1024, 256, 128
 # The smallest cases of all are tried too, in case several sizes must change together.
 _SMALLEST_RUNS, _SMALLEST_LOOKED_AT = 128, 4096
+_FIRST_TRADED = 8
 _PERIODS = sorted({1, 2, *TILES, *OTHER_TILES, *(2**n for n in range(11, 21))}, reverse=True)
 
 
@@ -30,10 +31,10 @@ class Shrinker:
 
     def shrink(self) -> None:
         """After any gain the quicker searches go again, since the next ones then cost less."""
-        stages = (self._to_edges, self._together, self._by_periods, self._scan, self._smallest)
+        quick = (self._to_edges, self._together, self._by_periods, self._trade)
         while True:
             before = self._best
-            for stage in stages:
+            for stage in (*quick, self._scan, self._smallest):
                 stage()
                 if self._best != before:
                     break
@@ -98,6 +99,25 @@ class Shrinker:
                         failing = middle
                     else:
                         passing = middle
+
+    def _trade(self) -> None:
+        """Let one size grow as another falls, for a bug in their product or their sum."""
+        for falling, growing in itertools.permutations(self._space.ranges, 2):
+            self._try(self._trades(falling, growing))
+
+    def _trades(self, falling: int, growing: int) -> Iterator[Point]:
+        best, axes = self._best, self._space.axes
+        sizes = self._space.values_at(best)
+        old, other = sizes[falling], sizes[growing]
+        for place in sorted({*range(_FIRST_TRADED), *plain_edges(axes[falling])}):
+            if place >= best[falling]:
+                return
+            if (new := axes[falling].values[place]) < 1:
+                continue
+            most = min((old * other - 1) // new, axes[growing].values[-1])
+            for size in (other + old - new, most, most - (most - other) % WARP):
+                if best[growing] < (at := axes[growing].place_from(size)) < len(axes[growing]):
+                    yield moved(best, {falling: place, growing: at})
 
     def _scan(self) -> None:
         for number in self._space.ranges:

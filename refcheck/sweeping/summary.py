@@ -13,8 +13,8 @@ from refcheck.sweeping.spelling import Speller
 from refcheck.sweeping.varying import AS_BUILT, LAYOUTS, VALUES
 from refcheck.wording import count_of
 
-# Each worker sees each kernel anew, and so a few new ones prove nothing.
-_LEAST_NEW_KERNELS = 10
+# A variant for each type or tile is no mistake.
+_LEAST_NEW_KERNELS = 8
 
 
 def reproducing_line(recipe: Recipe, point: Point, names: Mapping[str, Any], isolate: bool) -> str:

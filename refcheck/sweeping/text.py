@@ -43,7 +43,7 @@ def history(report: "SweepReport") -> str:
 
 def own_warnings(report: "SweepReport") -> list[str]:
     """Those that the smallest case's report does not show."""
-    case = report.smallest and report.smallest.report
+    case = report.smallest.report if report.smallest else None
     return [text for text in report.warnings if case is None or text not in case.warnings]
 
 

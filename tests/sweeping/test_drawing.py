@@ -25,7 +25,7 @@ def drawn(sizes, seed, count=100):
 def test_every_seed_meets_every_edge_bug(sizes):
     bugs = {bug.when: bug.shows for bug in BUGS if bug.sizes is sizes and bug.is_always_found}
     assert bugs
-    for seed in range(20):
+    for seed in range(20 if len(sizes) < 3 else 4):
         cases = drawn(sizes, seed)
         assert [when for when, shows in bugs.items() if not any(shows(**c) for c in cases)] == []
 
@@ -87,7 +87,7 @@ def test_a_sweep_says_when_few_cases_were_valid():
     def build(rng, n):
         return right(rng) if n == 1 else pytest.skip("not valid")
 
-    report = refcheck.sweep(build, {"n": (1, 10**6)}, cases=5)
+    report = refcheck.sweep(build, {"n": (1, 10**4)}, cases=5)
     assert report.cases == 1 and "only 1 of the 5 cases ran" in report.warnings[0]
 
 

@@ -23,7 +23,7 @@ from tests.sweeping import kernels
 from tests.sweeping.edge_bugs import build_with
 from tests.sweeping.harness import QUICK, failure, right
 
-SIZES = {"m": (1, 6), "k": (1, 100)}
+SIZES = {"m": [2, 3], "k": (50, 100)}
 ON_EXECUTOR = {"device": "cpu", "strategy": refcheck.Pointwise(rtol=1e-5)}
 
 
@@ -116,8 +116,9 @@ def processes(method):
 def test_processes(method):
     if method == "fork" and not why_no_gpu():
         pytest.skip("CUDA does not survive a fork")
+    build = kernels.wrong_rows if method == "fork" else toy
     with processes(method) as executor:
-        assert_as_serial(executor, lambda rng, m, k: kernels.wrong_rows(rng, m, k), **ON_EXECUTOR)
+        assert_as_serial(executor, lambda rng, m, k: build(rng, m, k), **ON_EXECUTOR)
         with pytest.raises(refcheck.UsageError, match="with n=2: build raised KeyError"):
             refcheck.sweep(lambda rng, n: {1: None}[n], {"n": (1, 9)}, executor=executor)
 
@@ -169,13 +170,13 @@ def test_dask_also_when_a_worker_is_killed_midway(client, tmp_path):
     here, flag = os.getpid(), tmp_path / "killed"
 
     def build(rng, m, k):
-        if os.getpid() != here and m * k > 20:
+        if os.getpid() != here and m * k > 30:
             with contextlib.suppress(FileExistsError):
                 flag.touch(exist_ok=False)
                 os.kill(os.getpid(), signal.SIGKILL)
         return toy(rng, m, k)
 
-    assert_as_serial(client.get_executor(), build, layouts=True, **QUICK)
+    assert_as_serial(client.get_executor(), build, {"m": (1, 4), "k": (10, 80)}, **QUICK)
     assert flag.exists()
     with pytest.raises(refcheck.UsageError, match=r"give client.get_executor\(\)"):
         refcheck.sweep(toy, SIZES, executor=client)

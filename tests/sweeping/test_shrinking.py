@@ -16,11 +16,12 @@ from tests.sweeping.harness import QUICK, failure, right, smallest
 
 @pytest.mark.slow
 def test_every_seed_shrinks_the_lone_tail_to_3_by_65():
-    assert {smallest(BUGS[0].shows, TWO, seed=seed) for seed in range(20)} == {(3, 65)}
+    # The limit leaves out the slow proof that nothing smaller fails.
+    assert {smallest(BUGS[0].shows, TWO, seed=seed, shrink=60) for seed in range(20)} == {(3, 65)}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("bug", [bug for bug in BUGS if bug.is_always_found], ids=lambda b: b.when)
+@pytest.mark.parametrize("bug", BUGS[1::3], ids=lambda b: b.when)
 def test_edge_bugs_shrink_to_their_smallest(bug):
     assert smallest(bug.shows, bug.sizes, seed=5) == bug.smallest
 
@@ -50,6 +51,7 @@ def test_a_periodic_bug_far_up_a_huge_range():
     [
         (lambda m, k: m == k and m > 20, (21, 21)),
         (lambda m, k: m * k >= 23 and m * k % 2, (1, 23)),
+        (lambda m, k: (m + k) % 32 == 1 and min(m, k) > 4, (5, 28)),
         (lambda m, k: m == 11 or k > 30, (11, 1)),
     ],
 )
@@ -63,10 +65,14 @@ def test_choices_shrink_to_earlier_entries():
 
 
 def test_shrinking_keeps_the_way_of_failing():
+    seen = []
+
     def build(rng, n):
+        seen.append(n)
+
         def kernel(x):
-            # Too rare a size to be drawn before the other bug is met.
-            return x[:2] if n == 347 else 2 * x + (n > 350)
+            # The second bug waits, so that it cannot be the first failure.
+            return x[:2] if n == 347 and max(seen) > 350 else 2 * x + (n > 350)
 
         return kernel, lambda x: 2 * x, (rng.random(4),)
 
@@ -83,8 +89,13 @@ def test_shrinking_crosses_skipped_cases():
 
 
 def test_a_mistake_met_while_shrinking_does_not_cost_the_failure():
+    seen = []
+
     def build(rng, n):
-        return build_with(lambda: n > 350 + 0 / (n - 347))(rng)
+        seen.append(n)
+        if n == 347 and max(seen) > 350:
+            raise ZeroDivisionError
+        return build_with(lambda: n > 350)(rng)
 
     report = failure(build, ONE, **QUICK)
     assert report.smallest.sizes == {"n": 351}

@@ -22,8 +22,6 @@ import numpy as np
 from refcheck.cuda_target import is_unconfigured, reduce_for_worker
 from refcheck.triton_kernels import reduce_triton
 
-# Later versions mark objects by their reference counts, so that equal code gives unequal bytes.
-_PLAIN_MARSHAL = 2
 # cloudpickle has one list of the modules that travel by value, for all threads.
 _registering = threading.RLock()
 
@@ -131,11 +129,19 @@ def _reduce_c(value: Any) -> Any:
     return None
 
 
+def _marshalled(code: CodeType) -> bytes:
+    try:
+        # Later versions mark objects by their reference counts, so that equal code differs.
+        return marshal.dumps(code, 2)
+    except ValueError:
+        return marshal.dumps(code)
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
             # cloudpickle drops the name of the source file, which findings need.
-            return marshal.loads, (marshal.dumps(value, _PLAIN_MARSHAL),)
+            return marshal.loads, (_marshalled(value),)
         return (
             _reduce_c(value)
             or reduce_for_worker(value)
