@@ -11,7 +11,7 @@ from refcheck.sweeping import cases
 from tests.support import kinds, run_script
 from tests.sweeping import kernels
 from tests.sweeping.edge_bugs import BUGS, ONE, TWO, build_with
-from tests.sweeping.harness import QUICK, failure, right, smallest
+from tests.sweeping.harness import QUICK, failure, right, smallest, tried
 
 
 @pytest.mark.slow
@@ -64,21 +64,24 @@ def test_choices_shrink_to_earlier_entries():
     assert smallest(lambda n, tile: n > 9 and tile < 32, sizes) == (10, 8)
 
 
-def test_shrinking_keeps_the_way_of_failing():
-    seen = []
+@pytest.fixture(scope="module")
+def undrawn():
+    """A size just under 351 that only shrinking meets."""
+    return max(set(range(330, 350)) - {case["n"] for case in tried(ONE)})
 
+
+def test_shrinking_keeps_the_way_of_failing(undrawn):
     def build(rng, n):
-        seen.append(n)
-
         def kernel(x):
-            # The second bug waits, so that it cannot be the first failure.
-            return x[:2] if n == 347 and max(seen) > 350 else 2 * x + (n > 350)
+            return x[:2] if n == undrawn else 2 * x + (n > 350)
 
         return kernel, lambda x: 2 * x, (rng.random(4),)
 
     report = failure(build, ONE, **QUICK)
     assert (report.smallest.sizes, kinds(report)) == ({"n": 351}, {"mismatch"})
-    assert ".o...XXX" in str(report) and "o failed in another way" in str(report)
+    assert f".o{'.' * (350 - undrawn)}XXX" in str(report) and "o failed in another way" in str(
+        report
+    )
 
 
 def test_shrinking_crosses_skipped_cases():
@@ -88,18 +91,15 @@ def test_shrinking_crosses_skipped_cases():
     assert failure(build, TWO, **QUICK).smallest.sizes == {"m": 31, "k": 120}
 
 
-def test_a_mistake_met_while_shrinking_does_not_cost_the_failure():
-    seen = []
-
+def test_a_mistake_met_while_shrinking_does_not_cost_the_failure(undrawn):
     def build(rng, n):
-        seen.append(n)
-        if n == 347 and max(seen) > 350:
+        if n == undrawn:
             raise ZeroDivisionError
         return build_with(lambda: n > 350)(rng)
 
     report = failure(build, ONE, **QUICK)
     assert report.smallest.sizes == {"n": 351}
-    assert "with n=347: build raised ZeroDivisionError" in report.warnings[-1]
+    assert f"with n={undrawn}: build raised ZeroDivisionError" in report.warnings[-1]
 
 
 def test_shrinking_has_a_limit():
