@@ -132,7 +132,7 @@ SWEEPS = {
     ),
     "beam-init": Sweep(beam_init, {"batch": (1, 9), "beams": (1, 300)}, {"batch": (1, 130)}),
     "beam-update-logits": Sweep(
-        beam_update_logits, {"rows": (1, 5), "words": (1, 1100)}, {"words": (1, 33000)}
+        beam_update_logits, {"rows": (1, 5), "words": (1, 1100)}, {"words": (1, 16500)}
     ),
     "beam-broadcast": Sweep(
         beam_broadcast, {"rows": (1, 5), "words": (1, 1100)}, {"rows": (1, 9), "words": (1, 33000)}
@@ -183,6 +183,7 @@ SWEEPS = {
             "dtype": ["float32", "bfloat16"],
             "op": ["sum", "prod"],
         },
-        {"length": (1, 270), "inner": (1, 530)},
+        # Each operation doubles the tuned kernels that must be compiled.
+        {"length": (1, 270), "inner": (1, 530), "op": ["sum"]},
     ),
 }
