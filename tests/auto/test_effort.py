@@ -7,7 +7,7 @@ import pytest
 
 import refcheck
 from refcheck import Auto
-from refcheck.strategies.auto import slopes
+from refcheck.strategies.auto import glance, slopes
 from tests.auto.arithmetic import Draw, bf16, f16, f32, kernel, stepped_matmul, tf32, through
 from tests.auto.formulas import layer_norm, softmax
 from tests.auto.margins import full_bounds_only, reports_of, worst_ratio
@@ -41,6 +41,23 @@ def test_a_right_product_needs_one_probe(product, fill):
     reference, make = Counted(np.matmul), getattr(Draw(0), fill)
     refcheck.validate(product, reference, (make(256, 512), make(512, 256)))
     assert reference.calls <= 2
+
+
+def test_an_axis_of_one_at_the_end_costs_no_more_probes():
+    reference = Counted(lambda a, b: (a[..., 0] @ b[..., 0])[..., None])
+    a, b = (Draw(seed).normal(512, 512, 1) for seed in (0, 1))
+    refcheck.validate(
+        lambda a, b: stepped_matmul(a[..., 0], b[..., 0])[..., None], reference, (a, b)
+    )
+    assert reference.calls == 2
+
+
+def test_a_sum_that_cancels_in_the_first_probe_too_costs_one_more(monkeypatch):
+    # With this, a small product has as many such sums as one of millions of elements.
+    monkeypatch.setattr(glance, "_MOST_BORROWED", 16)
+    a, b, reference = Draw(1).normal(256, 64), Draw(2).normal(64, 256), Counted(np.matmul)
+    refcheck.validate(lambda a, b: f32(np.float64(a) @ b + 1.2e-6), reference, (a, b))
+    assert reference.calls == 3
 
 
 def test_a_problem_derives_its_bound_once():

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 
 from refcheck.strategies.auto.library import Array, share
-from refcheck.strategies.auto.pooling import pooled_deviation
+from refcheck.strategies.auto.pooling import pooled_deviation, without_unit_axes
 from refcheck.strategies.auto.probe import UNIT_NOISE, Operand, Probe, Refused, scale_a_few
 from refcheck.strategies.auto.terms import has_shapes_of_a_product
 
@@ -30,9 +30,11 @@ class Glance:
     total: Array  # each element's size, or its slope where that is known and larger
     terms: float
     in_product: float  # `terms` if the operands are two matrices, or 0
+    # Whether some element got less than its neighbours' slope, which may have been bad luck.
+    has_doubts: bool = False
 
 
-def take_glance(probe: Probe, size: Array) -> Glance | None:
+def take_glance(probe: Probe, size: Array, seed: int = 0) -> Glance | None:
     """`size` is the magnitude of the expected values."""
     library, xp = probe.library, probe.library.xp
     arrays = [op for op in probe.operands if op.is_floating and not op.scalar_type]
@@ -42,7 +44,7 @@ def take_glance(probe: Probe, size: Array) -> Glance | None:
     longest = max(max(operand.shape, default=1) for operand in arrays)
     density = min(0.25, _HITS / (longest * len(arrays)))
     try:
-        changed = probe.at({op: _changed(op, density) for op in arrays}, spare=True)
+        changed = probe.at({op: _changed(op, density, seed) for op in arrays}, spare=True)
     except Refused:
         return None
 
@@ -73,13 +75,16 @@ def take_glance(probe: Probe, size: Array) -> Glance | None:
     # In a sum that cancels almost to nothing, even the faint change is large beside the result.
     is_faint = (moved <= _BETWEEN * size[small]) | (moved <= _MOST_FAINT * pooled[small])
     shown = xp.where(is_faint, moved / _FAINT, moved / per_slope)
-    pooled[small] = xp.minimum(pooled[small], _MOST_BORROWED * (size[small] + shown))
-    return Glance(xp.maximum(pooled, size, out=pooled), terms, in_product)
+    most = _MOST_BORROWED * (size[small] + shown)
+    has_doubts = bool((most < pooled[small]).any())
+    pooled[small] = xp.minimum(pooled[small], most)
+    return Glance(xp.maximum(pooled, size, out=pooled), terms, in_product, has_doubts)
 
 
-def _changed(operand: Operand, density: float) -> Array:
-    values = operand.wide()
-    faint = operand.library.noise(operand.shape[-1:], operand.position, UNIT_NOISE * _FAINT)
+def _changed(operand: Operand, density: float, seed: int) -> Array:
+    values, seed = operand.wide(), 4096 * seed + operand.position
+    along_a_row = operand.shape[len(without_unit_axes(operand.shape)) - 1 :]
+    faint = operand.library.noise(along_a_row, seed, UNIT_NOISE * _FAINT)
     changed = operand.library.wide(values * (1 + faint))
-    scale_a_few(changed, density, 1 - _STRONG, operand.position)
+    scale_a_few(changed, density, 1 - _STRONG, seed)
     return changed

@@ -10,6 +10,13 @@ _LEAST_SIDE = 16
 _SCORES = 16384
 
 
+def without_unit_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Those at the end, as of a batch of one that comes last. A matrix keeps both of its own."""
+    while len(shape) > 2 and shape[-1] == 1:
+        shape = shape[:-1]
+    return shape
+
+
 def pooled_deviation(sample: Array, shape: tuple[int, ...]) -> Array | None:
     """The deviation behind each of the sizes in `sample`, or None if they cannot be pooled.
 
@@ -19,7 +26,7 @@ def pooled_deviation(sample: Array, shape: tuple[int, ...]) -> Array | None:
     size, mean = len(sample), float(sample.mean())
     if size < _LEAST_ELEMENTS or not mean > 0:
         return None
-    library = library_of(sample)
+    library, shape = library_of(sample), without_unit_axes(shape)
     if min(shape[-1], size // shape[-1]) >= _LEAST_SIDE:
         table = sample.reshape(-1, shape[-1])
         pooled = (table.mean(1)[:, None] * (table.mean(0) * (MEAN_TO_DEVIATION / mean))).reshape(-1)

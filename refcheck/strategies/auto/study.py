@@ -10,7 +10,7 @@ from refcheck.strategies.auto import bound as model
 from refcheck.strategies.auto.bound import Evidence
 from refcheck.strategies.auto.cancellation import measure_cancellation
 from refcheck.strategies.auto.centring import measure_centring
-from refcheck.strategies.auto.glance import take_glance
+from refcheck.strategies.auto.glance import Glance, take_glance
 from refcheck.strategies.auto.jumps import Jumps, find_jumps
 from refcheck.strategies.auto.library import Array, is_inexact, share
 from refcheck.strategies.auto.own_run import OwnRun, run_in_single_precision
@@ -62,7 +62,8 @@ class Study:
     def bounds(self, precision: Precision) -> Iterator[Array]:
         """Ever dearer bounds, each at least the one before. The last is the full bound."""
         stages: tuple[Callable[[], Evidence | None], ...] = (
-            lambda: self._glanced,
+            lambda: self._glanced(self._glance),
+            lambda: self._glanced(self._second_glance),
             lambda: self._sloped,
             lambda: self._counted,
             lambda: self._grouped if precision.intermediate else self._complete,
@@ -124,8 +125,17 @@ class Study:
         return format_named(name) if is_inexact(name) else FLOAT64
 
     @cached_property
-    def _glanced(self) -> Evidence | None:
-        glance = take_glance(self.probe, self.size)
+    def _glance(self) -> Glance | None:
+        return take_glance(self.probe, self.size)
+
+    @cached_property
+    def _second_glance(self) -> Glance | None:
+        """Among millions of sums, a few cancel in the first glance's run too."""
+        first = self._glance
+        again = first and first.has_doubts and take_glance(self.probe, self.size, seed=1)
+        return replace(first, total=again.total) if first and again else None
+
+    def _glanced(self, glance: Glance | None) -> Evidence | None:
         if glance is None:
             return None
         total = glance.total

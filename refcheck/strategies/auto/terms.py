@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from refcheck.strategies.auto.library import Array, share
+from refcheck.strategies.auto.pooling import without_unit_axes
 from refcheck.strategies.auto.probe import Operand, Probe, scale_a_few
 from refcheck.strategies.auto.site import DOUBLE, Site
 
@@ -71,7 +72,8 @@ def has_shapes_of_a_product(probe: Probe) -> bool:
     if len(probe.shape) < 2:
         return False
     shapes = {operand.shape for operand in probe.operands if len(operand.shape) >= 2}
-    return shapes != {probe.shape} or probe.shape[-1] == probe.shape[-2]
+    *_, rows, columns = without_unit_axes(probe.shape)
+    return shapes != {probe.shape} or rows == columns
 
 
 def _count_for(
