@@ -10,6 +10,8 @@ import numpy as np
 
 from refcheck.errors import ValidationError
 from refcheck.report.data import Report
+from refcheck.report.html.page import Entry, framed
+from refcheck.sweeping.html import body_of_sweep
 from refcheck.sweeping.picture import Scatter, Strip
 from refcheck.sweeping.spelling import describe, shown
 from refcheck.sweeping.text import to_text
@@ -108,15 +110,14 @@ class SweepReport(Report):
         }
         return json.dumps(document, indent=2, allow_nan=False)
 
-    def _html_body(self) -> str:
-        from refcheck.sweeping.html import body_of_sweep
-
-        return body_of_sweep(self)
+    def _entry(self) -> Entry:
+        kinds = ", ".join(dict.fromkeys(finding.kind for finding in self.findings))
+        remark = f"{kinds} at {self.smallest}" if self.smallest else self.ran_on
+        status = "passed" if self.passed else "failed"
+        return Entry(self.kernel or "sweep", status, remark, body_of_sweep(self))
 
     def _repr_html_(self) -> str:
-        from refcheck.report.html.page import framed
-
-        return framed(self._html_body())
+        return framed(body_of_sweep(self))
 
 
 class InterruptedFailure(ValidationError, KeyboardInterrupt):

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from refcheck.errors import ValidationError
-from refcheck.report.html.body import body_of
+from refcheck.report.html.page import Entry
 
 ATTRIBUTE = "refcheck_checks"
 # How many of a test's first passes and first failures are kept. All are counted.
@@ -37,8 +37,7 @@ class Recorder:
             if "json" in self._forms:
                 kept["json"] = json.loads(report.to_json())
             if "html" in self._forms:
-                is_sweep = hasattr(report, "_html_body")
-                kept["html"] = report._html_body() if is_sweep else body_of(report)
+                kept["html"] = Entry.of("", report).body
         except Exception as error:
             # As when a fault has ruined the GPU. Writing a report must not change a test's outcome.
             kept["warnings"].append(f"a report was lost to {type(error).__name__}: {error}")

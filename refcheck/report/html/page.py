@@ -27,7 +27,9 @@ class Entry(NamedTuple):
     body: str = ""
 
     @classmethod
-    def of(cls, name: str, report: Report) -> "Entry":
+    def of(cls, name: str, report: "Report | Drawn") -> "Entry":
+        if isinstance(report, Drawn):
+            return report._entry()._replace(name=name)
         remark = ", ".join(dict.fromkeys(finding.kind for finding in report.findings))
         if report.passed:
             remark = "; ".join([report.ran_on, *(f"warning: {w}" for w in report.warnings)])
@@ -36,7 +38,7 @@ class Entry(NamedTuple):
 
 @runtime_checkable
 class Drawn(Protocol):
-    """A result other than a report, such as a benchmark, that draws itself."""
+    """A result that draws itself, as a sweep and a benchmark do."""
 
     def _entry(self) -> Entry: ...
 
@@ -103,19 +105,18 @@ def html_page(
     Named reports pass together if there are any and each passed, unless `passed` says otherwise.
     A `Benchmark` may stand for a report. Save the page as UTF-8.
     """
-    if isinstance(reports, Report):
-        return document(title or reports.kernel or "refcheck", reports.passed, body_of(reports))
     if isinstance(reports, Drawn):
         entry = reports._entry()
         return document(title or entry.name, entry.status == "passed", entry.body)
+    if isinstance(reports, Report):
+        return document(title or reports.kernel or "refcheck", reports.passed, body_of(reports))
     entries = []
     pairs = reports.items() if isinstance(reports, Mapping) else reports
     for pair in pairs if isinstance(pairs, Iterable) else [pairs]:
         name, shown = pair if isinstance(pair, tuple | list) and len(pair) == 2 else ("", None)
         if not isinstance(shown, Report | Drawn):
             raise UsageError("reports must be a Report, or a dict of them, or (name, report) pairs")
-        entry = Entry.of(name, shown) if isinstance(shown, Report) else shown._entry()
-        entries.append(entry._replace(name=name))
+        entries.append(Entry.of(name, shown))
     if passed is None:
         passed = bool(entries) and all(entry.status == "passed" for entry in entries)
     return summary_page(entries, title or "refcheck", passed)
