@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import dask
 from distributed import Client, LocalCluster
 
 import refcheck
@@ -48,7 +49,11 @@ def timed(build, sizes, executor):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2)
-    workers = parser.parse_args().workers
+    parser.add_argument("--trim", action="store_true", help="keep Dask's setting for malloc")
+    options = parser.parse_args()
+    workers = options.workers
+    if not options.trim:
+        dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None})
     with (
         ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool,
         LocalCluster(
