@@ -1,4 +1,7 @@
-"""Tell whether a GPU kernel is right: `validate(kernel, reference, inputs)`."""
+"""Tell whether a GPU kernel is right: `validate(kernel, reference, inputs)`.
+
+PYTEST_DONT_REWRITE
+"""
 
 from refcheck import fills, presets, references
 from refcheck.arrays.files import load
