@@ -41,6 +41,10 @@ class Launch:
     def function(self) -> Any:
         return self.dispatcher.py_func
 
+    @property
+    def full_name(self) -> str:
+        return f"{self.function.__module__}.{self.function.__name__}"
+
 
 # On a GPU the driver picks the block of a `forall`; for a small kernel it picks the largest.
 _FORALL_BLOCK = 1024

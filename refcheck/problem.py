@@ -62,7 +62,7 @@ class Problem:
         with driver.explaining_errors():
             if self._settings.device == "both":
                 return announce(self._check_on_both(kernel))
-            return announce(self._check_on(kernel, self._settings.device))
+            return announce(self._check_on(kernel, self._settings.device)[0])
 
     def validate(self, kernel: Any) -> Report:
         """`check`, raising ValidationError on a failure."""
@@ -135,15 +135,16 @@ class Problem:
 
     def _check_on_both(self, kernel: Any) -> Report:
         if not can_move_to_host(kernel, self._arguments):
-            report = self._check_on(kernel, "cuda")
+            report, _ = self._check_on(kernel, "cuda")
             warning = "device='both', but only Numba kernels run on the CPU executor"
             return replace(report, warnings=(*report.warnings, warning))
         # The executor goes first: after a fault, inputs on the GPU cannot be read.
         with self._runner(kernel, argument_names(kernel, self._arguments), "cpu") as runner:
             tracked = runner.run(FIRST)
-        return joined(self._check_on(kernel, "cuda"), tracked, self._not_checked(tracked))
+        return joined(*self._check_on(kernel, "cuda"), tracked, self._not_checked(tracked))
 
-    def _check_on(self, kernel: Any, device: str) -> Report:
+    def _check_on(self, kernel: Any, device: str) -> tuple[Report, Outcome]:
+        """The report, and the run that it judges."""
         arguments = self._arguments
         names = argument_names(kernel, arguments)
         goals = self._goals(names)
@@ -159,7 +160,7 @@ class Problem:
             warnings.append(
                 "device='cuda', but no array was on a GPU and no Numba kernel ran there"
             )
-        return Report(
+        report = Report(
             findings=tuple(trial.findings),
             warnings=tuple(warnings),
             outputs=tuple(judged.output for judged in trial.judged),
@@ -168,6 +169,7 @@ class Problem:
             ran_on=first.ran_on,
             not_checked=self._not_checked(first),
         )
+        return report, first
 
     def _goals(self, names: list[str]) -> list[Goal]:
         arguments, expectation = self._arguments, self._expectation

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from refcheck.errors import UnsupportedError
 from refcheck.gpu import driver
 from refcheck.options import DeviceChoice
 from refcheck.plan.marks import out
@@ -53,6 +54,16 @@ def _try_device(device: DeviceChoice) -> tuple[bool, str]:
     return True, f"works: a right kernel passed {right.ran_on}, and a wrong one failed"
 
 
+def _clock() -> str:
+    from refcheck.timing.device import device_clock
+
+    try:
+        with driver.explaining_errors(), device_clock(driver.current_device()) as clock:
+            return f"by {clock.method}"
+    except UnsupportedError as error:
+        return f"none: {error}"
+
+
 def _doctor(options: argparse.Namespace) -> int:
     def show(topic: str, text: str) -> None:
         print(f"{topic:13}{text}", flush=True)
@@ -70,6 +81,8 @@ def _doctor(options: argparse.Namespace) -> int:
         works, text = _try_device("cuda")
         healthy &= works
         show("GPU", text)
+        if works:
+            show("GPU timing", _clock())
 
     registry = load_registry()
     show("plugins", ", ".join(registry.plugins) or "none")

@@ -25,6 +25,7 @@ class Session:
         self.findings: list[Finding] = []
         self.warnings: list[str] = []
         self.launches = 0
+        self.kernels: set[str] = set()
         self.memory = Memory()
         self._on_fault = on_fault
         self._tracked: list[np.ndarray] = []
@@ -41,6 +42,7 @@ class Session:
 
         verdicts = execute(launch, args, self.memory)
         self.launches += 1
+        self.kernels.add(launch.full_name)
         for verdict in verdicts:
             if isinstance(verdict, Finding):
                 self._add(verdict)

@@ -6,21 +6,33 @@ from refcheck.report.data import Report
 from refcheck.run.outcome import Outcome
 
 
-def joined(report: Report, on_executor: Outcome, not_checked: tuple[str, ...]) -> Report:
+def _on_gpu_alone(on_gpu: Outcome, on_executor: Outcome) -> str:
+    """A host function may pick other kernels there. Numba's own, as for a copy, do not count."""
+    names = sorted(on_gpu.kernels - on_executor.kernels)
+    return ", ".join(name for name in names if not name.startswith("numba."))
+
+
+def joined(
+    report: Report, on_gpu: Outcome, on_executor: Outcome, not_checked: tuple[str, ...]
+) -> Report:
     """Where both found a fault, the executor's account stays: it has the line and the thread."""
     if not on_executor.tracked and on_executor.outputs is not None:
         warning = "device='both', but no Numba kernel ran on the CPU executor"
         return replace(report, warnings=(*report.warnings, warning))
     located = {(finding.kind, finding.argument) for finding in on_executor.findings}
     others = [f for f in report.findings if (f.kind, f.argument) not in located]
+    warnings = [*on_executor.warnings, *report.warnings]
     if on_executor.outputs is None:
         not_checked = ("races and bounds, since the kernel did not finish on the CPU executor",)
+    elif untracked := _on_gpu_alone(on_gpu, on_executor):
+        warnings.append(f"device='both', but the CPU executor ran other kernels than {untracked}")
+        not_checked = (*not_checked, f"races and stray reads in {untracked}")
     if not report.outputs:
         not_checked = (*not_checked, *report.not_checked)
     return replace(
         report,
         findings=(*on_executor.findings, *others),
-        warnings=tuple(dict.fromkeys([*on_executor.warnings, *report.warnings])),
+        warnings=tuple(dict.fromkeys(warnings)),
         device="both",
         ran_on=f"{report.ran_on} and {on_executor.ran_on}",
         not_checked=not_checked,

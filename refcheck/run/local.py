@@ -107,6 +107,7 @@ class LocalRunner:
                 session.launch(self._launch, inputs)
         tracked = bool(self._launch or session.launches)
         outcome = Outcome("cpu", _ON_EXECUTOR if tracked else "on the CPU", tracked=tracked)
+        outcome.kernels = session.kernels
         outcome.is_deterministic = self._launch is not None
         outcome.findings, outcome.warnings = list(session.findings), list(session.warnings)
         if failure is not None:
@@ -141,6 +142,7 @@ class LocalRunner:
             held.add(current)
         ran_on = f"on the GPU ({driver.name_of_device(min(held))})" if held else "on the CPU"
         outcome = Outcome("cuda" if held else "cpu", ran_on, faulted=fault is not None)
+        outcome.kernels = {launch.full_name for launch in launches if launch}
         if fault is not None:
             outcome.findings.append(device_fault(fault))
         elif failure is not None:

@@ -21,6 +21,8 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     # Whether the executor followed the accesses of the Numba kernels.
     tracked: bool = False
+    # The full names of the Numba kernels that were launched.
+    kernels: set[str] = field(default_factory=set)
     # Whether a repeat can show nothing that this run did not.
     is_deterministic: bool = False
     # Whether it ended in a fault of the processor or the GPU. That is then the last finding.

@@ -108,3 +108,4 @@ def test_doctor(device):
     assert (result.returncode, result.stderr) == (0, "")
     assert "CPU executor works" in result.stdout
     assert ("GPU          none" if device == "cpu" else "GPU          works") in result.stdout
+    assert ("GPU timing   by " in result.stdout) == (device == "cuda")

@@ -10,6 +10,8 @@ from numba import cuda
 import refcheck
 from refcheck import Exact, Pointwise, bits, check, inout, out, scratch, validate
 from refcheck.gpu.driver import why_no_gpu
+from refcheck.judge.both import joined
+from refcheck.run.outcome import Outcome
 from tests.support import finding, kinds, normal, run_script
 from tests.validating.kernels import CASES, VECTOR, double, double_one_past, histogram, twice
 
@@ -45,6 +47,33 @@ def test_auto_says_which_device_ran():
 def test_a_gpu_that_is_missing_is_no_verdict(where):
     with pytest.raises(refcheck.UnsupportedError, match="needs a GPU"):
         check(double[8, 128], twice, VECTOR, device=where)
+
+
+@cuda.jit
+def double_by_adding(x, y):
+    if (i := cuda.grid(1)) < x.size:
+        y[i] = x[i] + x[i]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("isolate", [False, True])
+@pytest.mark.parametrize("switches", [False, True])
+def test_both_says_if_the_executor_ran_another_kernel(switches, isolate):
+    @refcheck.launcher
+    def pick(x, y):
+        (double_by_adding if switches and refcheck.has_gpu() else double)[8, 128](x, y)
+
+    report = refcheck.validate(pick, twice, VECTOR, device="both", isolate=isolate)
+    for remarks in (report.warnings, report.not_checked):
+        assert any("double_by_adding" in remark for remark in remarks) == switches
+
+
+@pytest.mark.parametrize(("on_gpu", "is_said"), [("mine.slow", False), ("mine.fast", True)])
+def test_what_only_the_gpu_ran_is_not_called_checked(on_gpu, is_said):
+    gpu = Outcome("cuda", "on the GPU", {}, kernels={on_gpu, "numba.cuda.kernels.transpose"})
+    executor = Outcome("cpu", "on the CPU executor", {}, tracked=True, kernels={"mine.slow"})
+    report = joined(refcheck.compare(1.0, 1.0), gpu, executor, ())
+    assert report.not_checked == ("races and stray reads in mine.fast",) * is_said
 
 
 def test_findings_name_the_parameter(device):
