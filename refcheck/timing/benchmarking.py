@@ -23,6 +23,16 @@ from refcheck.timing.samples import Contender
 from refcheck.timing.stage import ExecutorHasNoTime, RunFailed, Stage
 
 
+class _NeedsItsSigns(Exception):
+    """The kernel worked on negated inputs, and was wrong. Those are no slight change."""
+
+
+def _are_new(stale: Outputs, *runs: Outputs) -> bool:
+    return all(
+        key in run and not identical(view, run[key]) for run in runs for key, view in stale.items()
+    )
+
+
 class Benchmarking:
     """`report` is the kernel's pass, on the inputs as given, for which it had these `goals`."""
 
@@ -37,7 +47,7 @@ class Benchmarking:
         __tracebackhide__ = True
         name = kernel_name(self._job.kernel)
         try:
-            return self._run(Contender(name, Stage(self._job)))
+            return self._run(name, Stage(self._job))
         except ExecutorHasNoTime as error:
             raise ExecutorHasNoTime(f"{name} passed, but is not timed: {error}") from None
         except RunFailed as error:
@@ -46,12 +56,22 @@ class Benchmarking:
             report = failure(self._report, [error.finding], "while it was being timed")
         raise ValidationError(announce(report))
 
-    def _run(self, kernel: Contender) -> Benchmark:
+    def _run(self, name: str, stage: Stage) -> Benchmark:
         __tracebackhide__ = True
-        stage = kernel.stage
         # A kernel that caches is shown the inputs as given.
         stale = outputs_of(stage, stage.prime())
         rescaling = self._rescaling(stage, stale)
+        try:
+            return self._time(Contender(name, stage), rescaling, stale)
+        except _NeedsItsSigns as refusal:
+            as_given = Rescaling(self._job.arguments, tolerated=rescaling.tolerated)
+            rescaling = rescaling.gentler or replace(as_given, obstacle=str(refusal))
+        return self._time(Contender(name, stage), rescaling, stale)
+
+    def _time(self, kernel: Contender, rescaling: Rescaling, stale: Outputs) -> Benchmark:
+        __tracebackhide__ = True
+        stage, change = kernel.stage, rescaling.change
+        self._warnings += self._blind_spots(rescaling)
         contenders = [kernel, *self._baseline()]
         judged = stage.placement_of(rescaling.arguments)
         rounds = Rounds(contenders, self._inputs(rescaling), self._request)
@@ -64,12 +84,15 @@ class Benchmarking:
         last = outputs_of(stage, stage.run(stage.meter.wall_clock())[0])
         recheck = Recheck(self._report, self._goals, rescaling, self._job.names)
         for outputs, when in ((last, "after the timed runs"), (timed, "in a timed run")):
-            if (failed := recheck.failure_of(outputs, when)) is not None:
-                raise ValidationError(announce(failed))
+            if (failed := recheck.failure_of(outputs, when)) is None:
+                continue
+            if change and change.factor < 0 and _are_new(stale, last, timed):
+                raise _NeedsItsSigns(f"the kernel fails with {change.described(self._job.names)}")
+            raise ValidationError(announce(failed))
         if damage := stage.damage():
             raise ValidationError(announce(failure(self._report, damage, "after the timed runs")))
         self._warnings += recheck.warnings
-        if rescaling.change and all(identical(view, last[key]) for key, view in stale.items()):
+        if change and all(identical(view, last[key]) for key, view in stale.items()):
             self._warnings.append(
                 "the answer may be a cached one: it stayed the same on rescaled inputs, and the "
                 "strategy is wide enough to pass it"
@@ -81,15 +104,20 @@ class Benchmarking:
         if wrong := missing_from(stale, self._goals):
             raise RunFailed(stage, wrong[0])
         if self._request.rescale:
-            rescaling = self._rescaler.choose(self._goals, job.names, stale, self._report)
-        else:
-            rescaling = Rescaling(job.arguments, obstacle="rescale is False")
+            return self._rescaler.choose(self._goals, job.names, stale, self._report)
+        return Rescaling(job.arguments, obstacle="rescale is False")
+
+    def _blind_spots(self, rescaling: Rescaling) -> Iterator[str]:
         if rescaling.change is None:
-            self._warnings.append(
+            yield (
                 f"a cached answer would go unnoticed, since {rescaling.obstacle}: the kernel was "
                 "validated again on the same inputs, not on rescaled ones"
             )
-        return rescaling
+        elif names := [goal.name for goal in self._goals if goal.key in rescaling.unmoved]:
+            yield (
+                f"a cached answer would go unnoticed in {', '.join(names)}, where it passes for "
+                "the rescaled inputs too"
+            )
 
     def _inputs(self, rescaling: Rescaling) -> Iterator[Change | None]:
         if rescaling.tolerated is None:

@@ -85,7 +85,9 @@ def candidates(arguments: Arguments, *, exact: bool, integer_outputs: bool) -> l
         step = _step(arguments, groups)
         factors = [1 - step, 1 + step]
     changes = [Change(factor, groups) for factor in factors]
-    # For what no common scale moves: an order, a normalised value, a quotient.
+    # For what no common scale moves: an order, a normalised value, a quotient. A change of sign
+    # comes late, since it unsorts what was sorted and spoils probabilities.
+    changes += [Change(0.5, groups[:1])] if len(groups) > 1 else []
     changes += [Change(-1.0, groups[:1]), Change(0.5, groups[:1]), Change(0.5, floating)]
     return list(dict.fromkeys(changes))
 

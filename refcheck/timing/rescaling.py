@@ -39,6 +39,10 @@ class Rescaling:
     obstacle: str = ""
     # A change that the reference took, for the other runs to be like.
     tolerated: Change | None = None
+    # The keys of the outputs whose old answer would still pass.
+    unmoved: tuple[Any, ...] = ()
+    # For a change of sign: one without it, which moves fewer outputs.
+    gentler: "Rescaling | None" = None
 
 
 def is_auto(goal: Goal) -> bool:
@@ -88,6 +92,16 @@ def _fails_stale(old: Goal, new: Goal, stale: View, rounding: float) -> bool:
     return before.passed or verdict.mismatches > before.mismatches
 
 
+def _unmoved(
+    old: list[Goal], new: list[Goal], stale: Mapping[Any, View], report: Report
+) -> tuple[Any, ...]:
+    return tuple(
+        before.key
+        for before, after, output in zip(old, new, report.outputs, strict=True)
+        if not _fails_stale(before, after, stale[before.key], output.max_abs_error)
+    )
+
+
 class Rescaler:
     """Chooses once, for all the kernels of a problem: each candidate costs a reference's run."""
 
@@ -117,23 +131,28 @@ class Rescaler:
         )
         if not changes:
             return replace(as_given, obstacle="no input is a floating array that can be rescaled")
-        tolerated = None
+        tolerated = best = None
         for change in changes:
             if tolerated and change.factor > 1:
                 # It is only the other direction, for where the first was refused.
+                continue
+            if best and change.factor > 0:
+                # An output that one scale left alone is an order or the like.
                 continue
             rescaling = self._attempt(self._pose, change, names, old, stale)
             if rescaling is None or rescaling.goals_for is None:
                 continue
             tolerated = tolerated or change
-            judged = zip(old, rescaling.goals_for(names), report.outputs, strict=True)
-            if any(
-                _fails_stale(before, after, stale[before.key], output.max_abs_error)
-                for before, after, output in judged
-            ):
-                return replace(rescaling, tolerated=tolerated)
+            unmoved = _unmoved(old, rescaling.goals_for(names), stale, report)
+            if len(unmoved) < len(best.unmoved if best else old):
+                gentler = best if change.factor < 0 else None
+                best = replace(rescaling, tolerated=tolerated, unmoved=unmoved, gentler=gentler)
+                if not unmoved:
+                    break
             # Its memory is needed for the next.
-            del rescaling, judged
+            del rescaling
+        if best:
+            return best
         if tolerated:
             obstacle = "the answer passes for rescaled inputs too"
         else:

@@ -87,7 +87,7 @@ def test_a_cache_fails_where_a_slight_change_is_no_use(x, compute, options):
 def test_a_cached_quotient_fails():
     problem, answer = refcheck.prepare(np.divide, (X, X + 9)), X / (X + 9)
     assert problem.benchmark(lambda a, b: a / b, **QUICK).warnings == ()
-    assert "with a rescaled by -1" in str(failure_of(problem, lambda a, b: answer))
+    assert "with a rescaled by 1/2" in str(failure_of(problem, lambda a, b: answer))
 
 
 def test_the_output_is_never_there_already():
@@ -213,3 +213,60 @@ def test_an_old_answer_that_rounding_could_explain_gets_a_warning():
     x = np.float32([2**22, 0.75, -(2**22)])
     result = refcheck.prepare(np.sum, (x,)).benchmark(lambda _: np.float32(0.75), **QUICK)
     assert "may be a cached one" in result.warnings[-1]
+
+
+def largest_and_its_place(x):
+    return x.max(), x.argmax()
+
+
+def test_a_cache_of_one_output_fails():
+    problem, place = refcheck.prepare(largest_and_its_place, (X,)), X.argmax()
+    assert problem.benchmark(largest_and_its_place, **QUICK).warnings == ()
+    assert "a cached answer" in str(failure_of(problem, lambda x: (x[place], place)))
+
+
+def test_an_output_that_no_change_moves_is_named():
+    def kernel(x):
+        return {"squares": x * x, "count": np.count_nonzero(x)}
+
+    (warning,) = refcheck.prepare(kernel, (X,)).benchmark(kernel, **QUICK).warnings
+    assert "would go unnoticed" in warning and "count" in warning and "squares" not in warning
+
+
+def test_a_kernel_may_rely_on_sorted_inputs():
+    edges = np.sort(normal(20, seed=1))
+    problem = refcheck.prepare(lambda edges, x: (edges < x[:, None]).sum(1), (edges, X))
+    assert problem.benchmark(np.searchsorted, **QUICK).warnings == ()
+    answer = np.searchsorted(edges, X)
+    assert "a cached answer" in str(failure_of(problem, lambda edges, x: answer))
+
+
+def likeliest(x):
+    """Right for positive values alone."""
+    return np.maximum(x, 0).argmax()
+
+
+def test_a_kernel_may_rely_on_positive_inputs():
+    problem = refcheck.prepare(np.argmax, (abs(X),))
+    result = problem.benchmark(likeliest, **QUICK)
+    assert "unnoticed, since the kernel fails with x rescaled by -1" in result.warnings[0]
+    assert len(result.samples) == QUICK["runs"]
+    assert "a cached answer" in str(failure_of(problem, lambda x: abs(X).argmax()))
+
+
+def test_the_other_outputs_of_such_a_kernel_are_still_rescaled():
+    problem = refcheck.prepare(largest_and_its_place, (abs(X),))
+    (warning,) = problem.benchmark(lambda x: (x.max(), likeliest(x)), **QUICK).warnings
+    assert "unnoticed in result[1]," in warning
+    assert "a cached answer" in str(failure_of(problem, lambda x: (abs(X).max(), likeliest(x))))
+
+
+def test_a_kernel_that_stops_working_is_not_excused_by_the_signs():
+    calls = []
+
+    def kernel(x):
+        calls.append(None)
+        return np.argsort(x) if len(calls) < 6 else np.zeros(x.size, "int64")
+
+    problem = refcheck.prepare(np.argsort, (X,))
+    assert "after the timed runs" in str(failure_of(problem, kernel))
