@@ -41,9 +41,10 @@ def local_attention(qkv: ArrayLike, window: int = 128) -> NDArray[Any]:
             keys = slice(max(0, start - int(window)), queries.stop)
             distance = np.arange(start, queries.stop)[:, None] - np.arange(keys.start, keys.stop)
             visible = (distance >= 0) & (distance <= window)
-            scores = q[:, queries] @ k[:, keys].swapaxes(1, 2) / np.sqrt(head_size)
-            scores = np.where(visible, scores, -np.inf)
-            weights = np.exp(scores - scores.max(-1, keepdims=True))
-            weights /= weights.sum(-1, keepdims=True)
-            result[b, queries] = _weighted(weights, v[:, keys], visible).swapaxes(0, 1)
+            with np.errstate(invalid="ignore"):
+                scores = q[:, queries] @ k[:, keys].swapaxes(1, 2) / np.sqrt(head_size)
+                scores = np.where(visible, scores, -np.inf)
+                weights = np.exp(scores - scores.max(-1, keepdims=True))
+                weights /= weights.sum(-1, keepdims=True)
+                result[b, queries] = _weighted(weights, v[:, keys], visible).swapaxes(0, 1)
     return result

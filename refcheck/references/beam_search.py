@@ -49,19 +49,20 @@ def update_logits(logits: ArrayLike, bias: ArrayLike, finished: ArrayLike, end_i
     if not isinstance(end_id, Integral) or not 0 <= end_id < bias.size:
         raise UsageError(f"end_id={end_id!r} is not one of the {bias.size} words")
 
-    scores = wide(logits) + wide(bias)
-    scores[finished] = np.where(np.arange(bias.size) == end_id, 0.0, -np.inf)
-    scores -= scores.max(1, keepdims=True)
-    scores -= np.log(np.exp(scores).sum(1, keepdims=True))
+    with np.errstate(invalid="ignore"):
+        scores = wide(logits) + wide(bias)
+        scores[finished] = np.where(np.arange(bias.size) == end_id, 0.0, -np.inf)
+        scores -= scores.max(1, keepdims=True)
+        scores -= np.log(np.exp(scores).sum(1, keepdims=True))
     return scores
 
 
 def broadcast(log_probs: ArrayLike, cum_log_probs: ArrayLike) -> Array:
     """Each row plus its beam's sum."""
     log_probs = numbers(log_probs, "log_probs", 2)
-    return (
-        wide(log_probs) + wide(_for_each_beam(cum_log_probs, "cum_log_probs", log_probs))[:, None]
-    )
+    sums = _for_each_beam(cum_log_probs, "cum_log_probs", log_probs)
+    with np.errstate(invalid="ignore"):
+        return wide(log_probs) + wide(sums)[:, None]
 
 
 def top_k(log_probs: ArrayLike, beams: int) -> Array:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from refcheck.errors import UsageError
@@ -13,4 +14,5 @@ def gemm(a: ArrayLike, b: ArrayLike) -> NDArray[Any]:
     a, b = numbers(a, "a", 2), numbers(b, "b", 2)
     if a.shape[1] != b.shape[0]:
         raise UsageError(f"a is {a.shape} and b is {b.shape}, but they must be (M, K) and (K, N)")
-    return wide(a) @ wide(b)
+    with np.errstate(invalid="ignore"):
+        return wide(a) @ wide(b)

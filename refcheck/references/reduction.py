@@ -28,4 +28,6 @@ def reduce(
     if nan_to_zero and wide is not None:
         x = np.where(np.isnan(x), np.zeros((), x.dtype), x)
     operation = np.add if op == "sum" else np.multiply
-    return np.atleast_1d(operation.reduce(x, axis, dtype=wide))
+    # NaN is the answer to inf - inf, and no cause for a warning.
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.atleast_1d(operation.reduce(x, axis, dtype=wide))
