@@ -41,7 +41,8 @@ def _skew(first: Argument, device: int | None) -> int:
     """How far past an aligned address the lowest byte goes: as far as it was in the original."""
     low = first.view.bounds[0]
     if not first.has_values:
-        return 0
+        # Zero, unless a sweep has offset the layout.
+        return first.view.address
     if device is None or first.view.device is not None or first.offset_in_base is None:
         return low % ALIGNMENT
     # NumPy aligns an allocation to 16 bytes and a GPU to 256, so only a slice's offset counts.

@@ -1,5 +1,6 @@
 """Build and check one case, in whichever process it is sent to."""
 
+import cmath
 import contextlib
 import hashlib
 import os
@@ -13,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from refcheck import harness
+from refcheck.dtypes import as_dtype, float_info
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding
 from refcheck.memory.guard import InvalidRegion, paged_sides
@@ -31,6 +33,8 @@ Status = Literal["passed", "failed", "skipped", "error"]
 Way = tuple[str, str | None, str]
 # The CPU executor takes over `numba.cuda` for every thread, so no GPU run may overlap with it.
 _on_both = threading.Lock()
+# pytest's and unittest's, which would pass over the whole sweep, and any failure that it has found.
+_SKIPS = ("Skipped", "XFailed", "SkipTest")
 
 
 class Request(NamedTuple):
@@ -51,6 +55,8 @@ class Result:
     # Whether the case ruined the CUDA context of the process that ran it.
     ruined: bool = False
     has_new_kernel: bool = False
+    # Whether it was skipped since varied values gave an answer that the output cannot hold.
+    overflowed: bool = False
 
 
 def _way(finding: Finding) -> Way:
@@ -85,6 +91,18 @@ def _holds_inputs(strategy: Any) -> bool:
 def _is_isolated(options: Mapping[str, Any]) -> bool:
     guard = options.get("guard") or InvalidRegion()
     return bool(options.get("isolate") or options.get("timeout") or paged_sides(guard))
+
+
+def _answer_overflows(output: Output) -> bool:
+    worst = output.worst
+    if worst is None or not cmath.isinf(worst.actual):
+        return False
+    return float(float_info(as_dtype(output.dtype)).max) < abs(worst.expected) < np.inf
+
+
+def _only_overflows(report: Report) -> bool:
+    is_mismatch = all(finding.kind == "mismatch" for finding in report.findings)
+    return is_mismatch and all(each.passed or _answer_overflows(each) for each in report.outputs)
 
 
 def _build_error(error: BaseException) -> UsageError:
@@ -126,17 +144,16 @@ class Recipe:
             named = kind(f"with {self.describe(request.point)}: {str(error) or 'out of memory'}")
             named.__cause__ = error.__cause__ or error
             return Result("error", error=named)
+        except BaseException as error:
+            if type(error).__name__ not in _SKIPS:
+                raise
+            return Result("skipped")
 
     def _built(self, sizes: dict[str, Any]) -> tuple[Any, Any, Any, dict[str, Any]] | None:
         try:
             built = self.build(rng_for(self.seed, sizes), **sizes)
-        except (UnsupportedError, KeyboardInterrupt):
-            raise
-        except BaseException as error:
-            # pytest's and unittest's, which would otherwise pass over the whole sweep.
-            if type(error).__name__ in ("Skipped", "SkipTest"):
-                return None
-            if not isinstance(error, Exception | SystemExit):
+        except (Exception, SystemExit) as error:
+            if isinstance(error, UnsupportedError) or type(error).__name__ in _SKIPS:
                 raise
             raise _build_error(error) from error
         if built is None:
@@ -179,6 +196,8 @@ class Recipe:
         report = replace(report, warnings=(*report.warnings, *notes))
         if report.passed:
             return Result("passed", without_arrays(report), has_new_kernel=has_new_kernel)
+        if values != AS_BUILT and _only_overflows(report):
+            return Result("skipped", overflowed=True)
         ways = tuple(map(_way, report.findings))
         ruined = any(map(is_device_fault, report.findings)) and not _is_isolated(options)
         result = Result("failed", ways=ways, ruined=ruined)

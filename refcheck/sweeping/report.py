@@ -82,12 +82,14 @@ class SweepReport(Report):
     # Sentences on how far shrinking got, and on what a layout or values have to do with it.
     notes: tuple[str, ...] = ()
     strips: tuple[Strip, ...] = ()
+    # Whether cases ran, and none of them compared an element.
+    _is_hollow: bool = False
     _scatter: Scatter | None = field(default=None, compare=False)
     _smallest_html: str | None = field(default=None, compare=False)
 
     @property
     def passed(self) -> bool:
-        return self.cases > 0 and not self.findings and not self.interrupted
+        return self.cases > 0 and not (self.findings or self.interrupted or self._is_hollow)
 
     def __str__(self) -> str:
         return to_text(self)

@@ -46,7 +46,7 @@ class Search:
         self._pool, self._progress = pool, progress
         self.marks: dict[Point, Mark] = {}
         # Of the drawn cases, up to the first failure.
-        self.ran = self.skipped = self.new_kernels = 0
+        self.ran = self.compared = self.skipped = self.overflowed = self.new_kernels = 0
         self.warnings: dict[str, Repeated] = {}
         self.not_checked: dict[str, None] = {}
         self.devices: Counter[tuple[str, str]] = Counter()
@@ -106,6 +106,7 @@ class Search:
         self.marks[point] = result.status
         if result.report is None:
             self.skipped += 1
+            self.overflowed += result.overflowed
             return
         self.ran += 1
         self._progress.advance()
@@ -114,6 +115,7 @@ class Search:
             self._failure = point, result
             return
         report = self.last_pass = result.report
+        self.compared += any(output.checked for output in report.outputs)
         self.new_kernels += result.has_new_kernel
         self.devices[report.device, report.ran_on] += 1
         self.not_checked |= dict.fromkeys(report.not_checked)

@@ -8,7 +8,7 @@ from refcheck.sweeping.picture import scatter_of, strips_of
 from refcheck.sweeping.pool import Pool
 from refcheck.sweeping.report import FailedCase, SweepReport
 from refcheck.sweeping.search import Search
-from refcheck.sweeping.space import Point, moved
+from refcheck.sweeping.space import Point, is_whole, moved
 from refcheck.sweeping.spelling import Speller
 from refcheck.sweeping.varying import AS_BUILT, LAYOUTS, VALUES
 from refcheck.wording import count_of
@@ -61,6 +61,13 @@ def _variant_notes(search: Search, point: Point) -> Iterator[str]:
                 yield f"The same sizes pass with the {axis.name} as built."
 
 
+def _is_hollow(search: Search) -> bool:
+    """Whether no case compared anything, although the caller did not ask for an empty one."""
+    fixed = [axis.values[0] for axis in search.space.axes if len(axis) == 1]
+    is_meant = search.space.total == 1 or any(is_whole(size) and size == 0 for size in fixed)
+    return search.ran > 0 and not search.compared and not is_meant
+
+
 def _warnings(search: Search, pool: Pool, cases: int, interrupted: bool) -> Iterator[str]:
     if search.first_error is not None:
         yield f"a case could not run {search.first_error}"
@@ -74,6 +81,11 @@ def _warnings(search: Search, pool: Pool, cases: int, interrupted: bool) -> Iter
         )
     if search.failure is not None:
         return
+    if search.overflowed:
+        yield (
+            f"values= made the right answer too large for its type in "
+            f"{count_of(search.overflowed, 'skipped case')}"
+        )
     if not search.ran and not interrupted:
         yield "no case ran, so nothing was shown to be right; give sizes that build accepts"
     elif search.ran < cases and len(search.marks) < search.space.total and not interrupted:
@@ -117,6 +129,7 @@ def summarise(
             kernel="the kernel" if last is None else last.kernel,
             ran_on=f"{places or 'nowhere'}, in {count_of(search.ran, 'case')}",
             not_checked=tuple(search.not_checked),
+            _is_hollow=_is_hollow(search),
             **common,
         )
     report = failure.report

@@ -28,8 +28,11 @@ def headline(report: "SweepReport") -> str:
     if report.interrupted:
         return f"the sweep was interrupted, with {count_of(report.cases, 'case')} passed{skipped}"
     if not report.cases:
+        return f"the sweep ran no case, since it skipped all {report.skipped:,} that it drew"
+    if not report.passed:
         return (
-            f"the sweep ran no case, since build skipped all {report.skipped:,} that it was given"
+            f"the sweep compared no element in {count_of(report.cases, 'case')}; see that build "
+            "gives its outputs a size, and that no where= mask hides them"
         )
     return f"{report.kernel} ran {report.ran_on}{skipped}"
 

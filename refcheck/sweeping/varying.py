@@ -22,7 +22,7 @@ LAYOUTS = {
     "transposed": "the order of each array's axes in memory is reversed",
     "padded": "each array has a gap after each row",
     "strided": "each array has a gap after each element",
-    "offset": "each input starts one element past an aligned address",
+    "offset": "each array starts one element past an aligned address",
     "mixed": "the arrays are transposed, as built, padded and offset, in turn",
 }
 VALUES = {

@@ -198,3 +198,28 @@ def test_the_bar_shows_in_a_terminal_and_not_in_a_log(monkeypatch, is_terminal, 
     monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
     refcheck.sweep(right, FEW, progress=wanted)
     assert "0/12" in stream.getvalue() if is_shown else stream.getvalue() == ""
+
+
+def test_a_sweep_that_compared_nothing_fails_unless_it_was_asked_to_be_empty():
+    def build(rng, n, m=0):
+        return lambda x: x + 1, lambda x: x, (rng.random((m, n)),)
+
+    report = failure(build, {"n": (1, 5)})
+    assert str(report).startswith("FAILED: the sweep compared no element in 5 cases")
+    assert "compared no element" in report._repr_html_()
+    assert refcheck.sweep(build, {"n": (1, 5), "m": [0]}).cases == 5
+
+
+@pytest.mark.parametrize("leave", [pytest.skip, pytest.xfail])
+def test_a_skip_inside_a_kernel_does_not_lose_the_failure(leave):
+    def build(rng, n):
+        def kernel(x):
+            return leave("not supported") if n == 2 else x + (n > 3)
+
+        return kernel, lambda x: x, (rng.random(n),)
+
+    try:
+        report = failure(build, {"n": (1, 9)})
+    except (pytest.skip.Exception, pytest.xfail.Exception):
+        pytest.fail("the skip of one case ended the sweep")
+    assert (report.smallest.sizes, report.skipped) == ({"n": 4}, 1)

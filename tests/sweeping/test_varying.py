@@ -97,6 +97,29 @@ def test_the_kernel_sees_the_offset():
     assert failure(build, {"n": (1, 4)}, layouts=True).smallest.layout == "offset"
 
 
+@pytest.mark.parametrize("isolate", [False, True])
+def test_the_kernel_sees_the_offset_of_an_output(isolate):
+    def fill(y):
+        y[:] = 1 + (y.ctypes.data % 16 > 0)
+
+    def build(rng, n):
+        return fill, np.ones(n), (refcheck.out(n, "float32"),)
+
+    assert failure(build, {"n": [4]}, layouts=True, isolate=isolate).smallest.layout == "offset"
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_values_whose_answer_no_output_can_hold_are_skipped():
+    def build(rng, n, scale=1):
+        return np.exp, np.exp, (scale * (1 + rng.random(n)).astype("float16"),)
+
+    report = refcheck.sweep(build, {"n": (1, 5)}, values=["as built", "large"])
+    assert report.skipped > 0 and report.cases + report.skipped == 10
+    assert "too large for its type" in report.warnings[0]
+    # Values that build chose are its author's claim that the answer fits.
+    assert failure(build, {"n": (1, 5), "scale": [20]}).findings[0].kind == "mismatch"
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_softmax_that_overflows_fails_only_on_request():
     def softmax(x, shift=True):
