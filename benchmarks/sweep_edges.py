@@ -1,5 +1,6 @@
-"""How many of 20 seeds find each edge bug in 100 cases: sweep, uniform sampling, Hypothesis."""
+"""How many seeds find each edge bug in 100 cases: sweep, uniform sampling, Hypothesis."""
 
+import argparse
 import contextlib
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from hypothesis import strategies
 import refcheck
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from benchmarks.held_out_bugs import HELD_OUT, HELD_OUT_SEEDS
 from tests.sweeping.edge_bugs import BUGS, build_with, uniform_case
 
 SEEDS, CASES = range(20), 100
@@ -59,16 +61,19 @@ def tally(bug, found):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--held-out", action="store_true", help="other bugs, ranges and seeds")
+    bugs, seeds = (HELD_OUT, HELD_OUT_SEEDS) if parser.parse_args().held_out else (BUGS, SEEDS)
     print("| The kernel is wrong when | Smallest | `sweep` | Uniform | Hypothesis | Runs |")
     print("| --- " * 6 + "|")
-    for bug in BUGS:
-        found, runs = zip(*(by_sweep(bug, seed) for seed in SEEDS), strict=True)
+    for bug in bugs:
+        found, runs = zip(*(by_sweep(bug, seed) for seed in seeds), strict=True)
         cells = [
             f"`{bug.when}`",
             ", ".join(map(str, bug.smallest)),
             tally(bug, found),
-            sum(by_uniform_sampling(bug, seed) for seed in SEEDS),
-            tally(bug, [by_hypothesis(bug, seed) for seed in SEEDS]),
+            sum(by_uniform_sampling(bug, seed) for seed in seeds),
+            tally(bug, [by_hypothesis(bug, seed) for seed in seeds]),
             f"{max(runs):,}",
         ]
         print("|", " | ".join(map(str, cells)), "|", flush=True)
