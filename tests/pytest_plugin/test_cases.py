@@ -36,10 +36,10 @@ def registered(project):
 @pytest.mark.slow
 def test_every_registered_case_is_a_test(registered):
     registered.tests("test_kernels = case_tests()")
-    listed = registered.run("--collect-only", "-q").stdout
+    registered.write("conftest.py", "def pytest_itemcollected(item): print(item.nodeid)")
+    result, _, tests = registered.report("-s", "-k", "mine-")
     for plugin in plugins.load_registry().plugins.values():
-        assert listed.count(f"::test_kernels[{plugin.name}-") >= len(plugin.cases)
-    result, _, tests = registered.report("-k", "mine-")
+        assert result.stdout.count(f"::test_kernels[{plugin.name}-") >= len(plugin.cases)
     assert {name[len("test_kernels[mine-") : -1]: t["status"] for name, t in tests.items()} == {
         "broken": "failed",
         "right-small": "passed",
