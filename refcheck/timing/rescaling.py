@@ -131,7 +131,8 @@ class Rescaler:
         )
         if not changes:
             return replace(as_given, obstacle="no input is a floating array that can be rescaled")
-        tolerated = best = None
+        tolerated = None
+        best: Rescaling | None = None
         for change in changes:
             if tolerated and change.factor > 1:
                 # It is only the other direction, for where the first was refused.
