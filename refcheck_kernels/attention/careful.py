@@ -10,9 +10,7 @@ from typing import Any
 from numba import cuda, float64
 
 from refcheck_kernels.attention.portable import K, V
-
-WARP = 32
-ALL_LANES = 0xFFFFFFFF
+from refcheck_kernels.tuning.threads import ALL_LANES, WARP
 
 
 @cuda.jit(device=True)

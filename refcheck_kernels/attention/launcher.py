@@ -26,7 +26,7 @@ def local_attention(qkv: Any, out: Any, window: int = 128, workspace: Any = None
     It needs no `workspace`, and takes one only to fit every form of the driver's call.
     """
     portable.require_operands(qkv, out, window)
-    if hardware.capability() >= hardware.AMPERE:
+    if hardware.capability() >= hardware.AMPERE and hardware.are_device_arrays(qkv, out):
         tuned = _tuned_for(qkv.dtype)
         if tuned.fits(qkv, out, window):
             tuned.launch(qkv, out, window)

@@ -17,11 +17,12 @@ from numba import cuda, float32, int32, uint32
 from numba.cuda import libdevice
 from numba.cuda.types import float16
 
-import refcheck
+from refcheck_kernels.attention.arguments import HIDDEN, LOWEST, kernel_arguments
 from refcheck_kernels.attention.careful import attend_carefully
 from refcheck_kernels.attention.portable import K, Q, V
 from refcheck_kernels.tuning import hardware
 from refcheck_kernels.tuning.ptx import assembly, pack_halves, shared_address
+from refcheck_kernels.tuning.threads import ALL_LANES
 from refcheck_kernels.tuning.unrolling import unrolled
 from refcheck_kernels.tuning.vectors import address, load, store
 
@@ -37,9 +38,6 @@ class Tiling(NamedTuple):
 TILINGS = Tiling(64, 4, 64, 4), Tiling(128, 4, 32, 3)
 # A product is SIDE x SIDE by SIDE x 8, and a copy moves PIECE elements.
 SIDE, PIECE = 16, 8
-ALL_LANES = 0xFFFFFFFF
-# A peak starts above a hidden key's score, so that their difference is not NaN.
-HIDDEN, LOWEST = np.float32(-np.inf), np.finfo(np.float32).min
 
 # (target, source, bytes to read): the rest of the 16 are zeros.
 copy_piece = assembly("cp.async.cg.shared.global [@0], [@1], 16, @2;", *"rlr")
@@ -233,14 +231,5 @@ def fits(qkv: Any, out: Any, window: int) -> bool:
 def launch(qkv: Any, out: Any, window: int, *, tiling: Tiling | None = None) -> None:
     batch, length, heads, head_size = out.shape
     tiling = tiling or next(tiling for tiling in TILINGS if head_size <= tiling.head_size)
-    arrays = [
-        part
-        for array in (qkv, out)
-        for part in (refcheck.memory_of(array), tuple(stride // 2 for stride in array.strides))
-    ]
-    # The softmax is in base 2.
-    scale = np.float32(math.log2(math.e) / math.sqrt(head_size))
     blocks = batch * heads * -(-length // (SIDE * tiling.warps))
-    attention_kernel(tiling)[blocks, 32 * tiling.warps](
-        *arrays, (length, heads, head_size), min(int(window), length), scale
-    )
+    attention_kernel(tiling)[blocks, 32 * tiling.warps](*kernel_arguments(qkv, out, window))

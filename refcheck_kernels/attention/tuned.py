@@ -18,8 +18,8 @@ import numpy as np
 from numba import cuda, float32, int64, uint32
 from numba.cuda import libdevice
 
-import refcheck
-from refcheck_kernels.attention.careful import ALL_LANES, attend_carefully
+from refcheck_kernels.attention.arguments import HIDDEN, LOWEST, kernel_arguments
+from refcheck_kernels.attention.careful import attend_carefully
 from refcheck_kernels.attention.portable import K, Q, V
 from refcheck_kernels.attention.token_tiles import token_mover
 from refcheck_kernels.tuning import hardware
@@ -29,11 +29,11 @@ from refcheck_kernels.tuning.register_tiles import (
     LANE_ROWS,
     ROW_STEP,
     RUN,
-    WARP,
     lane_corner,
     outer_product,
     row_of,
 )
+from refcheck_kernels.tuning.threads import ALL_LANES, WARP
 from refcheck_kernels.tuning.unrolling import unrolled
 from refcheck_kernels.tuning.vectors import store
 
@@ -55,8 +55,6 @@ class Tiling(NamedTuple):
 TILINGS = Tiling(32, 2, 8, 6, 16), Tiling(64, 2, 4, 6, 16), Tiling(128, 2, 4, 4, 16)
 KEYS = RUN * LANE_COLUMNS
 KEY_PITCH = KEYS + RUN
-# A peak starts above a hidden key's score, so that their difference is not NaN.
-HIDDEN, LOWEST = np.float32(-np.inf), np.finfo(np.float32).min
 _MOST_BLOCKS = 2**31 - 1
 
 
@@ -230,18 +228,6 @@ def fits(qkv: Any, out: Any, window: int) -> bool:
 
 
 def launch(qkv: Any, out: Any, window: int, *, tiling: Tiling | None = None) -> None:
-    _, length, heads, head_size = out.shape
-    tiling = tiling or _tiling(head_size)
-    arrays = [
-        part
-        for array in (qkv, out)
-        for part in (
-            refcheck.memory_of(array),
-            tuple(stride // array.dtype.itemsize for stride in array.strides),
-        )
-    ]
-    # The softmax is in base 2.
-    scale = np.float32(math.log2(math.e) / math.sqrt(head_size))
-    attention_kernel(tiling)[_blocks(out.shape, tiling), tiling.warps * WARP](
-        *arrays, (length, heads, head_size), min(int(window), length), scale
-    )
+    tiling = tiling or _tiling(out.shape[3])
+    kernel = attention_kernel(tiling)
+    kernel[_blocks(out.shape, tiling), tiling.warps * WARP](*kernel_arguments(qkv, out, window))

@@ -19,12 +19,12 @@ import numpy as np
 from numba import cuda, float32, int32
 from numba.cuda.libdevice import fast_expf, fmaxf
 
+from refcheck_kernels.tuning.threads import ALL_LANES, WARP
 from refcheck_kernels.tuning.unrolling import unrolled
 from refcheck_kernels.tuning.vectors import load, store
 
 # With twice the threads, what each needs beside its words would spill from the registers.
-THREADS, WARP = 512, 32
-ALL_LANES = 0xFFFFFFFF
+THREADS = 512
 # A slot is a register in each thread. They come in steps, so that few variants are compiled.
 SLOT_STEP, MOST_SLOTS, TILE_SLOTS = 10, 100, 32
 # A row's tiles are shifted back to a multiple of this, so that a warp touches whole cache lines.

@@ -16,11 +16,11 @@ from typing import Any
 from numba import cuda, float32, int32, int64, uint32
 from numba.cuda.libdevice import float_as_int, fmaxf
 
+from refcheck_kernels.tuning.threads import ALL_LANES, WARP, divide
 from refcheck_kernels.tuning.unrolling import unrolled
 from refcheck_kernels.tuning.vectors import address, load
 
-THREADS, WARP = 1024, 32
-ALL_LANES = 0xFFFFFFFF
+THREADS = 1024
 VECTOR = 4
 # Loads in flight for each thread: of vectors in the pass, and of single scores in the closer look.
 DEPTH, LOOKS = 8, 4
@@ -109,8 +109,8 @@ def _offer(log_probs: Any, stride: int, span: int, chosen: Any, beams: int, belo
 @cuda.jit(device=True)
 def _locate(segment: int, beams: int, per_row: int, span: int) -> tuple[int, int]:
     """The row and the first word of one of this block's segments."""
-    beam = int64(uint32(segment) // uint32(per_row))
-    return cuda.blockIdx.x * beams + beam, (segment - beam * per_row) * span
+    beam, place = divide(segment, per_row)
+    return cuda.blockIdx.x * beams + beam, place * span
 
 
 @cuda.jit(launch_bounds=(THREADS, 1), lto=False)

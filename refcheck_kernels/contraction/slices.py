@@ -7,7 +7,8 @@ from typing import Any
 
 from numba import cuda
 
-from refcheck_kernels.tuning.register_tiles import RUN, WARP
+from refcheck_kernels.tuning.register_tiles import RUN
+from refcheck_kernels.tuning.threads import WARP
 from refcheck_kernels.tuning.unrolling import unrolled
 from refcheck_kernels.tuning.vectors import load, store
 

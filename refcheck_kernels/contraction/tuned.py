@@ -18,7 +18,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import cuda, float32, int64, uint32
+from numba import cuda, float32, int64
 
 import refcheck
 from refcheck_kernels.contraction.matrices import Product, Stack, as_product
@@ -29,11 +29,11 @@ from refcheck_kernels.tuning.register_tiles import (
     LANE_COLUMNS,
     LANE_ROWS,
     RUN,
-    WARP,
     lane_corner,
     outer_product,
     row_of,
 )
+from refcheck_kernels.tuning.threads import WARP, divide
 from refcheck_kernels.tuning.unrolling import unrolled
 from refcheck_kernels.tuning.vectors import load, store
 
@@ -57,13 +57,6 @@ BAND = 16
 # In one matrix of D. Smaller ones are left to the portable kernel, whose tiles are small.
 FEWEST_RESULTS = 128 * 128
 _MOST_BLOCKS = 2**31 // BAND
-
-
-@cuda.jit(device=True, forceinline=True)
-def _divide(number: int, by: int) -> tuple[int, int]:
-    """As `divmod`, in 32 bits, where it needs no subroutine."""
-    quotient = int64(uint32(number) // uint32(by))
-    return quotient, number - quotient * by
 
 
 def _writer(width: int) -> Any:
@@ -111,9 +104,9 @@ def product_kernel(a_along_depth: bool, b_along_depth: bool, width: int, tiling:
 
         rows, columns, depth = sizes
         down, across = -(-rows // tile_rows), -(-columns // tile_columns)
-        batch, tile = _divide(cuda.blockIdx.x, down * across)
-        band, tile = _divide(tile, across * BAND)
-        tile_column, tile_row = _divide(tile, min(BAND, down - band * BAND))
+        batch, tile = divide(cuda.blockIdx.x, down * across)
+        band, tile = divide(tile, across * BAND)
+        tile_column, tile_row = divide(tile, min(BAND, down - band * BAND))
         top, leftmost = (band * BAND + tile_row) * tile_rows, tile_column * tile_columns
         warp = cuda.threadIdx.x // WARP
         y, x = lane_corner()

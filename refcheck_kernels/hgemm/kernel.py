@@ -97,7 +97,7 @@ def hgemm(a: Any, b: Any, c: Any) -> None:
     """Write to `c` the product that `refcheck.references.gemm` defines, the fastest way."""
     _require_operands(a, b, c)
     # Later GPUs do not have Hopper's matrix instructions.
-    if hardware.capability() == hardware.HOPPER:
+    if hardware.capability() == hardware.HOPPER and hardware.are_device_arrays(a, b, c):
         from refcheck_kernels.hgemm import tuned
 
         if tuned.fits(a, b, c):

@@ -23,6 +23,7 @@ from refcheck_kernels.hgemm import hopper
 from refcheck_kernels.hgemm.tensor_maps import BOX_WIDTH, MAP_BYTES, Boxes, tensor_maps
 from refcheck_kernels.tuning import hardware
 from refcheck_kernels.tuning.ptx import pack_halves, shared_address
+from refcheck_kernels.tuning.threads import ALL_LANES
 from refcheck_kernels.tuning.unrolling import unrolled
 from refcheck_kernels.tuning.vectors import address
 
@@ -150,7 +151,7 @@ def warpgroup_product(maps: Any, tiles_down: int, tiles_across: int, steps: int)
     hopper.launch_in_clusters(CLUSTER)
     shared = int32(shared_address(address(cuda.shared.array(SHARED, uint8, alignment=1024))))
     # The shuffle tells the compiler that a warp's lanes agree.
-    warp = cuda.shfl_sync(0xFFFFFFFF, int32(cuda.threadIdx.x // 32), 0)
+    warp = cuda.shfl_sync(ALL_LANES, int32(cuda.threadIdx.x // 32), 0)
     if cuda.threadIdx.x < STAGES:
         hopper.init_barrier(shared + FULL + 8 * cuda.threadIdx.x, 1)
         hopper.init_barrier(shared + EMPTY + 8 * cuda.threadIdx.x, MULTIPLYING_WARPS * CLUSTER)
@@ -164,12 +165,18 @@ def warpgroup_product(maps: Any, tiles_down: int, tiles_across: int, steps: int)
     hopper.sync_cluster()
 
 
+def _lines_overlap(matrix: Any, axis: int) -> bool:
+    """A tensor map's pitch must hold a whole line."""
+    return bool(matrix.shape[1 - axis] > 1 and matrix.strides[1 - axis] < 2 * matrix.shape[axis])
+
+
 def fits(a: Any, b: Any, c: Any) -> bool:
     lines = ((a, 1), (b, 0), (c, 1))
     # The copy engine clips a store to whole pieces of 16 bytes, so it would write past a row's end.
     return c.shape[1] % 8 == 0 and all(
         0 < min(matrix.shape) <= max(matrix.shape) < 2**30
         and hardware.has_vector_rows(matrix, axis)
+        and not _lines_overlap(matrix, axis)
         for matrix, axis in lines
     )
 

@@ -14,11 +14,12 @@ import math
 from functools import cache
 from typing import Any
 
-from numba import cuda, float64, int64, uint32
+from numba import cuda, float64
 
 from refcheck_kernels.reduction.operands import merged_shape
 from refcheck_kernels.storage import STORAGE, flat
 from refcheck_kernels.tuning import hardware
+from refcheck_kernels.tuning.threads import divide
 from refcheck_kernels.tuning.unrolling import unrolled
 from refcheck_kernels.tuning.vectors import load, store
 
@@ -50,7 +51,7 @@ def column_kernel(
         place = (cuda.blockIdx.x * THREADS + cuda.threadIdx.x) * columns
         if place >= y.size:
             return
-        row = int64(uint32(place) // uint32(inner))
+        row, _ = divide(place, inner)
         offset = place + row * (length - 1) * inner
         for column in unrolled(columns):
             totals[column] = neutral

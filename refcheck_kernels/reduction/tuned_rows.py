@@ -16,12 +16,12 @@ from numba import cuda, float64
 from refcheck_kernels.reduction.operands import merged_shape
 from refcheck_kernels.storage import STORAGE, flat
 from refcheck_kernels.tuning import hardware
+from refcheck_kernels.tuning.threads import ALL_LANES, WARP
 from refcheck_kernels.tuning.unrolling import unrolled
 from refcheck_kernels.tuning.vectors import load
 
-THREADS, WARP = 128, 32
+THREADS = 128
 ROWS_IN_A_BLOCK = THREADS // WARP
-ALL_LANES = 0xFFFFFFFF
 # Elements in a load, and loads in flight for each thread.
 MOST_WIDTH, DEPTH = 4, 4
 # Shorter rows would leave most of a warp's loads idle.

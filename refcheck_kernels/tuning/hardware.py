@@ -22,6 +22,11 @@ def multiprocessors() -> int:
     return int(cuda.get_current_device().MULTIPROCESSOR_COUNT)
 
 
+def are_device_arrays(*arrays: Any) -> bool:
+    """Whether all are Numba's own. A portable kernel also takes NumPy's and CuPy's."""
+    return all(array is None or hasattr(array, "__cuda_ndarray__") for array in arrays)
+
+
 def address_of(array: Any) -> int:
     return int(array.device_ctypes_pointer.value or 0)
 

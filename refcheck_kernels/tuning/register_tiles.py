@@ -12,7 +12,7 @@ from numba import cuda
 from refcheck_kernels.tuning.unrolling import unrolled
 from refcheck_kernels.tuning.vectors import load
 
-WARP, RUN = 32, 4
+RUN = 4
 LANE_ROWS, LANE_COLUMNS = 4, 8
 # From one of a thread's runs to its next.
 ROW_STEP, COLUMN_STEP = RUN * LANE_ROWS, RUN * LANE_COLUMNS

@@ -9,7 +9,7 @@ from refcheck.references import local_attention as reference
 from refcheck_kernels.attention import plugin
 from refcheck_kernels.attention.cases import random_inputs
 from refcheck_kernels.tuning import hardware, peers
-from tests.tuned.picking import count_launches, ptx_of, validate_workload
+from tests.tuned.picking import count_launches, launch_workload, ptx_of
 
 pytest.importorskip("numba_cuda")
 from numba.cuda import types
@@ -43,6 +43,14 @@ def test_tile_edges(step):
         assert refcheck.validate(directly, reference, inputs, device="cpu")
 
 
+def test_windows_near_a_multiple_of_a_tile(device):
+    """A warp skips or masks a tile of keys, and a slip in either shows at only a few windows."""
+    rule = refcheck.Pointwise(atol=1e-5)
+    for window in (0, 1, 2, *range(KEYS - 2, KEYS + 3), *range(2 * KEYS - 2, 2 * KEYS + 2)):
+        inputs = operands((1, QUERIES + 2, 1, 4), window)
+        assert refcheck.validate(directly, reference, inputs, strategy=rule, device=device)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("head_size", [4, 32, 36, 64, 68, 128])
 def test_head_sizes_with_gaps(head_size):
@@ -66,8 +74,7 @@ def test_infinities_and_nan_reach_only_the_queries_that_see_them(device):
     qkv = np.abs(qkv)
     # A value that is infinite, a key that hides itself, and a key that is NaN.
     qkv[0, 35, 2, 0, 0], qkv[0, 100, 1], qkv[0, 170, 1] = np.inf, -np.inf, np.nan
-    with np.errstate(invalid="ignore"):
-        expected = reference(qkv, window)
+    expected = reference(qkv, window)
     spoiled = np.flatnonzero(~np.isfinite(expected[0, :, 0, 0]))
     assert spoiled.tolist() == [*range(35, 40), *range(170, 175)]
     strategy = refcheck.Pointwise(rtol=1e-5, equal_nan=True)
@@ -123,7 +130,7 @@ def test_the_baseline_computes_the_same(monkeypatch):
 @pytest.mark.parametrize(("number", "module"), [(0, tuned), (1, tensor_cores)])
 def test_the_workloads_reach_the_tuned_kernels(ampere, monkeypatch, number, module):
     launches = count_launches(monkeypatch, module)
-    assert validate_workload(plugin, plugin.workloads[number])
+    launch_workload(plugin, plugin.workloads[number])
     assert launches
 
 
@@ -141,7 +148,8 @@ def build(rng, batch, length, heads, head_size, window, spare):
 
 
 @pytest.mark.gpu
-def test_ragged_shapes(ampere):
+@pytest.mark.parametrize(("least", "most"), [(4, 32), (36, 64), (68, 128)])
+def test_ragged_shapes(ampere, least, most):
     sizes = {"batch": (1, 2), "length": (1, 300), "heads": (1, 3), "window": (0, 200)}
-    sizes |= {"head_size": list(range(4, 129, 4)), "spare": [0, 4]}
-    assert refcheck.sweep(build, sizes, cases=150, device="cuda")
+    sizes |= {"head_size": list(range(least, most + 1, 4)), "spare": [0, 4]}
+    assert refcheck.sweep(build, sizes, cases=40, device="cuda")

@@ -8,7 +8,7 @@ from refcheck.references import contraction
 from refcheck_kernels.contraction import contract, plugins, workloads
 from refcheck_kernels.tuning import hardware, peers
 from tests.support import normal
-from tests.tuned.picking import count_launches, ptx_of, validate_workload
+from tests.tuned.picking import count_launches, launch_workload, ptx_of
 
 pytest.importorskip("numba_cuda")
 from numba.cuda import types
@@ -59,6 +59,12 @@ def test_tile_edges(step):
 @pytest.mark.parametrize(("spare", "i", "j", "k"), [(4, 132, 8, 28), (2, 5, 131, 3)])
 def test_transposes_with_gaps(spec, spare, i, j, k):
     assert passes(operands(spec, spare, b=2, i=i, j=j, k=k))
+
+
+def test_whole_runs_that_the_strides_misalign():
+    assert passes(operands(MATRICES, spare=1, i=8, j=8, k=8))
+    spec, _, *rest = operands(SPECS[0], b=2, i=8, j=8, k=8)
+    assert passes((spec, normal(2, 65)[:, :64].reshape(2, 8, 8), *rest))
 
 
 def test_a_d_that_lies_the_other_way():
@@ -144,8 +150,14 @@ def test_the_baseline_computes_the_workload(monkeypatch):
 @pytest.mark.gpu
 def test_the_workload_reaches_the_tuned_kernel(ampere, monkeypatch):
     launches = count_launches(monkeypatch, tuned)
-    assert validate_workload(plugins[0], plugins[0].workloads[0])
+    launch_workload(plugins[0], plugins[0].workloads[0])
     assert launches
+
+
+@pytest.mark.gpu
+def test_several_bands_of_tiles_and_many_slices(ampere):
+    inputs = operands(MATRICES, i=ROWS * tuned.BAND + 132, j=3 * COLUMNS, k=512)
+    assert refcheck.validate(only_tuned, contraction, inputs, device="cuda")
 
 
 @pytest.mark.gpu

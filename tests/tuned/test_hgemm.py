@@ -10,6 +10,7 @@ from refcheck.cuda_target import compile_ptx
 from refcheck.gpu.programs import assemble
 from refcheck_kernels.hgemm import plugin
 from refcheck_kernels.tuning import hardware
+from tests.tuned.picking import count_launches, launch_workload
 
 pytest.importorskip("numba_cuda")
 from numba import types
@@ -50,6 +51,20 @@ def test_it_assembles_with_its_sums_in_registers():
     assert ".local" not in ptx
     assert "div.s64" not in ptx
     assert assemble(ptx.replace(".target sm_90", ".target sm_90a"), (9, "0a"))
+
+
+def test_lines_that_overlap_do_not_fit(monkeypatch):
+    monkeypatch.setattr(hardware, "address_of", lambda array: 0)
+    a = np.ones((16, 16), np.float16)
+    assert tuned.fits(a, a.T, a)
+    assert not tuned.fits(np.lib.stride_tricks.as_strided(a, strides=(16, 2)), a.T, a)
+
+
+@pytest.mark.gpu
+def test_the_workload_reaches_the_tuned_kernel(hopper, monkeypatch):
+    launches = count_launches(monkeypatch, tuned)
+    launch_workload(plugin, *plugin.workloads)
+    assert launches
 
 
 @pytest.mark.gpu

@@ -25,7 +25,7 @@ def inputs_of(x, *flags):
 @pytest.mark.parametrize("length", [TILE - 4, TILE, TILE + 4, TILE + 1, TILE + 2])
 def test_lengths_around_a_warp_s_loads(length):
     x = normal(tuned.ROWS_IN_A_BLOCK + 1, length)
-    assert refcheck.validate(launch, reduce, inputs_of(x), device="cpu")
+    assert refcheck.validate(launch, reduce, inputs_of(x), device="cpu").warnings == ()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])

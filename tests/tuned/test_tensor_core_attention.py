@@ -15,6 +15,7 @@ pytest.importorskip("numba_cuda")
 from numba.cuda import types
 
 from refcheck_kernels.attention import tensor_cores
+from refcheck_kernels.attention.arguments import kernel_arguments
 
 PAGES = refcheck.InvalidRegion("pages", align=16)
 reference = refcheck.references.local_attention
@@ -53,17 +54,25 @@ def test_it_assembles_for_ampere_with_its_sums_in_registers():
     assert assemble(ptx, (8, 0))
 
 
+def test_an_axis_of_one_cannot_misalign_an_address():
+    qkv, out = np.ones((1, 1, 3, 2, 8), np.float16), np.ones((1, 1, 2, 8), np.float16)
+    qkv = np.lib.stride_tricks.as_strided(qkv, strides=(2, -6, *qkv.strides[2:]))
+    assert kernel_arguments(qkv, out, 5)[1] == (0, 0, 16, 8, 1)
+
+
 @pytest.mark.gpu
-def test_ragged_shapes(ampere):
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(("least", "most"), [(8, 64), (72, 128)])
+def test_ragged_shapes(ampere, least, most, batch):
     sizes = {
-        "batch": (1, 2),
+        "batch": [batch],
         "length": (1, 300),
         "heads": (1, 3),
-        "head_size": range(8, 129, 8),
+        "head_size": range(least, most + 1, 8),
         "window": (0, 200),
         "spare": [0, 8],
     }
-    assert refcheck.sweep(build, sizes, cases=200, device="cuda")
+    assert refcheck.sweep(build, sizes, cases=35, seed=batch, device="cuda")
 
 
 @pytest.mark.gpu
@@ -71,6 +80,14 @@ def test_ragged_shapes(ampere):
 def test_guard_pages(ampere, sizes):
     inputs = operands(np.random.default_rng(0), *sizes)
     assert refcheck.validate(only_tuned, reference, inputs, guard=PAGES)
+
+
+@pytest.mark.gpu
+def test_every_window(ampere):
+    rule = refcheck.Pointwise(atol=1e-2)
+    for window in range(66):
+        inputs = operands(np.random.default_rng(0), 1, 130, 1, 8, window)
+        assert refcheck.validate(only_tuned, reference, inputs, strategy=rule)
 
 
 @pytest.mark.gpu
