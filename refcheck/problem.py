@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from refcheck.arrays.trees import label
 from refcheck.cuda_target import launch_of
@@ -25,7 +25,7 @@ from refcheck.run.job import Job
 from refcheck.run.outcome import Outcome, Runner
 from refcheck.run.target import can_move_to_host, require_kernel, require_launchable
 from refcheck.timing.benchmarking import Benchmarking
-from refcheck.timing.request import Request
+from refcheck.timing.request import Request, refuse_options
 from refcheck.timing.rescaling import GoalsFor, Rescaler
 from refcheck.timing.result import Benchmark
 
@@ -84,6 +84,7 @@ class Problem:
         warmups: int | None = None,
         cold: bool = True,
         rescale: bool = True,
+        **unknown: NoReturn,
     ) -> Benchmark:
         """Validate a kernel, time it, and validate it again on rescaled inputs.
 
@@ -103,6 +104,7 @@ class Problem:
                 A cached answer then goes unnoticed, and the result warns of that.
         """
         __tracebackhide__ = True
+        refuse_options(unknown)
         request = Request(baseline, baseline_name, bytes, flops, runs, warmups, cold, rescale)
         report = self.validate(kernel)
         names = argument_names(kernel, self._arguments)

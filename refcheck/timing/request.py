@@ -1,7 +1,8 @@
 """The options of `Problem.benchmark`."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
@@ -39,3 +40,12 @@ class Request:
                 kind = type(self.baseline).__name__
                 raise UsageError(f"baseline is {kind}; give a kernel or a function to time")
             require_kernel(self.baseline)
+
+
+def refuse_options(unknown: Iterable[str]) -> None:
+    for name in unknown:
+        known = ", ".join(field.name for field in fields(Request))
+        raise UsageError(
+            f"{name} is not an option of benchmark, which has {known}; "
+            "those of validate go to prepare"
+        )

@@ -71,6 +71,7 @@ def test_a_wrong_kernel_gets_no_time(problem):
         {"bytes": "1"},
         {"flops": np.nan},
         {"baseline": A},
+        {"repeats": 3},
     ],
     ids=lambda option: next(iter(option)),
 )
