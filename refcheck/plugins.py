@@ -32,7 +32,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Workload:
-    """What `refcheck bench` times. `bytes`, `flops` and `baseline` go to `Problem.benchmark`.
+    """What `refcheck bench` times. The fields that `Problem.benchmark` has go to it.
 
     `target` is how many times as fast as the baseline the kernel should be.
     """
@@ -46,6 +46,7 @@ class Workload:
     baseline: Any = None
     baseline_name: str | None = None
     target: float | None = None
+    rescale: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,7 +70,7 @@ def _problem(plugin: Plugin, workload: Workload, options: argparse.Namespace) ->
 def _benchmark(plugin: Plugin, workload: Workload, options: argparse.Namespace) -> Benchmark:
     problem = _problem(plugin, workload, options)
     declared: dict[str, Any] = {"bytes": workload.bytes, "flops": workload.flops}
-    declared |= {"runs": options.runs, "cold": not options.warm_cache}
+    declared |= {"runs": options.runs, "cold": not options.warm_cache, "rescale": workload.rescale}
     try:
         return problem.benchmark(
             plugin.kernel,

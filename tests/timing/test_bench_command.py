@@ -86,6 +86,12 @@ def test_a_wrong_kernel_or_plugin_fails_and_the_others_are_timed(bench):
     assert bench(plugins, "right")[0] == 0
 
 
+def test_a_workload_can_keep_its_inputs_scale(bench):
+    workloads = [refcheck.Workload("w", inputs, rescale=rescale) for rescale in (True, False)]
+    _, _, entries, _ = bench([plugin("neg", workloads=workloads)])
+    assert ["rescale is False" in str(entry["benchmark"]) for entry in entries] == [False, True]
+
+
 def test_a_baseline_that_raises_costs_only_the_ratio(bench):
     workload = refcheck.Workload("w", inputs, baseline=lambda x: 1 / 0, target=1)
     code, out, (entry,), _ = bench([plugin("neg", workloads=[workload])])
