@@ -7,7 +7,8 @@ Both are float32, float16 or bfloat16, and the accumulator is float64. The kerne
 element of x once and writes each of y once.
 
 A thread owns up to four neighbouring results and walks down the axis, with several vector loads in
-flight. Threads share nothing, so there is no barrier.
+flight. Threads share nothing, so there is no barrier. A float32 x that is too large for L2 is read
+with a hint to evict it first, so that it does not push the results out between its own loads.
 """
 
 import math
@@ -19,9 +20,10 @@ from numba import cuda, float64
 from refcheck_kernels.reduction.operands import merged_shape
 from refcheck_kernels.storage import STORAGE, flat
 from refcheck_kernels.tuning import hardware
+from refcheck_kernels.tuning.ptx import assembly
 from refcheck_kernels.tuning.threads import divide
 from refcheck_kernels.tuning.unrolling import unrolled
-from refcheck_kernels.tuning.vectors import load, store
+from refcheck_kernels.tuning.vectors import address, load, store
 
 THREADS, RESIDENT_THREADS = 128, 1024
 MOST_COLUMNS = 4
@@ -34,15 +36,38 @@ LEAST_INNER = 32
 LONG_AXIS, MANY_RESULTS = 128, 2**16
 # A thread finds its row by a 32-bit division.
 MOST_RESULTS = 2**31
+LEAST_STREAMED_BYTES = 2**26
+
+# (terms, first, address)
+load_streaming = assembly(
+    "{ .reg .u64 at; cvta.to.global.u64 at, @1; ld.global.cs.v4.f32 @0, [at]; }", "=4f", "l"
+)
+
+
+@cuda.jit(device=True, forceinline=True)
+def _read_streaming(terms: Any, first: int, x: Any, offset: int) -> None:
+    load_streaming(terms, first, address(x) + 4 * offset)
 
 
 @cache
 def column_kernel(
-    dtype: str, columns: int, depth: int, is_ragged: bool, multiply: bool, nan_to_zero: bool
+    dtype: str,
+    columns: int,
+    depth: int,
+    is_ragged: bool,
+    multiply: bool,
+    nan_to_zero: bool,
+    streams: bool = False,
 ) -> Any:
     """`is_ragged` says that `depth` does not divide the length."""
     stored, widen, narrow = STORAGE[dtype]
     in_flight, neutral = depth * columns, float(multiply)
+
+    @cuda.jit(device=True, forceinline=True)
+    def read_plainly(terms: Any, first: int, x: Any, offset: int) -> None:
+        load(terms, first, x, offset, columns)
+
+    read = _read_streaming if streams else read_plainly
 
     @cuda.jit(launch_bounds=(THREADS, RESIDENT_THREADS // THREADS), lto=False)
     def reduce_columns(x: Any, y: Any, length: int, inner: int) -> None:
@@ -60,7 +85,7 @@ def column_kernel(
         while left > 0:
             # Past the end the last term is loaded again, since a branch would hold back the loads.
             for step in unrolled(depth):
-                load(terms, step * columns, x, offset, columns)
+                read(terms, step * columns, x, offset)
                 offset += 0 if is_ragged and step + 1 >= left else inner
             for step in unrolled(depth):
                 for column in unrolled(columns):
@@ -99,6 +124,7 @@ def launch(x: Any, y: Any, axis: int, op: str = "sum", nan_to_zero: bool = False
     _, length, inner = merged_shape(x.shape, axis)
     terms, result, columns = flat(x, "x"), flat(y, "y"), _columns(inner)
     depth = SHALLOW if length <= SHALLOW else DEEP
-    flags = length % depth != 0, op == "prod", bool(nan_to_zero)
+    streams = (x.dtype.name, columns) == ("float32", 4) and 4 * x.size >= LEAST_STREAMED_BYTES
+    flags = length % depth != 0, op == "prod", bool(nan_to_zero), streams
     kernel = column_kernel(x.dtype.name, columns, depth, *flags)
     kernel[math.ceil(y.size / (columns * THREADS)), THREADS](terms, result, length, inner)

@@ -91,6 +91,30 @@ def test_between_guard_pages():
     assert refcheck.validate(reduction.reduce, reduce, inputs, guard=guard, device="cuda")
 
 
+def test_the_streaming_variant_differs_by_its_hint():
+    kernel = tuned.column_kernel("float32", 4, tuned.DEEP, True, False, False, True)
+    ptx = ptx_of(kernel, *[types.float32[::1]] * 2, *[types.int64] * 2)
+    assert (ptx.count("ld.global.cs.v4"), ".local" in ptx) == (tuned.DEEP, False)
+
+
+@pytest.mark.gpu
+def test_streaming_between_guard_pages():
+    x, guard = normal(3, 11, 508_404), refcheck.InvalidRegion("pages", align=16)
+    assert x.nbytes >= tuned.LEAST_STREAMED_BYTES
+    assert refcheck.validate(reduction.reduce, reduce, inputs_of(x), guard=guard, device="cuda")
+
+
+@pytest.mark.gpu
+def test_a_sweep_of_streaming(monkeypatch):
+    monkeypatch.setattr(tuned, "LEAST_STREAMED_BYTES", 0)
+
+    def build(rng, outer, length, inner):
+        return launch, reduce, inputs_of(rng.standard_normal((outer, length, inner), np.float32))
+
+    sizes = {"outer": (1, 5), "length": (1, tuned.LONG_AXIS), "inner": range(32, 1100, 4)}
+    assert refcheck.sweep(build, sizes, device="cuda")
+
+
 def test_a_sweep(device, monkeypatch):
     launches, cases = count_launches(monkeypatch, tuned), 150 if device == "cuda" else 6
     kernel = reduction.reduce if device == "cuda" else refcheck.launcher(tuned.launch)
