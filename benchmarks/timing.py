@@ -15,8 +15,8 @@ from numba import cuda, float32
 import refcheck
 
 BLOCKS, THREADS = 128, 128
-# A step takes four cycles. They are bound by arithmetic, so a cold cache changes little.
-SHORT_STEPS, LONG_STEPS = 8_000, 450_000
+# The kernels are bound by arithmetic, so a cold cache changes little.
+SHORT_STEPS, LONG_STEPS = 2_000, 106_000
 LAUNCHES = 5
 
 

@@ -12,6 +12,7 @@ _LONGEST_MESSAGE = 600
 _FAULTED = "the kernel faulted on the GPU"
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*m")
 _LOCATION = re.compile(r'File "([^"]+)", line (\d+)')
+_NO_LOCATION = ("unknown location", "0")
 
 
 def _gist(error: BaseException) -> str:
@@ -28,7 +29,8 @@ def source_file(kernel: Any) -> str | None:
 
 def _location(error: BaseException, kernel: Any) -> tuple[str | None, int | None]:
     file = source_file(kernel)
-    if is_compile_error(error) and (places := _LOCATION.findall(str(error))):
+    places = [place for place in _LOCATION.findall(str(error)) if place != _NO_LOCATION]
+    if is_compile_error(error) and places:
         return (file if launch_of(kernel) else places[0][0]), int(places[0][1])
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
     return (file, frames[-1].lineno) if frames else (None, None)

@@ -51,7 +51,8 @@ def test_a_gpu_that_is_missing_is_no_verdict(where):
 
 @cuda.jit
 def double_by_adding(x, y):
-    if (i := cuda.grid(1)) < x.size:
+    i = cuda.grid(1)
+    if i < x.size:
         y[i] = x[i] + x[i]
 
 
