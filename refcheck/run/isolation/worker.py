@@ -3,7 +3,6 @@
 import contextlib
 import faulthandler
 import fcntl
-import gc
 import importlib
 import os
 import pickle
@@ -74,8 +73,6 @@ class _Server:
         sampler = threading.Thread(target=sample, daemon=True)
         self._connection.send(("clock", True))
         if self._is_timed:
-            # A collection of all that the compilers left behind would count as the kernel's time.
-            gc.freeze()
             sampler.start()
         try:
             yield
@@ -83,7 +80,6 @@ class _Server:
             done.set()
             if self._is_timed:
                 sampler.join()
-                gc.unfreeze()
             self._connection.send(("clock", False))
 
     def load(self, surroundings: Surroundings, job: bytes, is_timed: bool) -> None:
