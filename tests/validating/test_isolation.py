@@ -110,16 +110,29 @@ def test_an_endless_kernel_times_out_on_the_executor():
     assert kinds(report) == {"timeout"}
 
 
-def test_importing_does_not_count_against_the_timeout(tmp_path, monkeypatch):
-    (tmp_path / "slow_to_import.py").write_text("import time; time.sleep(2)")
+@pytest.mark.parametrize("sleeper", ["CDLL", "PyDLL"], ids=["without the GIL", "holding the GIL"])
+def test_importing_does_not_count_against_the_timeout(tmp_path, monkeypatch, sleeper):
+    name = f"slow_to_import_{sleeper}"
+    (tmp_path / f"{name}.py").write_text(f"import ctypes; ctypes.{sleeper}(None).sleep(2)")
     monkeypatch.syspath_prepend(tmp_path)
 
     def kernel(x):
-        import slow_to_import  # noqa: F401
-
+        __import__(name)
         return 2 * x
 
     assert check(kernel, twice, (X,), timeout=1)
+
+
+def test_a_hang_after_an_import_times_out(tmp_path, monkeypatch):
+    (tmp_path / "quick_to_import.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def kernel(x):
+        __import__("quick_to_import")
+        while True:
+            pass
+
+    assert kinds(check(kernel, twice, (X,), timeout=0.3)) == {"timeout"}
 
 
 def test_the_kernel_travels_as_it_is_now(monkeypatch):

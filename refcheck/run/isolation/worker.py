@@ -9,13 +9,10 @@ import pickle
 import resource
 import signal
 import sys
-import threading
 import traceback
 import warnings
-from collections.abc import Iterator
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from types import FrameType
 from typing import Any
 
 from refcheck.arrays.reading import TORCH
@@ -23,33 +20,10 @@ from refcheck.errors import UsageError
 from refcheck.gpu import driver
 from refcheck.memory.patterns import Fill
 from refcheck.run.isolation.parcels import pack, unpack_arguments
+from refcheck.run.isolation.stopwatch import Stopwatch
 from refcheck.run.isolation.surroundings import Surroundings, users_files
 from refcheck.run.job import Job
 from refcheck.run.local import LocalRunner
-
-_SAMPLE_SECONDS = 0.02
-# Time with one of these modules on the stack is not the kernel's.
-_SETUP_MODULES = (
-    "importlib._bootstrap",
-    "numba.core.compiler",
-    "numba.cuda.core.compiler",
-    "numba.cuda.compiler",
-    "numba.cuda.codegen",
-    "llvmlite",
-    "refcheck.executor.compiler",
-    "refcheck.executor.native",
-    "triton.compiler",
-    "triton.runtime.build",
-    "cupy.cuda.compiler",
-)
-
-
-def _is_setting_up(frame: FrameType | None) -> bool:
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith(_SETUP_MODULES):
-            return True
-        frame = frame.f_back
-    return False
 
 
 class _Server:
@@ -58,29 +32,10 @@ class _Server:
         self._runner: LocalRunner | None = None
         self._is_timed = False
 
-    @contextlib.contextmanager
-    def _clock(self) -> Iterator[None]:
-        """Tells the caller when the kernel runs, as against compiling, importing or checking."""
-        done, kernel_thread = threading.Event(), threading.get_ident()
-
-        def sample() -> None:
-            running = True
-            while not done.wait(_SAMPLE_SECONDS):
-                if running == _is_setting_up(sys._current_frames().get(kernel_thread)):
-                    running = not running
-                    self._connection.send(("clock", running))
-
-        sampler = threading.Thread(target=sample, daemon=True)
-        self._connection.send(("clock", True))
-        if self._is_timed:
-            sampler.start()
-        try:
-            yield
-        finally:
-            done.set()
-            if self._is_timed:
-                sampler.join()
-            self._connection.send(("clock", False))
+    def _clock(self) -> contextlib.AbstractContextManager[None]:
+        if not self._is_timed:
+            return contextlib.nullcontext()
+        return Stopwatch(lambda running: self._connection.send(("clock", running))).watching()
 
     def load(self, surroundings: Surroundings, job: bytes, is_timed: bool) -> None:
         surroundings.apply_before_loading()
