@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import sys
 import threading
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -24,6 +25,11 @@ def restore_row_stack() -> None:
     """numba-cuda 0.30 looks up `numpy.row_stack` at its first compile; NumPy 2.5 dropped it."""
     if "row_stack" not in vars(np) and has_numba_cuda():
         vars(np)["row_stack"] = np.vstack
+
+
+def ignore_small_grids() -> None:
+    """Numba advises against small grids, which is what test cases are made of."""
+    warnings.filterwarnings("ignore", ".*Grid size.*under-utilization")
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 import argparse
 import os
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
 from refcheck.cli import benching, comparing, doctor, listing, running
 from refcheck.cli.selection import report_broken
+from refcheck.cuda_target import ignore_small_grids
 from refcheck.errors import UsageError, ValidationError
 from refcheck.plugins import load_registry
 from refcheck.version import __version__
@@ -42,8 +42,7 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    # Numba advises against small grids, which is what test cases are made of.
-    warnings.filterwarnings("ignore", ".*Grid size.*under-utilization")
+    ignore_small_grids()
     try:
         options = _parser(arguments).parse_args(arguments)
         return int(options.command(options))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from refcheck.cli.outputs import add_output_arguments, require_writable, write_output
+from refcheck.cli.outputs import add_output_arguments, require_writable, write_json, write_output
 from refcheck.cli.selection import select_plugins
 from refcheck.errors import UsageError, ValidationError
 from refcheck.gpu import driver
@@ -169,8 +169,7 @@ def _bench(options: argparse.Namespace) -> int:
     passed = not any(line.status in ("failed", "error") for line in lines)
     if options.json:
         document = {"format": "refcheck-bench", "version": FORMAT_VERSION, "passed": passed}
-        text = json.dumps(document | {"workloads": entries}, indent=2) + "\n"
-        write_output("--json", options.json, text)
+        write_json(options.json, document | {"workloads": entries})
     if options.html:
         write_output("--html", options.html, to_page(lines, "refcheck bench", passed))
     return 0 if passed else 1

@@ -1,8 +1,10 @@
 """`--json FILE` and `--html FILE`."""
 
 import argparse
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 from refcheck.errors import UsageError
 from refcheck.report.data import Report
@@ -31,6 +33,10 @@ def write_output(flag: str, path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise UsageError(f"{flag} {path} cannot be written: {error.strerror}") from None
+
+
+def write_json(path: Path, document: dict[str, Any]) -> None:
+    write_output("--json", path, json.dumps(document, indent=2) + "\n")
 
 
 def write_report(options: argparse.Namespace, report: Report) -> None:

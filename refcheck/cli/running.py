@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from refcheck.cli.outputs import add_output_arguments, require_writable, write_output
+from refcheck.cli.outputs import add_output_arguments, require_writable, write_json, write_output
 from refcheck.cli.selection import select_plugins
 from refcheck.gpu import driver
 from refcheck.options import DeviceChoice, Options
@@ -150,8 +150,7 @@ def _run(options: argparse.Namespace) -> int:
         print("no case ran, so nothing was shown to be right")
     if options.json:
         document = {"format": "refcheck-run", "version": FORMAT_VERSION, "passed": passed}
-        text = json.dumps(document | {"cases": results}, indent=2) + "\n"
-        write_output("--json", options.json, text)
+        write_json(options.json, document | {"cases": results})
     if options.html:
         write_output("--html", options.html, summary_page(entries, "refcheck run", passed))
     return 0 if passed else 1

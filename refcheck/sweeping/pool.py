@@ -7,7 +7,6 @@ import pickle
 import threading
 import time
 import uuid
-import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, wait
@@ -15,6 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
+from refcheck.cuda_target import ignore_small_grids
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.run.isolation.pickling import dumps
 from refcheck.run.isolation.process import WorkerLost, return_worker, take_worker
@@ -30,11 +30,6 @@ _loading = threading.Lock()
 
 class WorkKillsWorker(Exception):
     """A worker died of this item although the kernel ran in another process."""
-
-
-def ignore_small_grids() -> None:
-    """Numba advises against small grids, which is what test cases are made of."""
-    warnings.filterwarnings("ignore", ".*Grid size.*under-utilization")
 
 
 @lru_cache(8)

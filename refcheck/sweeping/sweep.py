@@ -11,11 +11,12 @@ from typing import Any
 from typing_extensions import Unpack
 
 from refcheck import harness
+from refcheck.cuda_target import ignore_small_grids
 from refcheck.errors import UsageError, ValidationError
 from refcheck.options import Options, settings_from, with_options
 from refcheck.sweeping.cases import Recipe
 from refcheck.sweeping.picture import points_around
-from refcheck.sweeping.pool import Pool, ignore_small_grids
+from refcheck.sweeping.pool import Pool
 from refcheck.sweeping.progress import Progress
 from refcheck.sweeping.report import InterruptedFailure, SweepReport
 from refcheck.sweeping.search import Search, Stopped, require_unruined

@@ -10,12 +10,12 @@ import resource
 import signal
 import sys
 import traceback
-import warnings
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
 from refcheck.arrays.reading import TORCH
+from refcheck.cuda_target import ignore_small_grids
 from refcheck.errors import UsageError
 from refcheck.gpu import driver
 from refcheck.memory.patterns import Fill
@@ -96,7 +96,7 @@ def serve(channel: int, lifeline: int, stack_file: int) -> None:
     faulthandler.enable(stack_file, all_threads=False)
     faulthandler.register(signal.SIGUSR1, stack_file, all_threads=True)
     # The caller has had this advice already, when it configured the kernel.
-    warnings.filterwarnings("ignore", ".*Grid size.*under-utilization")
+    ignore_small_grids()
     connection = Connection(channel)
     server = _Server(connection)
     with contextlib.suppress(EOFError, ConnectionError):
