@@ -8,7 +8,7 @@ from refcheck.arrays.files import load
 from refcheck.arrays.flat import memory_of
 from refcheck.comparison import assert_close, compare
 from refcheck.cuda_target import restore_row_stack as _restore_row_stack
-from refcheck.errors import UnsupportedError, UsageError, ValidationError
+from refcheck.errors import UnsupportedError, UsageError, ValidationError, WeakCheckWarning
 from refcheck.findings import Finding
 from refcheck.memory.guard import InvalidRegion
 from refcheck.plan.launcher import launcher
@@ -20,7 +20,7 @@ from refcheck.report.hints.hint import Hint
 from refcheck.report.html import html_page
 from refcheck.run.target import has_gpu
 from refcheck.simulation import simulate
-from refcheck.strategies.auto import Auto
+from refcheck.tolerance.auto import Auto
 from refcheck.strategies.pair import Pair
 from refcheck.strategies.pointwise import Exact, Pointwise
 from refcheck.strategies.protocol import Strategy, Verdict
@@ -56,6 +56,7 @@ __all__ = [
     "UsageError",
     "ValidationError",
     "Verdict",
+    "WeakCheckWarning",
     "Workload",
     "__version__",
     "assert_close",

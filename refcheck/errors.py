@@ -12,6 +12,10 @@ class UnsupportedError(UsageError):
     """This machine cannot run the check that was asked for."""
 
 
+class WeakCheckWarning(UserWarning):
+    """`validate` passed, on inputs for which a kernel that does no work would pass too."""
+
+
 class ValidationError(AssertionError):
     """The check failed. `report` says how."""
 

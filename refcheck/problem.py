@@ -4,16 +4,17 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
+from warnings import warn
 
 from refcheck.arrays.trees import label
 from refcheck.cuda_target import launch_of
-from refcheck.errors import UsageError, ValidationError
+from refcheck.errors import UsageError, ValidationError, WeakCheckWarning
 from refcheck.gpu import driver
 from refcheck.harness import announce
 from refcheck.judge.both import joined
 from refcheck.judge.choice import strategy_for_each
 from refcheck.judge.structure import unmatched
-from refcheck.judge.trial import Goal, Trial
+from refcheck.judge.trial import Goal, Trial, for_run
 from refcheck.memory.patterns import FIRST
 from refcheck.options import Settings
 from refcheck.plan.arguments import Arguments
@@ -35,6 +36,16 @@ def require_runnable(kernel: Any, arguments: Arguments) -> None:
     if launch_of(kernel):
         require_launchable(arguments)
     require_fit(kernel, arguments)
+
+
+def require_pass(report: Report) -> Report:
+    """For a function that the user called: its caller's line is the one that a warning shows."""
+    __tracebackhide__ = True
+    if not report:
+        raise ValidationError(report)
+    for weakness in report._weaknesses:
+        warn(f"{report.kernel} passed, but {weakness}", WeakCheckWarning, stacklevel=3)
+    return report
 
 
 def _pose(reference: Any, settings: Settings, arguments: Arguments) -> GoalsFor:
@@ -67,10 +78,7 @@ class Problem:
     def validate(self, kernel: Any) -> Report:
         """`check`, raising ValidationError on a failure."""
         __tracebackhide__ = True
-        report = self.check(kernel)
-        if not report:
-            raise ValidationError(report)
-        return report
+        return require_pass(self.check(kernel))
 
     def benchmark(
         self,
@@ -170,6 +178,8 @@ class Problem:
             kernel=kernel_name(kernel),
             ran_on=first.ran_on,
             not_checked=self._not_checked(first),
+            _weaknesses=tuple(w for judged in trial.judged for w in judged.weaknesses),
+            _run=for_run(goals, first)[0].run,
         )
         return report, first
 
@@ -196,6 +206,7 @@ class Problem:
                 position=list(expectation.values).index(paths[i]),
                 is_marked=bool(marked),
                 is_poisoned=array is not None and array.role == "out",
+                before=array.view if array and array.role == "inout" else None,
             )
             goals.append(goal)
         return goals

@@ -7,11 +7,10 @@ from typing import Any
 from typing_extensions import Unpack
 
 from refcheck import executor, harness
-from refcheck.errors import ValidationError
 from refcheck.gpu import driver
 from refcheck.options import Options, Settings, settings_from, with_options
 from refcheck.plan.arguments import Arguments, plan_arguments
-from refcheck.problem import Problem, require_runnable
+from refcheck.problem import Problem, require_pass, require_runnable
 from refcheck.report.data import Report
 from refcheck.run.target import can_move_to_host, takes_device_arrays
 
@@ -56,7 +55,7 @@ def validate(
     """Run a kernel on guarded copies of its inputs, and compare its outputs with a reference's.
 
     Returns the report on a pass, and raises ValidationError on a failure. A mistake in the call
-    raises UsageError.
+    raises UsageError. A pass that shows little issues a WeakCheckWarning.
 
     Args:
         kernel: A configured Numba kernel, `k[grid, block]` or `k.forall(n)`, or any callable.
@@ -78,7 +77,4 @@ def validate(
             others, with other poison, must agree with it.
     """
     __tracebackhide__ = True
-    report = check(kernel, reference, inputs, **options)
-    if not report:
-        raise ValidationError(report)
-    return report
+    return require_pass(check(kernel, reference, inputs, **options))

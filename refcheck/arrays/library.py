@@ -18,7 +18,7 @@ class Library(Protocol):
         """The library's array over `view`, with no copy. `within` is the memory around it."""
 
     def for_reference(self, view: View, widen: bool) -> Any:
-        """A private copy that Auto can work on: a NumPy array, or else a tensor."""
+        """A private copy for a reference: a NumPy array, or else a tensor."""
 
     def hand_over(self, array: Any, device: int | None) -> Any:
         """Such a copy, as the reference gets it."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from refcheck.arrays.transfer import to_numpy
@@ -16,10 +16,10 @@ from refcheck.memory.bitwise import equal_mask, identical
 from refcheck.memory.patterns import FIRST, SECOND, Fill
 from refcheck.plan.arguments import Arguments
 from refcheck.run.outcome import Outcome, Runner
-from refcheck.strategies.auto import Auto
+from refcheck.tolerance.auto import Auto
 from refcheck.strategies.pair import Pair
 from refcheck.strategies.protocol import Strategy, verdict_of
-from refcheck.strategies.source import Source
+from refcheck.strategies.source import Run, Source
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,15 +37,25 @@ class Goal:
     # Whether the user declared its type.
     is_marked: bool
     is_poisoned: bool
+    # What an `inout` holds before the kernel runs.
+    before: View | None = None
+    run: Run = field(default_factory=Run)
 
     def pair(self, actual: View) -> Pair:
-        return Pair(actual, self.expected, self.where, self.source, self.position)
+        return Pair(actual, self.expected, self.where, self.source, self.position, self.run, self.before)
 
     def may_be_unwritten(self, actual: View) -> bool:
         return self.is_poisoned and isinstance(self.key, int) and may_hold_poison(actual, self.key)
 
     def strategy_for(self, actual: View) -> Strategy:
         return Auto() if self.strategy is None else self.strategy
+
+
+def for_run(goals: list[Goal], outcome: Outcome) -> list[Goal]:
+    """The goals, with what a strategy may know of the kernel that is to meet them."""
+    dtypes = tuple(view.dtype for view in (outcome.outputs or {}).values())
+    run = Run(dtypes, all(goal.is_marked for goal in goals), outcome.switches)
+    return [replace(goal, run=run) for goal in goals]
 
 
 def _output_of(outcome: Outcome, goal: Goal) -> View | None:
@@ -68,7 +78,10 @@ def _differs(goal: Goal, first: View, first_passed: bool, other: View | None) ->
     if goal.where is not None:
         changed &= to_numpy(goal.where)
     between = replace(
-        goal.pair(other), expected_view=first, where=View.of(changed.reshape(first.shape))
+        goal.pair(other),
+        expected_view=first,
+        where=View.of(changed.reshape(first.shape)),
+        run=replace(goal.run, is_marked=True, is_between_runs=True),
     )
     try:
         return not verdict_of(strategy, between).passed
@@ -97,6 +110,7 @@ class Trial:
 
     def judge(self, goals: list[Goal], runs: int) -> None:
         """Call only if the first run finished, with a goal for each of its outputs."""
+        goals = for_run(goals, self.first)
         outputs = [(goal, view) for goal in goals if (view := _output_of(self.first, goal))]
         for goal, view in outputs:
             strategy = goal.strategy_for(view)
@@ -117,7 +131,7 @@ class Trial:
                     self._compare_runs(goal, view, later, judged, is_second=repeat == 1)
             if later.outputs is None or self._has_faulted:
                 break
-        self.findings += [finding for judged in self.judged for finding in judged.findings]
+        self.findings += [finding for judged in self.judged for finding in judged.advised()]
 
     def _compare_runs(
         self, goal: Goal, view: View, later: Outcome, judged: Judged, *, is_second: bool

@@ -1,11 +1,13 @@
 """Judge the values of one output."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from refcheck.arrays.transfer import to_numpy
 from refcheck.dtypes import kind_of, name_of
 from refcheck.findings import Finding
 from refcheck.report.data import Output
@@ -15,6 +17,7 @@ from refcheck.strategies.protocol import Strategy, Verdict, verdict_of
 from refcheck.wording import count_of, subscript
 
 _UNCOMPARED = Verdict(passed=False, checked=0, saw_finite=False)
+_FEW = 64
 
 
 @dataclass(eq=False)
@@ -22,6 +25,15 @@ class Judged:
     output: Output
     findings: list[Finding] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # Those of the warnings which say that a pass shows little.
+    weaknesses: list[str] = field(default_factory=list)
+    advice: Callable[[], str] | None = None
+
+    def advised(self) -> list[Finding]:
+        """The findings, with the strategy's advice on a mismatch."""
+        if not (self.advice and self.findings and (advice := self.advice())):
+            return self.findings
+        return [replace(f, message=f"{f.message}; {advice}") for f in self.findings]
 
 
 def _wrong_form(name: str, pair: Pair, any_kind: bool) -> Finding | None:
@@ -41,6 +53,8 @@ def _wrong_form(name: str, pair: Pair, any_kind: bool) -> Finding | None:
 
 
 def _mismatch(name: str, verdict: Verdict) -> Finding:
+    if verdict.kind == "dtype":
+        return Finding("dtype", f"{name} {verdict.reason}", name)
     parts = [verdict.reason] if verdict.reason else []
     if verdict.mismatches and verdict.checked:
         share = 100 * verdict.mismatches / verdict.checked
@@ -54,23 +68,44 @@ def _mismatch(name: str, verdict: Verdict) -> Finding:
     return Finding("mismatch", message, name, count=count, index=verdict.first_mismatch)
 
 
-def _passes_zeros(strategy: Strategy, pair: Pair) -> bool:
+def _passes(strategy: Strategy, pair: Pair) -> bool:
     # A user's rule, such as a cosine, may have no answer for zeros. Then it does not pass them.
     with contextlib.suppress(ArithmeticError, ValueError), np.errstate(all="ignore"):
-        return verdict_of(strategy, pair.with_zeros()).passed
+        return verdict_of(strategy, pair).passed
     return False
+
+
+def _passes_a_constant(strategy: Strategy, pair: Pair) -> bool:
+    """Tries the middle of a few expected values."""
+    few = pair.take(np.unique(np.linspace(0, pair.actual_view.size - 1, _FEW).astype(np.int64)))
+    values = few.expected if few.where is None else few.expected[to_numpy(few.where)]
+    if not values.size:
+        return False
+    with np.errstate(all="ignore"):
+        low, high = np.sort(values)[[0, -1]]
+        middle = np.asarray(low if low == high else low / 2 + high / 2).astype(pair.dtype)
+    return _passes(strategy, pair.with_constant(middle))
 
 
 def _weaknesses(name: str, pair: Pair, strategy: Strategy, verdict: Verdict) -> list[str]:
     if not verdict.checked:
-        return [f"no element of {name} was compared"]
+        return [f"no element of {name} was compared; use inputs that give it some"]
     if not verdict.saw_finite:
-        return [f"no finite value of {name} was compared"]
-    zeros_pass = verdict.zeros_pass
-    if zeros_pass is None:
-        zeros_pass = _passes_zeros(strategy, pair)
-    if zeros_pass:
+        return [
+            f"no finite value of {name} was compared; use inputs in the reference's domain, "
+            "and small enough not to overflow"
+        ]
+    zeros_pass, constant_passes = verdict.zeros_pass, verdict.constant_passes
+    if _passes(strategy, pair.with_zeros()) if zeros_pass is None else zeros_pass:
         return [f"zeros would pass for {name} too; use larger inputs or a tighter strategy"]
+    # Only a kernel can be lazy, and to compare arrays takes one pass.
+    if constant_passes is None and pair.run.dtypes and verdict.checked > 1 and pair.shape:
+        constant_passes = _passes_a_constant(strategy, pair)
+    if constant_passes:
+        return [
+            f"one constant would pass for all of {name} too; use inputs that make it vary, "
+            "such as random ones of both signs and a wider spread"
+        ]
     return []
 
 
@@ -114,7 +149,9 @@ def judge_values(name: str, pair: Pair, strategy: Strategy, *, any_kind: bool) -
     judged = Judged(_output(name, pair, strategy, verdict))
     judged.warnings += [f"{name}: {warning}" for warning in verdict.warnings]
     if verdict.passed:
-        judged.warnings += _weaknesses(name, pair, strategy, verdict)
+        judged.weaknesses = _weaknesses(name, pair, strategy, verdict)
+        judged.warnings += judged.weaknesses
     else:
+        judged.advice = verdict.advice
         judged.findings.append(_mismatch(name, verdict))
     return judged

@@ -13,7 +13,7 @@ from refcheck.dtypes import native
 from refcheck.errors import UsageError
 from refcheck.plan.arguments import Arguments
 from refcheck.plan.reference import ReferenceCaller
-from refcheck.strategies.source import Source
+from refcheck.strategies.source import Source, Tracer
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,15 +67,18 @@ def expect(reference: Any, arguments: Arguments, *, widen: bool, as_numpy: bool)
         stored = read(_by_output(reference, arguments, "reference holds"), "reference")
         return Expectation({at: private_copy(view) for at, view in stored.items()}, None)
 
-    caller = ReferenceCaller(reference, arguments, widen, as_numpy)
+    caller = ReferenceCaller(reference, arguments, as_numpy)
 
-    def evaluate(given: tuple[Any, ...]) -> tuple[dict[Path, View], list[Any]]:
-        result = caller(given)
+    def evaluate(
+        given: tuple[Any, ...], tracer: Tracer | None, widen: bool
+    ) -> tuple[dict[Path, View], list[Any]]:
+        result = caller(given, tracer, widen)
         found = _by_output(result, arguments, "the reference returned")
         views = read(found, "the reference's result")
         views = {at: private_copy(view) for at, view in views.items()}
         return views, [_as_array(found[at], view) for at, view in views.items()]
 
-    values, results = evaluate(caller.arguments(widen))
-    source = Source(caller.arguments, lambda given: evaluate(given)[1], results, widen)
+    values, results = evaluate(caller.arguments(widen), None, widen)
+    given = [array.view for array in arguments.arrays if array.has_values] + caller.weights
+    source = Source(caller.arguments, lambda *call: evaluate(*call)[1], results, widen, given)
     return Expectation(values, source)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from refcheck.arrays import torch_modules
 from refcheck.arrays.jax_arrays import in_64_bits
 from refcheck.arrays.reading import NUMPY
 from refcheck.arrays.torch_tensors import lacked_gradients
@@ -15,15 +16,20 @@ from refcheck.arrays.trees import Path, map_leaves
 from refcheck.dtypes import is_inexact, widened
 from refcheck.errors import UsageError
 from refcheck.plan.arguments import Argument, Arguments, Slot, unshared
+from refcheck.strategies.source import Tracer
 
 
 class ReferenceCaller:
-    def __init__(self, reference: Any, arguments: Arguments, widen: bool, as_numpy: bool) -> None:
-        self._reference, self._arguments = reference, arguments
-        self._widen, self._as_numpy = widen, as_numpy
+    def __init__(self, reference: Any, arguments: Arguments, as_numpy: bool) -> None:
+        self._arguments, self._as_numpy = arguments, as_numpy
+        self._module = torch_modules.ModuleReference.of(reference)
+        self._reference = reference
+        self.weights = self._module.weights if self._module else []
         self._inputs = tuple(filter(arguments.is_given, arguments.inputs))
         # Tensors come detached, unless the reference turns out to use autograd.
         self._with_gradients = False
+        # Whether it turned out to hold tensors of its own that are narrower than its arguments.
+        self._promotes = False
 
     def arguments(self, widen: bool) -> tuple[Any, ...]:
         """Fresh, private copies, as NumPy arrays or tensors."""
@@ -54,31 +60,40 @@ class ReferenceCaller:
             return leaf.detach().requires_grad_()
         return array.library.hand_over(leaf, array.view.device)
 
-    def _call(self, given: tuple[Any, ...]) -> Any:
-        with in_64_bits() if self._widen else contextlib.nullcontext():
-            return self._reference(*map_leaves(self._handed_over, tuple(given)))
+    def _call(self, given: tuple[Any, ...], tracer: Tracer | None, widen: bool) -> Any:
+        reference = self._module.copy(widen) if self._module else self._reference
+        with contextlib.ExitStack() as stack:
+            if widen:
+                stack.enter_context(in_64_bits())
+            if widen and self._promotes:
+                stack.enter_context(torch_modules.promoting())
+            handed = map_leaves(self._handed_over, tuple(given))
+            return tracer(reference, handed) if tracer else reference(*handed)
 
-    def __call__(self, given: tuple[Any, ...]) -> Any:
+    def __call__(self, given: tuple[Any, ...], tracer: Tracer | None, widen: bool) -> Any:
         had_jax = "jax" in sys.modules
         try:
-            result = self._call(given)
+            result = self._call(given, tracer, widen)
         except Exception as error:
-            if self._with_gradients or not lacked_gradients(str(error)):
-                raise UsageError(self._describe(error)) from error
-            self._with_gradients = True
-            return self(given)
-        if self._widen and not had_jax and "jax" in sys.modules:
+            if not self._with_gradients and lacked_gradients(str(error)):
+                self._with_gradients = True
+            elif widen and not (self._promotes or tracer) and torch_modules.mixed_types(error):
+                self._promotes = True
+            else:
+                raise UsageError(self._describe(error, widen)) from error
+            return self(self.arguments(widen), tracer, widen)
+        if widen and not had_jax and "jax" in sys.modules:
             # The reference imported JAX itself, so it has just run in 32 bits.
-            return self(self.arguments(True))
+            return self(self.arguments(True), tracer, widen)
         return result
 
-    def _describe(self, error: Exception) -> str:
+    def _describe(self, error: Exception, widen: bool) -> str:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]
         where = f" at {frames[0].filename}:{frames[0].lineno}" if frames else ""
         text = f"the reference raised {type(error).__name__}{where}: {error}"
         if isinstance(error, TypeError) and "argument" in str(error):
             count = len(self._inputs)
             return f"{text} (it gets {count}: the inputs without out and scratch, and no kwargs)"
-        if self._widen and re.search("double|float64", str(error), re.IGNORECASE):
+        if widen and re.search("double|float64", str(error), re.IGNORECASE):
             return f"{text} (its floating inputs are widened to 64 bits; widen=False keeps them)"
         return text

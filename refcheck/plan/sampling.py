@@ -66,17 +66,5 @@ def expect_for(
             f"given {KEYWORD}, it must return just result[{KEYWORD}]"
         )
 
-    # Auto tells a matrix product or a convolution, which round in their own ways, by the number
-    # of the result's axes. So it sees the samples with as many.
-    def with_all_axes(results: list[Any]) -> list[Any]:
-        return [result.reshape(flat.shape + (1,) * (len(shape) - 1)) for result in results]
-
-    assert sampled.source is not None
-    call = sampled.source.call
-    source = SampledSource(
-        sampled.source.arguments,
-        lambda given: with_all_axes(call(given)),
-        with_all_axes(sampled.source.results),
-        widen,
-    )
+    source = SampledSource(**vars(sampled.source))
     return replace(sampled, values={path: _scattered(samples, flat, shape)}, source=source)

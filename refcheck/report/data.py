@@ -15,6 +15,7 @@ from refcheck.report.text import to_text
 from refcheck.strategies.evidence import Evidence
 from refcheck.strategies.pointwise import Pointwise
 from refcheck.strategies.protocol import Element
+from refcheck.strategies.source import Run
 
 Device = Literal["cuda", "cpu", "both"]
 
@@ -90,6 +91,10 @@ class Report:
     ran_on: str = ""
     # The checks that this device or these options leave out.
     not_checked: tuple[str, ...] = ()
+    # Those of the warnings which say that a pass shows little.
+    _weaknesses: tuple[str, ...] = field(default=(), compare=False)
+    # For judging later runs of the same kernel alike.
+    _run: Run = field(default_factory=Run, compare=False)
 
     @property
     def passed(self) -> bool:

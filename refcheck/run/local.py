@@ -22,10 +22,12 @@ from refcheck.memory.patterns import Fill
 from refcheck.memory.recycled import poison_recycled
 from refcheck.plan.expectation import private_copy
 from refcheck.plan.names import require_fit
+from refcheck.precision import TRITON_DOT, Switch, framework_switches
 from refcheck.run.failures import device_fault, raised
 from refcheck.run.job import Job
 from refcheck.run.outcome import Outcome
 from refcheck.run.target import choose_target, takes_device_arrays
+from refcheck.triton_kernels import triton_function, watching_tf32
 
 _ON_EXECUTOR = "on the CPU executor"
 
@@ -68,6 +70,13 @@ class LocalRunner:
                 outcome.outputs[path] = private_copy(values_of(leaf, label("result", path)))
         return outcome
 
+    def _switches(self) -> tuple[Switch, ...]:
+        job = self._job
+        if takes_device_arrays(job.kernel) or triton_function(job.kernel):
+            return ()
+        places = {(a.library.name, a.view.device is not None) for a in job.arguments.arrays}
+        return tuple(switch for place in sorted(places) for switch in framework_switches(*place))
+
     def _views(self, buffers: list[Buffer]) -> dict[int, tuple[View, View]]:
         """Each array as the kernel sees it, and the memory around it."""
         views = {}
@@ -108,6 +117,7 @@ class LocalRunner:
         tracked = bool(self._launch or session.launches)
         outcome = Outcome("cpu", _ON_EXECUTOR if tracked else "on the CPU", tracked=tracked)
         outcome.kernels = session.kernels
+        outcome.switches = self._switches()
         outcome.is_deterministic = self._launch is not None
         outcome.findings, outcome.warnings = list(session.findings), list(session.warnings)
         if failure is not None:
@@ -125,7 +135,7 @@ class LocalRunner:
             poison_recycled(job.result_sizes, set() if was_ruined else held, fill)
             _wait_for({*held})
         had_target = "numba.cuda" in sys.modules
-        with self._clock(), watching_launches() as launches:
+        with self._clock(), watching_launches() as launches, watching_tf32() as tf32_dots:
             returned, failure = _attempt(job, inputs, kwargs)
             current = driver.device_in_use()
             fault = None if was_ruined else _wait_for(held | {current})
@@ -143,6 +153,7 @@ class LocalRunner:
         ran_on = f"on the GPU ({driver.name_of_device(min(held))})" if held else "on the CPU"
         outcome = Outcome("cuda" if held else "cpu", ran_on, faulted=fault is not None)
         outcome.kernels = {launch.full_name for launch in launches if launch}
+        outcome.switches = (*self._switches(), *(TRITON_DOT if tf32_dots() else ()))
         if fault is not None:
             outcome.findings.append(device_fault(fault))
         elif failure is not None:

@@ -7,6 +7,7 @@ from refcheck.arrays.trees import Path
 from refcheck.arrays.view import View
 from refcheck.findings import Finding
 from refcheck.memory.patterns import Fill
+from refcheck.precision import Switch
 
 
 @dataclass(eq=False)
@@ -23,6 +24,8 @@ class Outcome:
     tracked: bool = False
     # The full names of the Numba kernels that were launched.
     kernels: set[str] = field(default_factory=set)
+    # The lower precisions that the caller chose for the libraries that the kernel may have used.
+    switches: tuple[Switch, ...] = ()
     # Whether a repeat can show nothing that this run did not.
     is_deterministic: bool = False
     # Whether it ended in a fault of the processor or the GPU. That is then the last finding.

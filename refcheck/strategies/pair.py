@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +17,7 @@ from refcheck.strategies.evidence import Evidence
 from refcheck.strategies.passes import Summary, scan
 from refcheck.strategies.passes.records import Operands
 from refcheck.strategies.protocol import Element, Verdict
-from refcheck.strategies.source import Source
+from refcheck.strategies.source import Run, Source
 from refcheck.strategies.tolerance import Tolerance
 
 Index = tuple[int, ...]
@@ -48,6 +48,9 @@ class Pair:
     # The reference, if there is one to study, and which of its outputs this is.
     source: Source | None = None
     position: int = 0
+    run: Run = field(default_factory=Run)
+    # What an `inout` held before the kernel ran.
+    before: View | None = None
     # For a pair drawn from another: how to draw likewise from any array of the whole output's
     # shape, and the index that one of its elements had there.
     draw: Callable[[View], View] = _same
@@ -157,8 +160,10 @@ class Pair:
         )
 
     def with_zeros(self) -> "Pair":
-        zero = np.zeros((), self.dtype)
-        return replace(self, actual_view=constant(zero, self.shape, self.actual_view.device))
+        return self.with_constant(np.zeros((), self.dtype))
+
+    def with_constant(self, item: Array) -> "Pair":
+        return replace(self, actual_view=constant(item, self.shape, self.actual_view.device))
 
     def _index(self, flat: int) -> Index:
         return tuple(map(int, np.unravel_index(flat, self.shape)))

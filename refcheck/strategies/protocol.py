@@ -1,7 +1,8 @@
 """What a strategy is, and what it returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -45,6 +46,11 @@ class Verdict:
     saw_finite: bool = True
     # Whether an output of zeros would have passed too; None to have refcheck try that.
     zeros_pass: bool | None = None
+    # Likewise for an output of any one value.
+    constant_passes: bool | None = None
+    kind: Literal["mismatch", "dtype"] = "mismatch"
+    # More of the reason, which takes work to find, and so waits until every output is judged.
+    advice: Callable[[], str] | None = field(default=None, repr=False, compare=False)
     # Of a failure, for explaining it.
     evidence: "Evidence | None" = field(default=None, repr=False, compare=False)
 

@@ -45,7 +45,7 @@ def sample_indices(view: View, samples: int) -> Array:
 
 
 class SampledSource(Source):
-    """A reference that computes only the samples. They lie along its result's first axis."""
+    """A reference that computes only the samples. They are its result."""
 
 
 def _sample_of(pair: Pair, flat: Array) -> Pair:
@@ -54,9 +54,7 @@ def _sample_of(pair: Pair, flat: Array) -> Pair:
         return sample
 
     def draw(view: View) -> View:
-        if view.shape == pair.shape:
-            return sample.draw(view)
-        return replace(view, shape=view.shape[:1], strides=view.strides[:1])
+        return sample.draw(view) if view.shape == pair.shape else view
 
     return replace(sample, draw=draw)
 

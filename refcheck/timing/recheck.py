@@ -77,7 +77,7 @@ class Recheck:
             actual = outputs[goal.key]
             if goal.key in self._passed and identical(self._passed[goal.key], actual):
                 continue
-            judged = _judged(goal, actual)
+            judged = _judged(replace(goal, run=self._validated._run), actual)
             if not judged.findings:
                 self._passed[goal.key] = actual
             elif self._change and _is_rounded_anew(goal, actual, judged.output, before):

@@ -8,8 +8,9 @@ from tests.support import ROOT
 
 LAYERS = [
     *("version", "errors", "findings", "wording", "dtypes", "compiling", "cuda_target", "gpu"),
-    *("triton_kernels", "harness"),
-    *("executor", "arrays", "references", "fills", "strategies", "presets", "plan", "memory"),
+    *("precision", "triton_kernels", "harness"),
+    *("executor", "arrays", "references", "fills", "strategies", "tolerance", "presets"),
+    *("plan", "memory"),
     *("run", "report", "judge", "options", "comparison", "timing", "problem", "validation"),
     *("simulation", "plugins", "sweeping", "testing", "cli", "__main__", "__init__"),
 ]

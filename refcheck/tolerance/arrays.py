@@ -1,0 +1,150 @@
+"""The few array operations that NumPy, CuPy and PyTorch spell differently.
+
+The rest of the package is written once, so a reference is studied on its own device.
+"""
+
+import math
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from refcheck.precision import Format, format_named
+
+# An array or a scalar of NumPy or CuPy, or a tensor.
+Array: TypeAlias = Any
+SAMPLE = 4096
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _is_cupy(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def is_array(value: object) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind not in "OSUMm" and value.dtype.names is None
+    return is_tensor(value) or _is_cupy(value)
+
+
+def namespace(array: Array) -> Any:
+    if isinstance(array, np.ndarray | np.generic):
+        return np
+    return sys.modules["torch" if is_tensor(array) else "cupy"]
+
+
+_NAMES: dict[Any, str] = {}
+
+
+def type_name(array: Array) -> str:
+    # NumPy takes microseconds to spell a type, and a traced run asks at every step.
+    if array.dtype not in _NAMES:
+        _NAMES[array.dtype] = str(array.dtype).removeprefix("torch.")
+    return _NAMES[array.dtype]
+
+
+def is_complex(array: Array) -> bool:
+    return "complex" in type_name(array)
+
+
+def is_floating(value: object) -> bool:
+    """Whether this is an array of real or complex numbers, and not an empty one."""
+    if not is_array(value) or not size(value):
+        return False
+    return "float" in type_name(value) or is_complex(value)
+
+
+def format_in(array: Array) -> Format:
+    return format_named(type_name(array))
+
+
+def size(array: Array) -> int:
+    return math.prod(array.shape)
+
+
+def cast(array: Array, name: str) -> Array:
+    if is_tensor(array):
+        return array.to(getattr(sys.modules["torch"], name))
+    return array.astype(name, copy=False)
+
+
+def wide(array: Array) -> Array:
+    return cast(array, "complex128" if is_complex(array) else "float64")
+
+
+def copy(array: Array) -> Array:
+    return array.clone() if is_tensor(array) else array.copy(order="K")
+
+
+def to_host(array: Array) -> np.ndarray:
+    if is_tensor(array):
+        return np.asarray(array.detach().resolve_conj().resolve_neg().cpu().numpy())
+    return np.asarray(array.get() if _is_cupy(array) else array)
+
+
+def beside(array: Array, values: Any) -> Array:
+    """`values`, from the host, in the library and on the device of `array`."""
+    if is_tensor(array):
+        return sys.modules["torch"].as_tensor(np.asarray(values), device=array.device)
+    return namespace(array).asarray(values)
+
+
+def positions(array: Array) -> Array:
+    """Each element's flat index, as a float64."""
+    xp, place = namespace(array), {"device": array.device} if is_tensor(array) else {}
+    return xp.arange(size(array), dtype=xp.float64, **place).reshape(array.shape)
+
+
+def finite_or_zero(array: Array) -> Array:
+    xp = namespace(array)
+    # A sum is the cheapest way to find that all is finite, as it nearly always is.
+    return array if math.isfinite(abs(array.sum())) else xp.where(xp.isfinite(array), array, 0)
+
+
+def sample_indices(total: int, count: int = SAMPLE) -> np.ndarray:
+    """Ascending flat indices: all of them, or about `count` that follow no period."""
+    if total <= count:
+        return np.arange(total)
+    return np.unique(np.random.default_rng(0).integers(total, size=count))
+
+
+def take(array: Array, flat: np.ndarray) -> np.ndarray:
+    """The elements at these indices in C order, on the host in 64 bits."""
+    if is_tensor(array) or not array.shape or array.flags.c_contiguous:
+        return to_host(wide(array.reshape(-1)[beside(array, flat)]))
+    return to_host(wide(array[np.unravel_index(flat, array.shape)]))
+
+
+def sample(array: Array, count: int = SAMPLE) -> np.ndarray:
+    return take(array, sample_indices(size(array), count))
+
+
+def parts(array: Array) -> list[Array]:
+    """The real part, and the imaginary one if there is one."""
+    return [array.real, array.imag] if is_complex(array) else [array]
+
+
+def bit_patterns(array: Array) -> Array:
+    """Of real values, as float64."""
+    values = wide(array.resolve_neg() if is_tensor(array) else array)
+    return values.view(namespace(array).int64)
+
+
+def fits(array: Array, bits: int) -> bool:
+    """Whether every value has at most this many significant bits."""
+    surplus = 2 ** (53 - bits) - 1
+    # Most arrays are settled by a few elements.
+    corner = [array[(slice(2),) * array.ndim]] if size(array) > SAMPLE else []
+    pieces = (part for piece in (*corner, array) for part in parts(piece))
+    return not any(bool((bit_patterns(piece) & surplus).any()) for piece in pieces)
+
+
+def rounded(number: float, target: Format) -> float:
+    """To the format's precision, whatever its range."""
+    if not abs(number) < target.largest:
+        return number
+    fraction, exponent = math.frexp(number)
+    return math.ldexp(round(fraction * 2.0**target.bits), exponent - target.bits)

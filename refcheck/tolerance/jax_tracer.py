@@ -1,0 +1,81 @@
+"""See each operation of a JAX reference, by interpreting its jaxpr on host arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from refcheck.tolerance import arrays
+from refcheck.tolerance.operations import KINDS, Kind
+from refcheck.tolerance.rounding import History, Operand, Rounding, each
+
+_CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+_ELEMENTWISE = (Kind.ADD, Kind.MULTIPLY, Kind.DIVIDE, Kind.STEP, Kind.MOVE)
+
+
+def run(rounding: Rounding, reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    leaves, structure = jax.tree.flatten(arguments)
+    places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+
+    def of_arrays(*values: Any) -> Any:
+        changed = dict(enumerate(leaves)) | dict(zip(places, values, strict=True))
+        return reference(*jax.tree.unflatten(structure, changed.values()))
+
+    given = [leaves[at] for at in places]
+    program, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(*given)
+    results = _evaluate(rounding, program, [Operand(_on_host(x), History()) for x in given])
+    return jax.tree.unflatten(jax.tree.structure(shapes), [np.asarray(y) for y, _ in results])
+
+
+def _on_host(value: Any) -> Any:
+    is_key = jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key)
+    return value if is_key else np.asarray(value)
+
+
+def _evaluate(rounding: Rounding, program: Any, inputs: Sequence[Operand]) -> list[Operand]:
+    jaxpr = getattr(program, "jaxpr", program)
+    constants = [Operand(_on_host(value), History()) for value in getattr(program, "consts", ())]
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+    def read(variable: Any) -> Operand:
+        if isinstance(variable, Literal):
+            return Operand(np.asarray(variable.val, variable.aval.dtype), History())
+        return known[variable]
+
+    for equation in jaxpr.eqns:
+        results = _step(rounding, equation, list(map(read, equation.invars)))
+        known.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _step(rounding: Rounding, equation: Any, inputs: list[Operand]) -> list[Operand]:
+    primitive, params = equation.primitive, equation.params
+    name = primitive.name
+    if name in _CALLS:
+        return _evaluate(rounding, params.get("jaxpr") or params["call_jaxpr"], inputs)
+    if name == "cond":
+        return _evaluate(rounding, params["branches"][int(inputs[0].value)], inputs[1:])
+    # The elementwise max and min share their names with NumPy's reductions.
+    kind = Kind.MOVE if name in ("max", "min", "sort") else KINDS.get(name, Kind.OPAQUE)
+    takes_integers = kind in (Kind.RANKING, Kind.CONTRACTION, Kind.CAST)
+    places = [at for at, x in enumerate(inputs) if takes_integers or arrays.is_floating(x.value)]
+    operands = [inputs[at] for at in places]
+    for number, at in enumerate(places):
+        if kind in _ELEMENTWISE and isinstance(equation.invars[at], Literal):
+            operands[number] = Operand(float(inputs[at].value.real), History())
+
+    def with_operands(*values: Any) -> Any:
+        changed = [operand.value for operand in inputs]
+        for at, value in zip(places, values, strict=True):
+            changed[at] = np.asarray(value, changed[at].dtype)
+        return jax.tree.map(_on_host, primitive.bind(*changed, **params))
+
+    details = {}
+    if kind is Kind.RANKING:
+        details = {"axis": params.get("axes", [params.get("axis", -1)])[0], "stable": False}
+    kind = kind if operands else Kind.MOVE
+    result, history = rounding.apply(kind, with_operands, operands, **details)
+    result = each(np.asarray, result)
+    return [Operand(y, history) for y in (result if primitive.multiple_results else [result])]

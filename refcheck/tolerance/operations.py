@@ -1,0 +1,77 @@
+"""The classes of operation, by the names that NumPy, CuPy, PyTorch and JAX give them."""
+
+from enum import Enum, auto
+
+
+class Kind(Enum):
+    MOVE = auto()  # rounds nothing: copies, views, selections
+    EXTREME = auto()  # a maximum or minimum along an axis
+    CAST = auto()
+    STEP = auto()  # rounds nothing, but jumps: comparisons, floor
+    RANKING = auto()  # gives indices, among which there may be ties
+    ADD = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    MODULO = auto()
+    FUNCTION = auto()  # any other elementwise one, with a small relative error
+    ANCHORED = auto()  # one whose usual algorithms have an absolute error, as exp(x) - 1 has
+    RAMP = auto()  # start + i * step
+    SUM = auto()  # along axes, running or scattered
+    MEAN = auto()
+    PRODUCT = auto()  # of many factors
+    MATMUL = auto()
+    CONVOLUTION = auto()
+    CONTRACTION = auto()  # any other sum of products
+    OPAQUE = auto()
+
+
+_NAMES = {
+    Kind.MOVE: """
+        abs absolute alias amend append array as_strided asanyarray asarray ascontiguousarray
+        atleast_1d atleast_2d block broadcast_in_dim broadcast_to cat clamp clamp_max clamp_min clip
+        clone column_stack complex concatenate conj conj_physical conjugate constant_pad_nd copy
+        copysign copyto delete detach diag diagonal dynamic_slice dynamic_update_slice embedding
+        empty empty_like empty_permuted empty_strided expand expand_dims eye fabs fill fill_diagonal
+        flatten flip fmax fmin full full_like gather getitem hstack imag index index_copy
+        index_fill index_put index_select item lift_fresh masked_fill masked_scatter masked_select
+        maximum meshgrid minimum moveaxis nan_to_num neg negative new_empty new_empty_strided
+        new_full new_ones new_zeros nextafter ones ones_like permute positive put put_along_axis
+        ravel real relu repeat reshape resize rev roll scalar_tensor scatter select select_backward
+        select_n select_scatter set setitem slice slice_backward slice_scatter sliding_window_view
+        split squeeze stack stop_gradient swapaxes take take_along_axis threshold_backward tile
+        transpose tril triu unsafe_view view vstack where zero zeros zeros_like
+        local_scalar_dense max_pool2d_with_indices_backward
+    """,
+    Kind.EXTREME: "amax amin max min maximum.reduce minimum.reduce reduce_max reduce_min",
+    Kind.CAST: "astype convert_element_type to_copy",
+    Kind.STEP: """
+        around bucketize ceil eq equal fix floor ge greater greater_equal gt heaviside le less
+        less_equal lt ne not_equal rint round searchsorted sign trunc
+        max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
+    """,
+    Kind.RANKING: """
+        argmax argmin argsort kthvalue max.dim median.dim min.dim nanargmax nanargmin
+        nanmedian.dim sort top_k topk
+    """,
+    Kind.ADD: "add add_any rsub sub subtract",
+    Kind.MULTIPLY: "kron mul multiply multiply.outer outer square",
+    Kind.DIVIDE: "div divide true_divide",
+    Kind.MODULO: "divmod floor_divide fmod mod rem remainder",
+    Kind.FUNCTION: """
+        acos acosh asin asinh atan atan2 atanh cosh erfc exp exp2 hypot integer_pow lgamma log1p
+        logaddexp logistic pow reciprocal rsqrt sigmoid sqrt tan
+    """,
+    Kind.ANCHORED: "cos erf expm1 log log10 log2 sin sinh tanh",
+    Kind.RAMP: "arange linspace",
+    Kind.SUM: """
+        add.accumulate add.at add.reduce add.reduceat bincount cumsum cumulative_sum
+        embedding_dense_backward index_add index_put.accumulate nancumsum nansum reduce_sum
+        reduce_window_sum scatter-add scatter_add scatter_reduce.sum sum trace
+    """,
+    Kind.MEAN: "mean nanmean",
+    Kind.PRODUCT: "cumprod multiply.accumulate multiply.reduce nanprod prod reduce_prod",
+    Kind.MATMUL: "bmm dot inner matmul mm mv vdot",
+    Kind.CONVOLUTION: "conv_general_dilated convolution convolution_backward convolve correlate",
+    Kind.CONTRACTION: "addbmm dot_general einsum matvec tensordot vecdot vecmat",
+}
+KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}

@@ -1,0 +1,190 @@
+"""See each operation of a PyTorch reference, those of a backward pass too."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from refcheck.tolerance import arrays
+from refcheck.tolerance.operations import KINDS, Kind
+from refcheck.tolerance.rounding import History, Operand, Rounding
+
+aten = torch.ops.aten
+_LEAVING = {"numpy", "tolist", "item", "data_ptr", "__array__", "__dlpack__", "__float__"}
+_ELEMENTWISE = (Kind.ADD, Kind.MULTIPLY, Kind.DIVIDE, Kind.MODULO, Kind.FUNCTION, Kind.STEP)
+_WITH_CONSTANTS = {"clamp", "clamp_min", "clamp_max", "masked_fill", "full", "scalar_tensor"}
+
+
+def _attention_backward(
+    grad: Any, q: Any, k: Any, v: Any, output: Any, lse: Any, _: float, is_causal: bool, **given: Any
+) -> tuple[Any, ...]:
+    """PyTorch has a decomposition of the forward pass only."""
+    scale, mask = given.get("scale") or q.shape[-1] ** -0.5, given.get("attn_mask")
+    groups = q.shape[1] // k.shape[1]
+    k, v = (t.repeat_interleave(groups, 1) for t in (k, v))
+    scores = q @ k.mT * scale if mask is None else q @ k.mT * scale + mask
+    if is_causal:
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+        scores = scores.masked_fill(future, -math.inf)
+    weights = aten._safe_softmax(scores, -1)
+    slopes = weights * (grad @ v.mT - (grad * output).sum(-1, keepdim=True))
+    dk, dv = slopes.mT @ q * scale, weights.mT @ grad
+    return slopes @ k * scale, *(t.unflatten(1, (-1, groups)).sum(2) for t in (dk, dv))
+
+
+_DECOMPOSITIONS = {
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
+}
+
+
+def _name_of(op: Any, given: dict[str, Any]) -> str:
+    name = str(op.overloadpacket.__name__).strip("_").removeprefix("unsafe_index_")
+    name = "index_put" if name.startswith("index_put") else name
+    if name in ("max", "min", "median", "nanmedian") and "dim" in given:
+        return f"{name}.dim"
+    if name == "div" and given.get("rounding_mode"):
+        return "floor_divide"
+    if given.get("accumulate") or given.get("reduce"):
+        return f"{name}.{given.get('reduce') or 'accumulate'}"
+    return name
+
+
+class _Escapes(TorchFunctionMode):
+    """Notices values that leave PyTorch."""
+
+    def __init__(self, rounding: Rounding) -> None:
+        self._rounding = rounding
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _LEAVING and arrays.is_floating(args[0]):
+            self._rounding.escaped = True
+        return func(*args, **(kwargs or {}))
+
+
+class TorchTracer(TorchDispatchMode):
+    def __init__(self, rounding: Rounding) -> None:
+        super().__init__()
+        self._rounding = rounding
+        self._decomposing: list[Any] = []
+        # By storage, which views share. An entry outlives its storage, so each result sets its own.
+        self._histories: dict[int, History] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # That would import the compiler, which takes seconds.
+        return False
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        with _Escapes(self._rounding), self._on_stack():
+            yield
+
+    @contextlib.contextmanager
+    def _on_stack(self) -> Iterator[None]:
+        # The stack is this thread's. `with self` would also set flags of the whole process.
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            yield
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._dispatch(op, args, kwargs or {})
+
+    def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        parameters = op._schema.arguments
+        given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+        name = _name_of(op, given)
+        is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
+        if op.is_view or is_random or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        kind = KINDS.get(name)
+        if kind is None or given.get("alpha", 1) != 1:
+            result = self._decomposed(op, args, kwargs)
+            if result is not NotImplemented:
+                return result
+            kind = kind or (Kind.FUNCTION if torch.Tag.pointwise in op.tags else Kind.OPAQUE)
+        written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
+        return self._applied(op, name, kind, given, [w for w in written if w in given])
+
+    def _decomposed(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        decomposition = _DECOMPOSITIONS.get(op) or decomposition_table.get(op)
+        if op in self._decomposing:
+            return NotImplemented
+        self._decomposing.append(op)
+        try:
+            with self._on_stack():
+                return (decomposition or op.decompose)(*args, **kwargs)
+        except Exception:
+            # Some cover only the cases that the compiler meets.
+            return NotImplemented
+        finally:
+            self._decomposing.pop()
+
+    def _applied(
+        self, op: Any, name: str, kind: Kind, given: dict[str, Any], written: list[str]
+    ) -> Any:
+        leaves, structure = pytree.tree_flatten(given)
+        has_scalars = kind in _ELEMENTWISE or name in _WITH_CONSTANTS
+        others = {id(given[key]) for key in given if key in ("out", "alpha", "decimals")}
+
+        def is_operand(leaf: Any) -> bool:
+            if isinstance(leaf, torch.Tensor):
+                takes_integers = has_scalars or kind is Kind.RANKING
+                return (takes_integers or arrays.is_floating(leaf)) and id(leaf) not in others
+            return has_scalars and type(leaf) in (int, float)
+
+        places = [at for at, leaf in enumerate(leaves) if is_operand(leaf)]
+        operands = [Operand(leaves[at], self._history(leaves[at])) for at in places]
+        is_direct = kind in (Kind.MOVE, Kind.EXTREME) or not written
+
+        def with_operands(*values: Any) -> Any:
+            changed = list(leaves)
+            for at, value in zip(places, values, strict=True):
+                changed[at] = value
+            arguments = pytree.tree_unflatten(changed, structure)
+            if is_direct:
+                return _call(op, arguments)
+            copies = [pytree.tree_map(torch.clone, arguments[key]) for key in written]
+            _call(op, arguments | dict(zip(written, copies, strict=True)))
+            copies = pytree.tree_leaves(copies)
+            return copies[0] if len(copies) == 1 else tuple(copies)
+
+        details = {}
+        if kind is Kind.RANKING:
+            axis = given.get("dim", None if name.startswith("arg") else -1)
+            details = {"axis": axis, "stable": bool(given.get("stable"))}
+            operands, places = operands[:1], places[:1]
+        elif not operands and kind is not Kind.RAMP:
+            kind = Kind.MOVE if is_direct else Kind.STEP
+        result, history = self._rounding.apply(kind, with_operands, operands, **details)
+        targets = pytree.tree_leaves([given[key] for key in written])
+        if not is_direct:
+            for target, value in zip(targets, pytree.tree_leaves(result), strict=True):
+                (target if target.shape == value.shape else target.resize_as_(value)).copy_(value)
+            result = (targets[0] if len(targets) == 1 else tuple(targets)) if op._schema.returns else None
+        for target in targets:
+            history.depth = max(history.depth, self._history(target).depth)
+        for tensor in (*pytree.tree_leaves(result), *targets):
+            if isinstance(tensor, torch.Tensor):
+                self._histories[tensor.untyped_storage()._cdata] = history
+        return result
+
+    def _history(self, value: Any) -> History:
+        if isinstance(value, torch.Tensor):
+            return self._histories.get(value.untyped_storage()._cdata) or History()
+        return History()
+
+
+def _call(op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    positional = [p.name for p in op._schema.arguments if not p.kwarg_only]  # type: ignore[attr-defined]
+    count = next((n for n, key in enumerate(positional) if key not in arguments), len(positional))
+    rest = {key: value for key, value in arguments.items() if key not in positional[:count]}
+    return op(*(arguments[key] for key in positional[:count]), **rest)
