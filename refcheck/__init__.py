@@ -20,7 +20,6 @@ from refcheck.report.hints.hint import Hint
 from refcheck.report.html import html_page
 from refcheck.run.target import has_gpu
 from refcheck.simulation import simulate
-from refcheck.tolerance.auto import Auto
 from refcheck.strategies.pair import Pair
 from refcheck.strategies.pointwise import Exact, Pointwise
 from refcheck.strategies.protocol import Strategy, Verdict
@@ -30,6 +29,7 @@ from refcheck.strategies.top_k import TopK
 from refcheck.strategies.unordered import Unordered
 from refcheck.sweeping.sweep import sweep
 from refcheck.timing.result import Benchmark
+from refcheck.tolerance.auto import Auto
 from refcheck.validation import check, prepare, validate
 from refcheck.version import __version__
 

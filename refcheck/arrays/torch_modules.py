@@ -39,7 +39,11 @@ class ModuleReference:
 def _widened(tensor: Any) -> Any:
     torch = sys.modules["torch"]
     is_inexact = tensor.is_floating_point() or tensor.is_complex()
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64) if is_inexact else tensor
+    return (
+        tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+        if is_inexact
+        else tensor
+    )
 
 
 def _copied(module: Any, widen: bool) -> Any:
@@ -50,7 +54,9 @@ def _copied(module: Any, widen: bool) -> Any:
             if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor):
                 fresh = (_widened(tensor.detach()) if widen else tensor.detach()).clone()
                 is_parameter = isinstance(tensor, torch.nn.Parameter)
-                memo[id(tensor)] = torch.nn.Parameter(fresh, tensor.requires_grad) if is_parameter else fresh
+                memo[id(tensor)] = (
+                    torch.nn.Parameter(fresh, tensor.requires_grad) if is_parameter else fresh
+                )
     return copy.deepcopy(module, memo)
 
 
@@ -68,10 +74,13 @@ def promoting() -> AbstractContextManager[Any]:
         found: set[Any] = set()
         map_leaves(lambda _, leaf: found.add(getattr(leaf, "dtype", None)), (args, kwargs))
         name = getattr(func, "__name__", "")
-        is_in_place = name == "__setitem__" or name.startswith("__i") or name[-1:] == "_" != name[-2:-1]
+        is_in_place = (
+            name == "__setitem__" or name.startswith("__i") or name[-1:] == "_" != name[-2:-1]
+        )
         if torch.float64 in found and not is_in_place and name not in ("grad", "backward"):
             args, kwargs = map_leaves(
-                lambda _, leaf: _widened(leaf) if isinstance(leaf, torch.Tensor) else leaf, (args, kwargs)
+                lambda _, leaf: _widened(leaf) if isinstance(leaf, torch.Tensor) else leaf,
+                (args, kwargs),
             )
         return func(*args, **(kwargs or {}))
 

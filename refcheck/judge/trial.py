@@ -16,10 +16,10 @@ from refcheck.memory.bitwise import equal_mask, identical
 from refcheck.memory.patterns import FIRST, SECOND, Fill
 from refcheck.plan.arguments import Arguments
 from refcheck.run.outcome import Outcome, Runner
-from refcheck.tolerance.auto import Auto
 from refcheck.strategies.pair import Pair
 from refcheck.strategies.protocol import Strategy, verdict_of
 from refcheck.strategies.source import Run, Source
+from refcheck.tolerance.auto import Auto
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,9 @@ class Goal:
     run: Run = field(default_factory=Run)
 
     def pair(self, actual: View) -> Pair:
-        return Pair(actual, self.expected, self.where, self.source, self.position, self.run, self.before)
+        return Pair(
+            actual, self.expected, self.where, self.source, self.position, self.run, self.before
+        )
 
     def may_be_unwritten(self, actual: View) -> bool:
         return self.is_poisoned and isinstance(self.key, int) and may_hold_poison(actual, self.key)

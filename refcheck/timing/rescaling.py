@@ -14,11 +14,11 @@ from refcheck.errors import UsageError
 from refcheck.judge.trial import Goal
 from refcheck.plan.arguments import Arguments
 from refcheck.report.data import Report
-from refcheck.tolerance.auto import Auto
 from refcheck.strategies.pair import ANY_FINITE, Pair
 from refcheck.strategies.protocol import Verdict, verdict_of
 from refcheck.strategies.tolerance import Tolerance
 from refcheck.timing.changes import Change, candidates
+from refcheck.tolerance.auto import Auto
 
 # What the outputs should be, given the names of a kernel's arrays.
 GoalsFor = Callable[[list[str]], list[Goal]]

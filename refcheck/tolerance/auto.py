@@ -11,14 +11,6 @@ import numpy as np
 from refcheck.arrays.transfer import gather, to_numpy
 from refcheck.arrays.view import View
 from refcheck.dtypes import name_of
-from refcheck.strategies.pair import Pair
-from refcheck.strategies.protocol import Verdict
-from refcheck.strategies.residuals import looks_like_rounding
-from refcheck.strategies.tolerance import Tolerance
-from refcheck.tolerance import arrays
-from refcheck.tolerance.bias import find_bias
-from refcheck.tolerance.envelope import Bound
-from refcheck.tolerance.operations import Kind
 from refcheck.precision import (
     BFLOAT16,
     FLOAT32,
@@ -31,6 +23,14 @@ from refcheck.precision import (
     narrowest,
     widest,
 )
+from refcheck.strategies.pair import Pair
+from refcheck.strategies.protocol import Verdict
+from refcheck.strategies.residuals import looks_like_rounding
+from refcheck.strategies.tolerance import Tolerance
+from refcheck.tolerance import arrays
+from refcheck.tolerance.bias import find_bias
+from refcheck.tolerance.envelope import Bound
+from refcheck.tolerance.operations import Kind
 from refcheck.tolerance.rounding import OPERATION, PARTIAL_SUMS
 from refcheck.tolerance.study import RUNS, Study, stages
 from refcheck.wording import count_of
@@ -132,7 +132,7 @@ class _Judgement:
         name = name_of(pair.dtype)
         return (
             f"is {name}, but the problem is posed in {promised.name}; return that type. If "
-            f'{name} is meant, cast the reference\'s result to it, mark the output with out(shape, '
+            f"{name} is meant, cast the reference's result to it, mark the output with out(shape, "
             f'"{name}"), or declare Auto(compute="{output.name}")'
         )
 
@@ -201,7 +201,9 @@ class _Judgement:
         allowed = self._with_range(study, bound.allowed)
         if output and not bound.deviations.any() and not allowed.any():
             if not (exact := pair.measure(_EXACT)).passed:
-                return replace(exact, notes=("compared exactly, since the reference rounds nothing",))
+                return replace(
+                    exact, notes=("compared exactly, since the reference rounds nothing",)
+                )
         notes: tuple[str, ...] = ()
         if pair.run.is_between_runs:
             allowed = 2 * allowed
@@ -210,10 +212,16 @@ class _Judgement:
             notes = (f"{count_of(count, 'element')} on the other side of a step",) * (count > 0)
         if arrays.is_tensor(allowed) and allowed.is_cuda:
             arrays.namespace(allowed).cuda.current_stream(allowed.device).synchronize()
-        verdict = replace(pair.measure(self._storing, pair.select(allowed.reshape(shape))), notes=notes)
+        verdict = replace(
+            pair.measure(self._storing, pair.select(allowed.reshape(shape))), notes=notes
+        )
         if output is None:
             return replace(verdict, worst_ratio=None)
-        if verdict.passed and not pair.run.is_between_runs and (reason := self._bias(bound, output, shape)):
+        if (
+            verdict.passed
+            and not pair.run.is_between_runs
+            and (reason := self._bias(bound, output, shape))
+        ):
             return replace(verdict, passed=False, reason=reason)
         return verdict
 
@@ -300,7 +308,9 @@ class _Judgement:
         if chosen := sorted({f"{switch.format.name} by {switch.name}" for switch in switches}):
             notes.append(f"taken as declared: {', '.join(chosen)}")
         if study.unseen:
-            notes.append(f"bound from perturbed inputs, since the reference cannot be traced: {study.unseen}")
+            notes.append(
+                f"bound from perturbed inputs, since the reference cannot be traced: {study.unseen}"
+            )
         stored = format_of(pair.expected_view.dtype)
         if output and (output == FLOAT64 or verdict.passed) and stored:
             working = narrowest(stored, *study.working)
@@ -319,11 +329,15 @@ class _Judgement:
         constant_passes = len(which) > 1 and all(low.max() <= high.min() for low, high in spans)
         if constant_passes and len(bound.sampled) < arrays.size(bound.allowed):
             whole = bound.allowed.reshape(tuple(study.expected[pair.position].shape))
-            middle = sum(u * (lo.max() + hi.min()) / 2 for u, (lo, hi) in zip((1, 1j), spans, strict=False))
+            middle = sum(
+                u * (lo.max() + hi.min()) / 2 for u, (lo, hi) in zip((1, 1j), spans, strict=False)
+            )
             flat = pair.with_constant(np.asarray(middle))
             constant_passes = flat.measure(self._storing, pair.select(whole)).passed
         relative = (allowed / abs(expected))[expected != 0]
-        if len(relative) and (width := float(np.median(relative))) > max(_WIDE, 4 * output.roundoff):
+        if len(relative) and (width := float(np.median(relative))) > max(
+            _WIDE, 4 * output.roundoff
+        ):
             warnings.append(
                 f"the bound is so wide that this check means little: rounding alone can move a "
                 f"typical element by {width:.2g} times its size. Use inputs that cancel less, "
@@ -337,7 +351,9 @@ class _Judgement:
             return pair.measure(_EXACT)
         shared = PARTIAL_SUMS * math.sqrt(_ASSUMED_LENGTH) * precision.arithmetic.roundoff
         shared += 64 * precision.accumulator.roundoff * (precision.accumulator.bits < FLOAT32.bits)
-        shared += (OPERATION - 1) * narrowest(precision.storage, *(s.format for s in precision.switches)).roundoff
+        shared += (OPERATION - 1) * narrowest(
+            precision.storage, *(s.format for s in precision.switches)
+        ).roundoff
         sizes = abs(_values(pair.expected_view, arrays.sample_indices(pair.actual_view.size)))
         sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
         # The lower quartile ignores sentinels such as -1e20. For a bell curve this is its deviation.
@@ -378,8 +394,14 @@ class _Judgement:
         narrow = {f.name for f in (self._output, *self._inputs) if f} & {"float16", "bfloat16"}
         names = [["float32"]] * (self._precision.accumulator == FLOAT64)
         names += [[name] for name in ("float16", "bfloat16") if name in narrow or not narrow]
-        compute = [[Auto(n, auto.accumulate)] for (n,) in names if format_named(n).bits < storage.bits]
-        if (study.kinds & _PRODUCTS or study.unseen) and storage.bits >= FLOAT32.bits and not narrow:
+        compute = [
+            [Auto(n, auto.accumulate)] for (n,) in names if format_named(n).bits < storage.bits
+        ]
+        if (
+            (study.kinds & _PRODUCTS or study.unseen)
+            and storage.bits >= FLOAT32.bits
+            and not narrow
+        ):
             compute[len(compute) - 2].insert(0, Auto("tf32", auto.accumulate))
         if not (study.kinds & {*_PRODUCTS, Kind.SUM, Kind.MEAN, Kind.ADD} or study.unseen):
             return [compute]
@@ -394,7 +416,9 @@ class _Judgement:
         if bound is None:
             return False
         if self._output:
-            which, _, actual, expected = self._sample(bound, tuple(study.expected[pair.position].shape))
+            which, _, actual, expected = self._sample(
+                bound, tuple(study.expected[pair.position].shape)
+            )
             noise, error = abs(bound.deviations[:, which]).max(0, initial=0), abs(actual - expected)
             noise = noise * bound.margin + self._storing.rtol * abs(expected)
             # More runs widen a bound a few times at most.
@@ -408,7 +432,9 @@ class _Judgement:
         which, _, actual, expected = self._sample(bound, tuple(study.expected[pair.position].shape))
         noise = abs(bound.deviations[:, which]).max(0) + self._storing.rtol * abs(expected)
         usable = noise > 0
-        return looks_like_rounding((actual - expected).real[usable], expected.real[usable], noise[usable])
+        return looks_like_rounding(
+            (actual - expected).real[usable], expected.real[usable], noise[usable]
+        )
 
 
 def _values(view: View, flat: np.ndarray) -> np.ndarray:

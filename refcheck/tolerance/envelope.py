@@ -82,16 +82,22 @@ class Envelope:
             allowed *= margin
             limit = cap * float(np.median(sizes)) if len(sizes) else 0.0
             if float(allowed.max()) > limit:
-                allowed = xp.minimum(allowed, arrays.finite_or_zero(abs(self._expected)) * cap + limit)
+                allowed = xp.minimum(
+                    allowed, arrays.finite_or_zero(abs(self._expected)) * cap + limit
+                )
         else:
             low, high, total, squares = self._moments()
             allowed = xp.maximum(-low, high) * (1 if self._is_discrete else margin)
             # The sum over the runs of (d - low) * (high - d), which is 0 if each is at an end.
             span = high - low
-            width = arrays.finite_or_zero(((low + high) * total - squares) / span - runs * low * (high / span))
+            width = arrays.finite_or_zero(
+                ((low + high) * total - squares) / span - runs * low * (high / span)
+            )
             width = abs(width) * margin + span * math.ulp(runs)
             (flat,) = xp.where(width < span / 2 if not self._is_discrete else span > 0)
             if len(flat) and not arrays.is_complex(self._expected):
-                jumps = Jumps(*(arrays.to_host(x) for x in (flat, low[flat], high[flat], width[flat])))
+                jumps = Jumps(
+                    *(arrays.to_host(x) for x in (flat, low[flat], high[flat], width[flat]))
+                )
         rows = np.array(self._rows).reshape(runs, len(self._sampled))
         return Bound(runs, margin, allowed, jumps, self._sampled, rows)

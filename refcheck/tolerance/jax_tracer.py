@@ -11,7 +11,15 @@ from refcheck.tolerance import arrays
 from refcheck.tolerance.operations import KINDS, Kind
 from refcheck.tolerance.rounding import History, Operand, Rounding, each
 
-_CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+_CALLS = {
+    "jit",
+    "pjit",
+    "closed_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "checkpoint",
+    "remat2",
+}
 _ELEMENTWISE = (Kind.ADD, Kind.MULTIPLY, Kind.DIVIDE, Kind.STEP, Kind.MOVE)
 
 

@@ -123,7 +123,11 @@ def _call(
 ) -> Any:
     if (tracer := _tracer.get()) is None:
         return function(*_bare(tuple(inputs)), **_bare(options))
-    if name in ("var", "std") and len(inputs) < 3 and options.keys() <= {"axis", "ddof", "keepdims"}:
+    if (
+        name in ("var", "std")
+        and len(inputs) < 3
+        and options.keys() <= {"axis", "ddof", "keepdims"}
+    ):
         variance = _variance(*inputs, **options)
         return variance if name == "var" else np.sqrt(variance)
     target = options.get("out")
@@ -195,7 +199,11 @@ class NumPyTracer:
             history = leaf.history if type(leaf) is Traced else History()
             value = _bare(leaf)
             is_scalar = has_scalars and isinstance(value, int | float)
-            if is_scalar or arrays.is_floating(value) or (takes_integers and arrays.is_array(value)):
+            if (
+                is_scalar
+                or arrays.is_floating(value)
+                or (takes_integers and arrays.is_array(value))
+            ):
                 # A NumPy scalar is a float too, but one that was computed.
                 value = np.asarray(value) if isinstance(value, np.floating) else value
                 operands.append(Operand(value, history))

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from refcheck.precision import FLOAT32, TF32, Format, Precision, Switch, narrowest
 from refcheck.tolerance import arrays
 from refcheck.tolerance.arrays import Array, fits, is_floating, namespace, size, wide
 from refcheck.tolerance.operations import Kind
-from refcheck.precision import FLOAT32, TF32, Format, Precision, Switch, narrowest
 
 # Amplitudes, in roundoffs. docs/auto.md gives the reason for each.
 STORED = 1.5

@@ -11,13 +11,13 @@ from tqdm import tqdm
 
 from refcheck.arrays.trees import map_leaves
 from refcheck.errors import UsageError
+from refcheck.precision import FLOAT32, Format, Precision, Switch, format_of, widest
 from refcheck.strategies.source import Source
 from refcheck.tolerance import arrays
 from refcheck.tolerance.arrays import Array, is_floating
 from refcheck.tolerance.envelope import Bound, Envelope
 from refcheck.tolerance.numpy_tracer import NumPyTracer
 from refcheck.tolerance.operations import Kind
-from refcheck.precision import FLOAT32, Format, Precision, Switch, format_of, widest
 from refcheck.tolerance.rounding import Ranking, Rounding, is_selection, spread_of
 from refcheck.tolerance.ties import Ties
 
@@ -85,8 +85,14 @@ class Study:
         if switches not in self._own_formats:
             results: list[Any] = [None] * len(self.expected)
             with contextlib.suppress(UsageError), np.errstate(all="ignore"):
-                results = self._call(self._arguments(False), None, False) if self._widen else self.expected
-            self._own_formats[switches] = [arrays.format_in(y) if is_floating(y) else None for y in results]
+                results = (
+                    self._call(self._arguments(False), None, False)
+                    if self._widen
+                    else self.expected
+                )
+            self._own_formats[switches] = [
+                arrays.format_in(y) if is_floating(y) else None for y in results
+            ]
         return self._own_formats[switches][position]
 
     def bound(self, precision: Precision, position: int, stage: int, runs: int) -> Bound | None:
@@ -97,13 +103,17 @@ class Study:
         if stage not in series.bounds and not self.obstacle:
             self._advance(series, precision, stage)
             # Fewer runs, and more elements, make an unlucky estimate more likely.
-            margins = [RUNS / runs * (1 + math.log10(arrays.size(y) or 1) / 10) for y in self.expected]
+            margins = [
+                RUNS / runs * (1 + math.log10(arrays.size(y) or 1) / 10) for y in self.expected
+            ]
             cap = math.sqrt(max(precision.storage.roundoff, precision.accumulator.roundoff))
             cap = max([cap, *(math.sqrt(switch.format.roundoff) for switch in precision.switches)])
             with np.errstate(all="ignore"):
                 series.bounds[stage] = [
                     envelope.bound(margin, cap if is_floating(y) else None)
-                    for envelope, margin, y in zip(series.envelopes, margins, self.expected, strict=True)
+                    for envelope, margin, y in zip(
+                        series.envelopes, margins, self.expected, strict=True
+                    )
                 ]
         return None if self.obstacle else series.bounds[stage][position]
 
@@ -137,14 +147,18 @@ class Study:
             with contextlib.suppress(UsageError), np.errstate(all="ignore"):
                 results = self._noisy(rounding)
                 series.switches |= rounding.switches
-                for position, (envelope, y) in enumerate(zip(series.envelopes, results, strict=True)):
+                for position, (envelope, y) in enumerate(
+                    zip(series.envelopes, results, strict=True)
+                ):
                     envelope.add(y)
                     for ties in series.ties.get(position, ()):
                         ties.add(rounding.rankings, arrays.to_host(y))
 
     def _rounding(self, precision: Precision | None, number: int = 0) -> Rounding:
         shapes = [view.shape for view in self._given if len(view.shape) >= 4]
-        has_filters = any({shape[:2], shape[1:3], shape[-2:]} & {(3, 3), (5, 5)} for shape in shapes)
+        has_filters = any(
+            {shape[:2], shape[1:3], shape[-2:]} & {(3, 3), (5, 5)} for shape in shapes
+        )
         is_narrow = any(given.bits < FLOAT32.bits for given in self.formats)
         return Rounding(precision, number, has_filters, is_narrow)
 
@@ -230,7 +244,10 @@ class Study:
             self.is_repeatable = False
             self.obstacle = "the reference is not repeatable: a second call gave another result"
             return
-        inputs, results = list(filter(is_floating, leaves)), list(filter(is_floating, self.expected))
+        inputs, results = (
+            list(filter(is_floating, leaves)),
+            list(filter(is_floating, self.expected)),
+        )
         if results and len(results) == len(self.expected):
             if inputs and all(is_selection(y, inputs) for y in results):
                 self.unseen = ""
@@ -254,6 +271,8 @@ class Study:
                     return False
                 sizes = abs(arrays.finite_or_zero(arrays.wide(expected)))
                 limit = math.sqrt(arrays.format_in(expected).roundoff) * (sizes + sizes.mean())
-                if not bool((same | (abs(result - expected) <= limit + sys.float_info.epsilon**0.75)).all()):
+                if not bool(
+                    (same | (abs(result - expected) <= limit + sys.float_info.epsilon**0.75)).all()
+                ):
                     return False
         return True

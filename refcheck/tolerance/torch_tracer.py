@@ -22,7 +22,15 @@ _WITH_CONSTANTS = {"clamp", "clamp_min", "clamp_max", "masked_fill", "full", "sc
 
 
 def _attention_backward(
-    grad: Any, q: Any, k: Any, v: Any, output: Any, lse: Any, _: float, is_causal: bool, **given: Any
+    grad: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    output: Any,
+    lse: Any,
+    _: float,
+    is_causal: bool,
+    **given: Any,
 ) -> tuple[Any, ...]:
     """PyTorch has a decomposition of the forward pass only."""
     scale, mask = given.get("scale") or q.shape[-1] ** -0.5, given.get("attn_mask")
@@ -169,7 +177,11 @@ class TorchTracer(TorchDispatchMode):
         if not is_direct:
             for target, value in zip(targets, pytree.tree_leaves(result), strict=True):
                 (target if target.shape == value.shape else target.resize_as_(value)).copy_(value)
-            result = (targets[0] if len(targets) == 1 else tuple(targets)) if op._schema.returns else None
+            result = (
+                (targets[0] if len(targets) == 1 else tuple(targets))
+                if op._schema.returns
+                else None
+            )
         for target in targets:
             history.depth = max(history.depth, self._history(target).depth)
         for tensor in (*pytree.tree_leaves(result), *targets):
