@@ -5,6 +5,7 @@ The rest of the package is written once, so a reference is studied on its own de
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -55,6 +56,19 @@ def is_floating(value: object) -> bool:
     if not is_array(value) or not size(value):
         return False
     return "float" in type_name(value) or is_complex(value)
+
+
+def floating(result: Any) -> list[Array]:
+    """The floating arrays of a result, which may be several."""
+    return list(filter(is_floating, result if isinstance(result, tuple | list) else [result]))
+
+
+def each(function: Callable[..., Array], result: Any, *others: Any) -> Any:
+    """Apply a function to those arrays."""
+    if isinstance(result, tuple | list):
+        mapped = [each(function, *group) for group in zip(result, *others, strict=True)]
+        return getattr(result, "_make", type(result))(mapped)
+    return function(result, *others) if is_floating(result) else result
 
 
 def format_in(array: Array) -> Format:
@@ -120,6 +134,13 @@ def take(array: Array, flat: np.ndarray) -> np.ndarray:
 
 def sample(array: Array, count: int = SAMPLE) -> np.ndarray:
     return take(array, sample_indices(size(array), count))
+
+
+def typical_size(array: Array) -> float:
+    """The median size of the finite elements that are not zero."""
+    sizes = abs(sample(array))
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    return float(np.median(sizes)) if len(sizes) else 0.0
 
 
 def parts(array: Array) -> list[Array]:

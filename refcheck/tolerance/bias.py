@@ -1,5 +1,7 @@
 """Errors that are each allowed, but together are no noise."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from refcheck.precision import Format
@@ -8,21 +10,34 @@ from refcheck.precision import Format
 _TAIL = 5.0
 
 
-def find_bias(
-    actual: np.ndarray,
-    expected: np.ndarray,
-    stored: np.ndarray,
-    before: np.ndarray | None,
-    allowed: np.ndarray,
-    runs: np.ndarray,
-    output: Format,
-    leeway: np.ndarray,
-) -> str:
-    """Say how the errors lean, if they do so by more than those of any of the noisy `runs`.
+@dataclass(frozen=True)
+class Sample:
+    """Some finite elements of an output, on the host."""
 
-    All arrays hold the same sample of finite elements. `stored` is `expected` in the output's
-    type, and `before` what an `inout` held. Errors up to `leeway` may be systematic.
+    # Their flat indices in the pair.
+    places: np.ndarray
+    actual: np.ndarray
+    expected: np.ndarray
+    # A row for each noisy run: its deviations, times the bound's margin.
+    runs: np.ndarray
+    # The largest of those, and that with the output's own rounding added.
+    noise: np.ndarray
+    allowed: np.ndarray
+
+    def where(self, kept: np.ndarray) -> "Sample":
+        return Sample(*(values[..., kept] for values in vars(self).values()))
+
+
+def find_bias(
+    sample: Sample, stored: np.ndarray, before: np.ndarray | None, output: Format, steady: float
+) -> str:
+    """Say how the errors lean, if they do so by more than those of any noisy run.
+
+    `stored` is what is expected, in the output's type, and `before` what an `inout` held.
+    Intrinsics and constants err the same way everywhere, by up to `steady` of each value.
     """
+    actual, expected, allowed = sample.actual, sample.expected, sample.allowed
+    leeway = np.fmin(sample.noise / 2, abs(expected) * steady)
     directions = {"scale": expected, "offset": allowed}
     if before is not None:
         directions = {"update": expected - before, **directions}
@@ -31,12 +46,13 @@ def find_bias(
         weights = np.conj(direction / allowed) / allowed
         weights = weights / (weights * direction).sum().real
         found, own = ((weights * (x - expected)).sum().real for x in (actual, stored))
-        limit = abs((runs * weights).sum(1).real).max(initial=0) + (abs(weights) * leeway).sum()
+        limit = abs((sample.runs * weights).sum(1).real).max(initial=0)
+        limit += (abs(weights) * leeway).sum()
         limit += _TAIL * output.roundoff / 2 * np.linalg.norm(weights * expected)
         if not (found < min(own, 0) - limit or found > max(own, 0) + limit):
             continue
         if name == "update":
-            done = "none" if np.array_equal(actual, before) else f"{1 + found:.0%}"  # type: ignore[arg-type]
+            done = "none" if np.all(actual == before) else f"{1 + found:.0%}"
             how = f"they make {done} of the change that is due"
         elif name == "scale":
             how = f"the values are {abs(found):.2%} too {'large' if found > 0 else 'small'}"

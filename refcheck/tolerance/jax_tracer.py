@@ -8,8 +8,9 @@ import numpy as np
 from jax.extend.core import Literal
 
 from refcheck.tolerance import arrays
+from refcheck.tolerance.noise import History, Noise, Operand, Operation
 from refcheck.tolerance.operations import KINDS, Kind
-from refcheck.tolerance.rounding import History, Operand, Rounding, each
+from refcheck.tolerance.rules import apply
 
 _CALLS = {
     "jit",
@@ -23,7 +24,7 @@ _CALLS = {
 _ELEMENTWISE = (Kind.ADD, Kind.MULTIPLY, Kind.DIVIDE, Kind.STEP, Kind.MOVE)
 
 
-def run(rounding: Rounding, reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def run(noise: Noise, reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     leaves, structure = jax.tree.flatten(arguments)
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
 
@@ -33,7 +34,7 @@ def run(rounding: Rounding, reference: Callable[..., Any], arguments: tuple[Any,
 
     given = [leaves[at] for at in places]
     program, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(*given)
-    results = _evaluate(rounding, program, [Operand(_on_host(x), History()) for x in given])
+    results = _evaluate(noise, program, [Operand(_on_host(x), History()) for x in given])
     return jax.tree.unflatten(jax.tree.structure(shapes), [np.asarray(y) for y, _ in results])
 
 
@@ -42,7 +43,7 @@ def _on_host(value: Any) -> Any:
     return value if is_key else np.asarray(value)
 
 
-def _evaluate(rounding: Rounding, program: Any, inputs: Sequence[Operand]) -> list[Operand]:
+def _evaluate(noise: Noise, program: Any, inputs: Sequence[Operand]) -> list[Operand]:
     jaxpr = getattr(program, "jaxpr", program)
     constants = [Operand(_on_host(value), History()) for value in getattr(program, "consts", ())]
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
@@ -53,18 +54,18 @@ def _evaluate(rounding: Rounding, program: Any, inputs: Sequence[Operand]) -> li
         return known[variable]
 
     for equation in jaxpr.eqns:
-        results = _step(rounding, equation, list(map(read, equation.invars)))
+        results = _step(noise, equation, list(map(read, equation.invars)))
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
-def _step(rounding: Rounding, equation: Any, inputs: list[Operand]) -> list[Operand]:
+def _step(noise: Noise, equation: Any, inputs: list[Operand]) -> list[Operand]:
     primitive, params = equation.primitive, equation.params
     name = primitive.name
     if name in _CALLS:
-        return _evaluate(rounding, params.get("jaxpr") or params["call_jaxpr"], inputs)
+        return _evaluate(noise, params.get("jaxpr") or params["call_jaxpr"], inputs)
     if name == "cond":
-        return _evaluate(rounding, params["branches"][int(inputs[0].value)], inputs[1:])
+        return _evaluate(noise, params["branches"][int(inputs[0].value)], inputs[1:])
     # The elementwise max and min share their names with NumPy's reductions.
     kind = Kind.MOVE if name in ("max", "min", "sort") else KINDS.get(name, Kind.OPAQUE)
     takes_integers = kind in (Kind.RANKING, Kind.CONTRACTION, Kind.CAST)
@@ -80,10 +81,8 @@ def _step(rounding: Rounding, equation: Any, inputs: list[Operand]) -> list[Oper
             changed[at] = np.asarray(value, changed[at].dtype)
         return jax.tree.map(_on_host, primitive.bind(*changed, **params))
 
-    details = {}
+    op = Operation(kind if operands else Kind.MOVE, with_operands, operands)
     if kind is Kind.RANKING:
-        details = {"axis": params.get("axes", [params.get("axis", -1)])[0], "stable": False}
-    kind = kind if operands else Kind.MOVE
-    result, history = rounding.apply(kind, with_operands, operands, **details)
-    result = each(np.asarray, result)
-    return [Operand(y, history) for y in (result if primitive.multiple_results else [result])]
+        op.axis = params.get("axes", [params.get("axis", -1)])[0]
+    result = arrays.each(np.asarray, apply(noise, op))
+    return [Operand(y, op.history) for y in (result if primitive.multiple_results else [result])]

@@ -13,8 +13,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from refcheck.arrays.trees import map_leaves
 from refcheck.tolerance import arrays
+from refcheck.tolerance.noise import History, Noise, Operand, Operation
 from refcheck.tolerance.operations import KINDS, Kind
-from refcheck.tolerance.rounding import History, Operand, Rounding
+from refcheck.tolerance.rules import apply
 
 # Past this many operations on small arrays, the reference is a loop that tracing would slow by
 # orders of magnitude.
@@ -61,7 +62,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def _escaping(self) -> Any:
         if (tracer := _tracer.get()) and arrays.is_floating(self.array):
-            tracer.rounding.escaped = True
+            tracer.noise.escaped = True
         return self.array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -73,7 +74,7 @@ class Traced(NDArrayOperatorsMixin):
     def __setitem__(self, key: Any, value: Any) -> None:
         self.array[_bare(key)] = _bare(value)
         if type(value) is Traced:
-            self.history.depth = max(self.history.depth, value.history.depth)
+            self.history.join(value.history)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
@@ -149,7 +150,7 @@ def _call(
         result = function(*_bare(tuple(inputs)), **_bare(options))
         written = inputs[0] if target is None else target
         _stored(written, tracer.call("multiply", np.multiply, (written, 1), {}, default))
-        tracer.rounding.escaped |= type(written) is not Traced
+        tracer.noise.escaped |= type(written) is not Traced
         return _traced(result, History(1))
     return tracer.call(name, function, inputs, options, default)
 
@@ -159,7 +160,7 @@ def _stored(target: Any, result: Any) -> Traced:
     history = result.history if type(result) is Traced else History()
     if type(target) is not Traced:
         return Traced(target, history)
-    target.history.depth = max(target.history.depth, history.depth)
+    target.history.join(history)
     return target
 
 
@@ -170,8 +171,8 @@ def _variance(x: Any, axis: Any = None, ddof: int = 0, keepdims: bool = False) -
 
 
 class NumPyTracer:
-    def __init__(self, rounding: Rounding) -> None:
-        self.rounding, self._small_operations = rounding, 0
+    def __init__(self, noise: Noise) -> None:
+        self.noise, self._small_operations = noise, 0
 
     def run(self, reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         given = map_leaves(lambda _, leaf: _traced(leaf, History()), arguments)
@@ -221,14 +222,14 @@ class NumPyTracer:
         self._small_operations += max(sizes, default=0) < arrays.SAMPLE
         if self._small_operations > _MOST_SMALL_OPERATIONS:
             raise RuntimeError("it loops over too many small arrays")
-        details = {}
+        op = Operation(kind, with_operands, operands)
         if kind is Kind.RANKING:
             axis = inputs[1] if len(inputs) > 1 else -1 if name == "argsort" else None
-            is_stable = options.get("kind") in ("stable", "mergesort") or options.get("stable")
-            details = {"axis": options.get("axis", axis), "stable": bool(is_stable)}
+            op.axis = options.get("axis", axis)
+            op.is_stable = options.get("kind") in ("stable", "mergesort") or "stable" in options
         elif not operands and kind not in (Kind.RAMP, Kind.CAST):
-            kind = Kind.MOVE
-        result, history = self.rounding.apply(kind, with_operands, operands, **details)
+            op.kind = Kind.MOVE
+        result, history = apply(self.noise, op), op.history
         base = getattr(result, "base", None)
         for value, earlier in operands:
             if result is value or (base is not None and base is _owner(value)):

@@ -25,9 +25,12 @@ class Kind(Enum):
     OPAQUE = auto()
 
 
+PRODUCTS = frozenset({Kind.MATMUL, Kind.CONVOLUTION, Kind.CONTRACTION})
+SUMS = PRODUCTS | {Kind.SUM, Kind.MEAN}
+
 _NAMES = {
     Kind.MOVE: """
-        abs absolute alias amend append array as_strided asanyarray asarray ascontiguousarray
+        abs absolute alias append array as_strided asanyarray asarray ascontiguousarray
         atleast_1d atleast_2d block broadcast_in_dim broadcast_to cat clamp clamp_max clamp_min clip
         clone column_stack complex concatenate conj conj_physical conjugate constant_pad_nd copy
         copysign copyto delete detach diag diagonal dynamic_slice dynamic_update_slice embedding
@@ -40,7 +43,7 @@ _NAMES = {
         select_n select_scatter set setitem slice slice_backward slice_scatter sliding_window_view
         split squeeze stack stop_gradient swapaxes take take_along_axis threshold_backward tile
         transpose tril triu unsafe_view view vstack where zero zeros zeros_like
-        local_scalar_dense max_pool2d_with_indices_backward
+        local_scalar_dense
     """,
     Kind.EXTREME: "amax amin max min maximum.reduce minimum.reduce reduce_max reduce_min",
     Kind.CAST: "astype convert_element_type to_copy",
@@ -65,8 +68,8 @@ _NAMES = {
     Kind.RAMP: "arange linspace",
     Kind.SUM: """
         add.accumulate add.at add.reduce add.reduceat bincount cumsum cumulative_sum
-        embedding_dense_backward index_add index_put.accumulate nancumsum nansum reduce_sum
-        reduce_window_sum scatter-add scatter_add scatter_reduce.sum sum trace
+        embedding_dense_backward index_add index_put.accumulate max_pool2d_with_indices_backward
+        nancumsum nansum reduce_sum reduce_window_sum scatter-add scatter_add scatter_reduce.sum sum trace
     """,
     Kind.MEAN: "mean nanmean",
     Kind.PRODUCT: "cumprod multiply.accumulate multiply.reduce nanprod prod reduce_prod",

@@ -11,14 +11,14 @@ from tqdm import tqdm
 
 from refcheck.arrays.trees import map_leaves
 from refcheck.errors import UsageError
-from refcheck.precision import FLOAT32, Format, Precision, Switch, format_of, widest
+from refcheck.precision import FLOAT32, Format, Precision, Switch, format_of, narrowest, widest
 from refcheck.strategies.source import Source
-from refcheck.tolerance import arrays
+from refcheck.tolerance import arrays, fallback
 from refcheck.tolerance.arrays import Array, is_floating
 from refcheck.tolerance.envelope import Bound, Envelope
+from refcheck.tolerance.noise import Noise, Ranking
 from refcheck.tolerance.numpy_tracer import NumPyTracer
 from refcheck.tolerance.operations import Kind
-from refcheck.tolerance.rounding import Ranking, Rounding, is_selection, spread_of
 from refcheck.tolerance.ties import Ties
 
 RUNS = 24
@@ -142,64 +142,57 @@ class Study:
         )
         for number in numbers:
             series.runs = number + 1
-            rounding = self._rounding(precision, number)
+            noise = self._noise(precision, number)
             # Noise may take a reference out of its domain, or change the shape of its result.
             with contextlib.suppress(UsageError), np.errstate(all="ignore"):
-                results = self._noisy(rounding)
-                series.switches |= rounding.switches
+                results = self._noisy(noise)
+                series.switches |= noise.switches
                 for position, (envelope, y) in enumerate(
                     zip(series.envelopes, results, strict=True)
                 ):
                     envelope.add(y)
                     for ties in series.ties.get(position, ()):
-                        ties.add(rounding.rankings, arrays.to_host(y))
+                        ties.add(noise.rankings, arrays.to_host(y))
 
-    def _rounding(self, precision: Precision | None, number: int = 0) -> Rounding:
-        shapes = [view.shape for view in self._given if len(view.shape) >= 4]
-        has_filters = any(
-            {shape[:2], shape[1:3], shape[-2:]} & {(3, 3), (5, 5)} for shape in shapes
-        )
-        is_narrow = any(given.bits < FLOAT32.bits for given in self.formats)
-        return Rounding(precision, number, has_filters, is_narrow)
+    def _noise(self, precision: Precision, number: int | None) -> Noise:
+        shapes = [view.shape for view in self._given]
+        return Noise(precision, number, shapes, narrowest(FLOAT32, *self.formats))
 
-    def _noisy(self, rounding: Rounding) -> list[Array]:
+    def _noisy(self, noise: Noise) -> list[Array]:
         def perturbed(_: object, leaf: Any) -> Any:
             if type(leaf) is float:
-                return rounding.constant(leaf)
+                return noise.constant(leaf, noise.arithmetic)
             if not (self.unseen and is_floating(leaf)):
                 return leaf
-            if any(map(is_floating, self.expected)):
-                return rounding.blurred(leaf, self._length)
-            return rounding.nudged(leaf)
+            if arrays.floating(self.expected):
+                return fallback.perturbed(noise, leaf, self._length, noise.storage)
+            return fallback.nudged(noise, leaf)
 
-        results = self._run(map_leaves(perturbed, self._arguments(self._widen)), rounding)
+        results = self._run(map_leaves(perturbed, self._arguments(self._widen)), noise)
         if self.unseen:
-            rounding.switches.update(rounding.precision.switches if rounding.precision else ())
-            return [
-                rounding.blurred(y, self._length, is_operand=False) if is_floating(y) else y
-                for y in results
-            ]
+            noise.switches.update(noise.precision.switches)
+            results = arrays.each(lambda y: fallback.blurred(noise, y, self._length), results)
         return results
 
-    def _run(self, given: tuple[Any, ...], rounding: Rounding | None) -> list[Array]:
+    def _run(self, given: tuple[Any, ...], noise: Noise | None) -> list[Array]:
         def traced(reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-            assert rounding is not None
+            assert noise is not None
             leaves = _leaves(arguments)
             if any(type(leaf).__module__.startswith("jax") for leaf in leaves):
                 from refcheck.tolerance import jax_tracer
 
-                return jax_tracer.run(rounding, reference, arguments)
+                return jax_tracer.run(noise, reference, arguments)
             if not any(map(arrays.is_tensor, (*leaves, *self.expected))):
-                return NumPyTracer(rounding).run(reference, arguments)
+                return NumPyTracer(noise).run(reference, arguments)
             from refcheck.tolerance.torch_tracer import TorchTracer
 
-            with TorchTracer(rounding).tracing():
+            with TorchTracer(noise).tracing():
                 return reference(*arguments)
 
-        results = self._call(given, traced if rounding and self._is_traced else None, self._widen)
-        if rounding:
-            self.kinds |= rounding.kinds
-            self.working |= rounding.working
+        results = self._call(given, traced if noise and self._is_traced else None, self._widen)
+        if noise:
+            self.kinds |= noise.kinds
+            self.working |= noise.working
         if [y.shape for y in results] != [y.shape for y in self.expected]:
             raise UsageError("its result changed shape")
         return results
@@ -208,13 +201,13 @@ class Study:
         """Find out whether the reference repeats itself, and whether all of it can be traced."""
         if self._is_controlled:
             return
-        self._is_controlled, rounding = True, self._rounding(None)
+        self._is_controlled, noise = True, self._noise(Precision(FLOAT32, FLOAT32, FLOAT32), None)
         with np.errstate(all="ignore"):
             try:
-                if not self._agrees(self._run(self._arguments(self._widen), rounding)):
+                if not self._agrees(self._run(self._arguments(self._widen), noise)):
                     raise UsageError("tracing changes its result")
-                self._rankings = rounding.rankings
-                self.unseen = "values leave its array library" if rounding.escaped else ""
+                self._rankings = noise.rankings
+                self.unseen = "values leave its array library" if noise.escaped else ""
             except UsageError as error:
                 self._is_traced, self.unseen = False, str(error.__cause__ or error).split("\n")[0]
             if self._is_traced and not self.unseen and not self._has_rounded_unseen():
@@ -249,10 +242,10 @@ class Study:
             list(filter(is_floating, self.expected)),
         )
         if results and len(results) == len(self.expected):
-            if inputs and all(is_selection(y, inputs) for y in results):
+            if inputs and all(fallback.is_selection(y, inputs) for y in results):
                 self.unseen = ""
                 return
-        self._length = spread_of(plain, leaves, self.expected)
+        self._length = fallback.spread_of(plain, leaves, self.expected)
         if not self._length and self.kinds <= {Kind.MOVE, Kind.CAST} and results:
             self.obstacle = (
                 "the reference gives the same result whatever its inputs"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from refcheck.tolerance import arrays
-from refcheck.tolerance.rounding import Ranking
+from refcheck.tolerance.noise import Ranking
 
 
 def _rows(rankings: Sequence[Ranking]) -> tuple[np.ndarray, np.ndarray]:

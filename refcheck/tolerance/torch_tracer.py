@@ -1,6 +1,7 @@
 """See each operation of a PyTorch reference, those of a backward pass too."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,8 +13,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from refcheck.tolerance import arrays
+from refcheck.tolerance.noise import History, Noise, Operand, Operation
 from refcheck.tolerance.operations import KINDS, Kind
-from refcheck.tolerance.rounding import History, Operand, Rounding
+from refcheck.tolerance.rules import apply
 
 aten = torch.ops.aten
 _LEAVING = {"numpy", "tolist", "item", "data_ptr", "__array__", "__dlpack__", "__float__"}
@@ -46,8 +48,29 @@ def _attention_backward(
     return slopes @ k * scale, *(t.unflatten(1, (-1, groups)).sum(2) for t in (dk, dv))
 
 
-_DECOMPOSITIONS = {
+def _gradients(forward: Any, grad: Any, inputs: list[Any], rest: tuple[Any, ...]) -> Any:
+    """A backward operation with no decomposition, by autograd through its forward's."""
+    with torch.overrides.enable_reentrant_dispatch(), torch.enable_grad():
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        result = decomposition_table[forward.default](*leaves, *rest)
+        return torch.autograd.grad(result, leaves, grad, materialize_grads=True)
+
+
+def _upsample_backward(forward: Any, grad: Any, output_size: Any, shape: Any, *rest: Any) -> Any:
+    return _gradients(forward, grad, [grad.new_zeros(shape)], (output_size, *rest))[0]
+
+
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
+    aten.grid_sampler_2d_backward.default: lambda grad, image, grid, *rest: _gradients(
+        aten.grid_sampler_2d, grad, [image, grid], rest[:-1]
+    ),
+    **{
+        getattr(aten, f"upsample_{mode}_backward").default: functools.partial(
+            _upsample_backward, getattr(aten, f"upsample_{mode}")
+        )
+        for mode in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")
+    },
 }
 
 
@@ -66,19 +89,19 @@ def _name_of(op: Any, given: dict[str, Any]) -> str:
 class _Escapes(TorchFunctionMode):
     """Notices values that leave PyTorch."""
 
-    def __init__(self, rounding: Rounding) -> None:
-        self._rounding = rounding
+    def __init__(self, noise: Noise) -> None:
+        self._noise = noise
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _LEAVING and arrays.is_floating(args[0]):
-            self._rounding.escaped = True
+            self._noise.escaped = True
         return func(*args, **(kwargs or {}))
 
 
 class TorchTracer(TorchDispatchMode):
-    def __init__(self, rounding: Rounding) -> None:
+    def __init__(self, noise: Noise) -> None:
         super().__init__()
-        self._rounding = rounding
+        self._noise = noise
         self._decomposing: list[Any] = []
         # By storage, which views share. An entry outlives its storage, so each result sets its own.
         self._histories: dict[int, History] = {}
@@ -90,7 +113,7 @@ class TorchTracer(TorchDispatchMode):
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        with _Escapes(self._rounding), self._on_stack():
+        with _Escapes(self._noise), self._on_stack():
             yield
 
     @contextlib.contextmanager
@@ -165,14 +188,14 @@ class TorchTracer(TorchDispatchMode):
             copies = pytree.tree_leaves(copies)
             return copies[0] if len(copies) == 1 else tuple(copies)
 
-        details = {}
+        operation = Operation(kind, with_operands, operands)
         if kind is Kind.RANKING:
-            axis = given.get("dim", None if name.startswith("arg") else -1)
-            details = {"axis": axis, "stable": bool(given.get("stable"))}
-            operands, places = operands[:1], places[:1]
+            operation.axis = given.get("dim", None if name.startswith("arg") else -1)
+            operation.is_stable = bool(given.get("stable"))
+            del operands[1:], places[1:]
         elif not operands and kind is not Kind.RAMP:
-            kind = Kind.MOVE if is_direct else Kind.STEP
-        result, history = self._rounding.apply(kind, with_operands, operands, **details)
+            operation.kind = Kind.MOVE if is_direct else Kind.STEP
+        result, history = apply(self._noise, operation), operation.history
         targets = pytree.tree_leaves([given[key] for key in written])
         if not is_direct:
             for target, value in zip(targets, pytree.tree_leaves(result), strict=True):
@@ -183,7 +206,7 @@ class TorchTracer(TorchDispatchMode):
                 else None
             )
         for target in targets:
-            history.depth = max(history.depth, self._history(target).depth)
+            history.join(self._history(target))
         for tensor in (*pytree.tree_leaves(result), *targets):
             if isinstance(tensor, torch.Tensor):
                 self._histories[tensor.untyped_storage()._cdata] = history

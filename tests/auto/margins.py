@@ -4,16 +4,14 @@ from contextlib import contextmanager
 from unittest import mock
 
 import refcheck
-from refcheck.strategies.auto import bound
-from refcheck.strategies.auto.study import Study
+from refcheck.tolerance import auto, comparison
 
 
 @contextmanager
 def full_bounds_only():
-    every_bound = Study.bounds
     with (
-        mock.patch.object(Study, "bounds", lambda *given: list(every_bound(*given))[-1:]),
-        mock.patch.object(bound, "own_rounding", lambda _: bound.FlatRule(0.0, 0.0)),
+        mock.patch.object(comparison, "stages", lambda runs: [runs]),
+        mock.patch.object(auto, "_if_exact", lambda _: None),
     ):
         yield
 

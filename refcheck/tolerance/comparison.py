@@ -1,0 +1,159 @@
+"""Compare one output with the bound that noisy runs give it, under one precision."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from refcheck.arrays.transfer import gather, to_numpy
+from refcheck.arrays.view import View
+from refcheck.precision import BFLOAT16, FLOAT32, Precision, format_of, narrowest
+from refcheck.strategies.pair import Pair
+from refcheck.strategies.protocol import Verdict
+from refcheck.strategies.tolerance import Tolerance
+from refcheck.tolerance import arrays
+from refcheck.tolerance.bias import Sample, find_bias
+from refcheck.tolerance.envelope import Bound, Jumps
+from refcheck.tolerance.study import RUNS, Study, stages
+from refcheck.wording import count_of
+
+EXACT = Tolerance(equal_nan=True, round_expected=True)
+
+
+def values_at(view: View, flat: np.ndarray) -> np.ndarray:
+    """The elements at flat indices, on the host in 64 bits."""
+    view = view if view.shape else view.repeated((1,))
+    return np.asarray(arrays.wide(to_numpy(gather(view, np.unravel_index(flat, view.shape)))))
+
+
+def storing(pair: Pair) -> Tolerance:
+    """Rounding to the output's type, and no more: the next value is not allowed."""
+    if (output := format_of(pair.dtype)) is None:
+        return Tolerance(equal_nan=True)
+    # A reference may have rounded its result to less.
+    held = narrowest(output, format_of(pair.expected_view.dtype))
+    rtol = held.roundoff / (1 + held.roundoff)
+    return Tolerance(rtol=rtol, atol=held.roundoff * held.smallest_normal, equal_nan=True)
+
+
+class Comparison:
+    """`runs` is the most that the bound may take."""
+
+    def __init__(self, pair: Pair, study: Study, precision: Precision, runs: int) -> None:
+        self.pair, self.study, self.precision, self.runs = pair, study, precision, runs
+        self._output, self._storing = format_of(pair.dtype), storing(pair)
+        # That of the reference's result: the pair may hold a part of it.
+        self._shape = tuple(study.expected[pair.position].shape)
+
+    def by_stages(self, most: int = RUNS) -> tuple[Verdict, Bound] | None:
+        """Stop at the first bound that passes, or once more runs plainly cannot help."""
+        spent, failing, found = self.pair.run.spent, math.inf, None
+        for stage in [stage for stage in stages(self.runs) if stage <= most]:
+            bound = self.study.bound(self.precision, self.pair.position, stage, self.runs)
+            if bound is None:
+                return None
+            spent[self.precision] = max(spent.get(self.precision, 0), stage)
+            found = (verdict := self._against(bound)), bound
+            is_far = verdict.mismatches > RUNS and not (verdict.worst_ratio or math.inf) < 4
+            if verdict.passed or (stage > 3 and is_far and verdict.mismatches > 0.9 * failing):
+                break
+            failing = verdict.mismatches
+        return found
+
+    def _against(self, bound: Bound) -> Verdict:
+        pair, output = self.pair, self._output
+        if pair.is_whole and pair.where is None and not pair.run.is_between_runs:
+            for ties in self.study.ties(self.precision, pair.position, self.runs):
+                verdict = pair.accept(ties.accepts(pair.actual).reshape(pair.shape))
+                if verdict.passed or bound.runs > 1:
+                    count = int(np.count_nonzero(pair.actual != pair.expected)) - verdict.mismatches
+                    note = f"{count_of(count, 'element')} at another of the tied indices"
+                    return replace(verdict, notes=(note,) * (count > 0), zeros_pass=False)
+        allowed, count = self._with_range(bound.allowed), 0
+        if output and not (bound.deviations.any() or allowed.any()):
+            exact = pair.measure(EXACT)
+            if not exact.passed:
+                return replace(exact, notes=("compared exactly: the reference rounds nothing",))
+        if pair.run.is_between_runs:
+            allowed = 2 * allowed
+        elif bound.jumps is not None:
+            allowed, count = self._across(bound.jumps, arrays.to_host(allowed).copy())
+        verdict = self.measure(pair, allowed)
+        verdict = replace(
+            verdict,
+            notes=(f"{count_of(count, 'element')} on the other side of a step",) * (count > 0),
+            worst_ratio=output and verdict.worst_ratio,
+        )
+        if verdict.passed and not pair.run.is_between_runs and (reason := self._bias(bound)):
+            return replace(verdict, passed=False, reason=reason)
+        return verdict
+
+    def measure(self, pair: Pair, allowed: arrays.Array) -> Verdict:
+        if arrays.is_tensor(allowed) and allowed.is_cuda:
+            arrays.namespace(allowed).cuda.current_stream(allowed.device).synchronize()
+        return pair.measure(self._storing, pair.select(allowed.reshape(self._shape)))
+
+    def _with_range(self, allowed: arrays.Array) -> arrays.Array:
+        """Eight-bit types may saturate, and results below the normal range be flushed to zero."""
+        output, expected = self._output, self.study.expected[self.pair.position].reshape(-1)
+        if output is None:
+            return allowed
+        xp = arrays.namespace(allowed)
+        if output.bits < BFLOAT16.bits:
+            beyond = abs(arrays.wide(expected)) - output.largest * (1 - output.roundoff / 2)
+            allowed = xp.maximum(allowed, arrays.finite_or_zero(beyond))
+        flushed = self.precision.arithmetic.smallest_normal / BFLOAT16.roundoff
+        # Where all results are that small, they are the point of the check.
+        if float(allowed.min()) < flushed and (abs(arrays.sample(expected)) > flushed).any():
+            allowed = xp.where(allowed > 0, allowed.clip(min=flushed), allowed)
+        return allowed
+
+    def _places(self, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of these elements of the result the pair compares, and their flat indices there."""
+        pair, which = self.pair, np.arange(len(flat))
+        if not pair.is_whole:
+            numbers = np.full(math.prod(self._shape), -1)
+            numbers[flat] = which
+            numbers = to_numpy(pair.select(numbers.reshape(self._shape))).reshape(-1)
+            (flat,) = np.nonzero(numbers >= 0)
+            which = numbers[flat]
+        counted = slice(None) if pair.where is None else values_at(pair.where, flat) != 0
+        return which[counted], flat[counted]
+
+    def _across(self, jumps: Jumps, allowed: np.ndarray) -> tuple[np.ndarray, int]:
+        """An element at a step may take either side, but nothing between them."""
+        which, places = self._places(jumps.flat)
+        low, high, width = jumps.low[which], jumps.high[which], jumps.width[which]
+        expected = values_at(self.pair.expected_view, places)
+        error = values_at(self.pair.actual_view, places) - expected
+        slack = width + self._storing.rtol * abs(expected + error)
+        is_near = np.minimum(abs(error - low), abs(error - high)) <= slack
+        if self._output is None:
+            is_near &= (low <= error) & (error <= high)
+            crossed = error != 0
+        else:
+            is_step = width < (high - low) * math.sqrt(self.precision.storage.roundoff)
+            crossed = is_step & (abs(error) > slack)
+        allowed[jumps.flat[which[~is_near]]] = np.minimum(width, abs(error) / 2)[~is_near]
+        return allowed, int(np.count_nonzero(is_near & crossed))
+
+    def sample(self, bound: Bound) -> Sample:
+        which, places = self._places(bound.sampled)
+        actual = values_at(self.pair.actual_view, places)
+        expected = values_at(self.pair.expected_view, places)
+        runs = bound.deviations[:, which] * bound.margin
+        noise = abs(runs).max(0, initial=0)
+        allowed = noise + self._storing.rtol * abs(expected) + self._storing.atol
+        sample = Sample(places, actual, expected, runs, noise, allowed)
+        return sample.where(np.isfinite(actual - expected))
+
+    def _bias(self, bound: Bound) -> str:
+        if self._output is None:
+            return ""
+        pair, storage, sample = self.pair, self.precision.storage, self.sample(bound)
+        # Elements at a step, or past the output's range, would drown the others.
+        sample = sample.where(abs(sample.actual - sample.expected) < sample.allowed)
+        stored = arrays.wide(sample.expected.astype(pair.dtype))
+        before = values_at(pair.before, sample.places) if pair.before and pair.is_whole else None
+        steady = storage.roundoff / 2 if storage.bits < FLOAT32.bits else math.inf
+        return find_bias(sample, stored, before, self._output, steady)

@@ -1,0 +1,102 @@
+"""Work that cannot be traced, one operation or a whole reference, errs at both of its ends."""
+
+import contextlib
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from refcheck.precision import FLOAT32, Format
+from refcheck.tolerance import arrays
+from refcheck.tolerance.arrays import Array, each, floating, is_floating, namespace, size, wide
+from refcheck.tolerance.noise import (
+    LONGEST_FORMULA,
+    OPERATION,
+    SERIAL,
+    STORED,
+    Noise,
+    Operation,
+    are_short,
+)
+
+
+def opaque(noise: Noise, op: Operation, result: Any) -> Any:
+    given, kept, length = op.given, noise.kept_in(op), 1.0
+    if all(is_selection(y, floating(given)) for y in floating(result)):
+        return result
+    is_many = min(map(size, floating(result))) > LONGEST_FORMULA
+    if is_many and not op.history.depth and noise.is_exact(op, result) and are_short(given, kept):
+        return result
+    # It may insist on its operands, as on a probability or a definite matrix.
+    with contextlib.suppress(Exception):
+        length = spread_of(op.function, given, result)
+        result = op.function(*each(lambda v: perturbed(noise, v, length, kept), given))
+    op.history.depth = 1
+    return each(lambda y: noise.scaled(y, _error(noise, y, length, kept)), result)
+
+
+def _error(noise: Noise, array: Array, length: float, kept: Format) -> float:
+    """That of a sum of `length` terms."""
+    error = SERIAL * math.sqrt(length) * noise.precision.accumulator.roundoff
+    stored = STORED * kept.roundoff * (kept.bits < noise.arithmetic.bits)
+    return noise.next_gain() * (noise.operation_error(array) + error + stored)
+
+
+def perturbed(noise: Noise, array: Array, length: float, kept: Format) -> Array:
+    """An operand. Work that mixes elements is accurate in norm, so small ones move further."""
+    relative, sizes = _error(noise, array, length, kept), abs(wide(array))
+    if length > 2 and (typical := arrays.typical_size(array) / 2):
+        sizes = sizes.clip(min=typical) * (sizes > 0)
+    scattered = (arrays.positions(array) + 1 + noise.grid) ** 2
+    return noise.moved(array, sizes * relative, scattered, 52)
+
+
+def blurred(noise: Noise, result: Array, length: float) -> Array:
+    return noise.scaled(result, _error(noise, result, length, noise.storage))
+
+
+def nudged(noise: Noise, array: Array) -> Array:
+    """An input to a discrete result. Round numbers and ties are there by design."""
+    noise.grid = random.Random(noise.number).random()
+    moved = noise.scaled(array, OPERATION * noise.arithmetic.roundoff)
+    is_round = arrays.bit_patterns(array.real) << 11 + FLOAT32.bits // 2 == 0
+    return namespace(array).where(is_round, array, moved)
+
+
+def spread_of(function: Callable[..., Any], values: Sequence[Array], base: Any) -> float:
+    """How many operand elements one result depends on, from the share that a few of them reach."""
+    results, given = floating(base), floating(values)
+    if not results or not given:
+        return 0.0
+    longest = max(max(value.shape, default=1) for value in given)
+    longest = max(longest, max(map(size, given)) / min(map(size, results)))
+    density, rng = min(4 / longest, 0.5), np.random.default_rng(0)
+
+    def changed(value: Array) -> Array:
+        factors = np.where(rng.random(value.shape, np.float32) < density, 1 - 2.0**-7, 1)
+        return arrays.cast(value * arrays.beside(value, factors), arrays.type_name(value))
+
+    shares: list[float] = []
+    other = function(*(changed(value) if is_floating(value) else value for value in values))
+    each(lambda y, z: shares.append(int((y != z).sum()) / size(y)), base, other)
+    # With few results to count, luck decides.
+    if max(shares) == 1 or (not max(shares) and min(map(size, results)) * density < 1):
+        return longest
+    return min(-math.log1p(-max(shares)) / density, longest)
+
+
+def is_selection(result: Array, operands: Sequence[Array]) -> bool:
+    """Whether a sample of the result holds only zeros and operands' values, of either sign."""
+    missing = abs(arrays.sample(result, 256))
+    missing = missing[(missing > 0) & np.isfinite(missing)]
+    if not len(missing) or arrays.format_in(result).bits < FLOAT32.bits:
+        return False
+    for operand in operands:
+        sizes = abs(wide(operand)).reshape(-1)
+        xp, wanted = namespace(sizes), arrays.beside(sizes, np.sort(missing))
+        if len(missing):
+            found = wanted[xp.searchsorted(wanted, sizes).clip(max=len(missing) - 1)] == sizes
+            missing = missing[~np.isin(missing, arrays.to_host(sizes[found]))]
+    return not len(missing)

@@ -1,0 +1,184 @@
+"""One run of the reference with exaggerated rounding errors: its state, and how values are moved."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refcheck.precision import FLOAT32, Format, Precision, Switch
+from refcheck.tolerance import arrays
+from refcheck.tolerance.arrays import Array, fits, is_floating, wide
+from refcheck.tolerance.operations import Kind
+
+# Amplitudes, in roundoffs. docs/auto.md gives the reason for each.
+STORED = 1.5
+OPERATION = 5.0
+SERIAL = 1.5  # times the root of a sum's length
+PARTIAL_SUMS = 2.0
+# A value that has been through more operations in a row than this is an accumulator.
+LONGEST_FORMULA = 32
+
+
+class Origin(IntEnum):
+    """What a value was computed from. A kernel narrows it only once it meets narrow data."""
+
+    INDICES = 0  # and constants
+    WIDE_DATA = 1
+    NARROW_DATA = 2
+
+
+@dataclass(eq=False)
+class History:
+    """What is known of how an array was computed. Its views share it."""
+
+    # Operations that rounded, since the inputs or the last sum.
+    depth: int = 0
+    origin: Origin = Origin.WIDE_DATA
+    is_extreme: bool = False
+    # The error of the matrix product that it is a multiple of: a number, or one for each element.
+    inherited: Array | None = None
+
+    def join(self, other: "History") -> None:
+        """Part of the array was overwritten with values of that history."""
+        self.depth, self.origin = max(self.depth, other.depth), max(self.origin, other.origin)
+
+
+class Operand(NamedTuple):
+    value: Array | float
+    history: History
+
+
+@dataclass(eq=False)
+class Operation:
+    kind: Kind
+    # Takes values in place of the operands, and changes none of them.
+    function: Callable[..., Any]
+    operands: Sequence[Operand]
+    # Of a ranking.
+    axis: int | None = None
+    is_stable: bool = False
+    # The result's.
+    history: History = field(default_factory=History)
+
+    @property
+    def given(self) -> list[Any]:
+        return [operand.value for operand in self.operands]
+
+
+class Ranking(NamedTuple):
+    """A call of argmax, argsort or the like, with the ranked axis last."""
+
+    keys: Array
+    indices: Array
+
+
+@dataclass(eq=False)
+class Noise:
+    precision: Precision
+    # None for the control run, which has no noise and shows that tracing changes nothing.
+    number: int | None
+    # The shapes and the narrowest format of the problem's inputs.
+    shapes: Sequence[tuple[int, ...]]
+    narrowest_input: Format
+    # What the run met.
+    kinds: set[Kind] = field(default_factory=set)
+    switches: set[Switch] = field(default_factory=set)
+    rankings: list[Ranking] = field(default_factory=list)
+    escaped: bool = False
+    # The types in which the reference itself does arithmetic.
+    working: set[Format] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.random, self.grid = random.Random(self.number or 0), 0.0
+        self.arithmetic, self.storage = self.precision.arithmetic, self.precision.storage
+
+    def next_gain(self) -> float:
+        """Begin a new rounding. Its gain keeps equal errors from cancelling."""
+        self.grid = self.random.random()
+        return self.random.uniform(0.75, 1.25) if self.number else 1.0
+
+    def moved(self, array: Array, amplitude: Array, source: Array, bits: int) -> Array:
+        """The signs come from rounding `source` on a random grid, so equal values err alike."""
+        xp, amplitude = arrays.namespace(array), arrays.finite_or_zero(amplitude)
+
+        def signed(factor: float) -> Array:
+            pattern = arrays.bit_patterns(source * factor) << 11 + min(bits, 52)
+            return xp.copysign(amplitude, pattern.view(xp.float64))
+
+        noise = signed(1 + self.grid)
+        if arrays.is_complex(array):
+            noise = noise + 1j * signed(math.pi + self.grid)
+        noise += array
+        return arrays.cast(noise, arrays.type_name(array))
+
+    def scaled(self, array: Array, relative: float) -> Array:
+        """Each element off by the same share of itself, one way or the other."""
+        sizes = abs(wide(array))
+        return self.moved(array, sizes * relative, sizes, self.arithmetic.bits)
+
+    def origin_of(self, operand: Operand) -> Origin:
+        value, history = operand
+        if not is_floating(value):
+            return Origin.INDICES
+        if history.origin is Origin.WIDE_DATA and self.storage.bits < self.arithmetic.bits:
+            is_input = not history.depth and fits(value, self.storage.bits)
+            return (
+                Origin.NARROW_DATA if is_input or self.precision.rounds_inputs else history.origin
+            )
+        return history.origin
+
+    def kept_in(self, op: Operation, depth: int = 0) -> Format:
+        """The narrowest format in which a kernel may hold an operand of `op`."""
+        if depth > LONGEST_FORMULA:
+            return self.precision.accumulator
+        return self.storage if op.history.origin is Origin.NARROW_DATA else self.arithmetic
+
+    def loaded(self, op: Operation, gain: float, *, any_input: bool = True) -> list[Any]:
+        """The operands, as a kernel may have stored them."""
+        values = []
+        for value, history in op.operands:
+            target = self.kept_in(op, history.depth)
+            may_round = any_input or self.precision.rounds_inputs
+            if isinstance(value, float):
+                value = self.constant(value, target)
+            elif is_floating(value) and target.bits < self.arithmetic.bits:
+                if history.depth or (may_round and not fits(value, target.bits)):
+                    sizes = abs(wide(value))
+                    amplitude = sizes * (gain * STORED * target.roundoff)
+                    if target.smallest_normal > FLOAT32.smallest_normal:
+                        amplitude += sizes.clip(max=2 * target.roundoff * target.smallest_normal)
+                    value = self.moved(value, amplitude, sizes, target.bits)
+            values.append(value)
+        return values
+
+    def constant(self, number: float, target: Format) -> float:
+        """As the kernel may hold it: exact, or rounded to one of its types."""
+        held = self.random.choice([None, self.arithmetic, target])
+        return type(number)(arrays.rounded(number, held)) if held and self.number else number
+
+    def operation_error(self, result: Array) -> float:
+        """A reference that works in 16 bits has rounding errors of its own."""
+        own = arrays.format_in(result)
+        self.working.add(own)
+        if own.bits < FLOAT32.bits:
+            return PARTIAL_SUMS * own.roundoff
+        return OPERATION * max(self.arithmetic.roundoff, own.roundoff)
+
+    def is_exact(self, op: Operation, result: Any) -> bool:
+        """Whether the kernel's types hold these results, which no rounding went into."""
+        return all(
+            (own := arrays.format_in(y).bits) >= FLOAT32.bits
+            and fits(y, min(self.kept_in(op).bits, own // 2))
+            for y in arrays.floating(result)
+        )
+
+
+def are_short(values: Sequence[Any], target: Format) -> bool:
+    """Whether they have bits to spare in that format, as integers do and measured values do not."""
+    numbers = [v for v in values if isinstance(v, float) or is_floating(v)]
+    bits = target.bits * 7 // 8
+    return all(fits(v if is_floating(v) else np.float64(v), bits) for v in numbers)

@@ -1,0 +1,210 @@
+"""How each class of operation rounds."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from refcheck.precision import FLOAT32
+from refcheck.tolerance import arrays
+from refcheck.tolerance.arrays import Array, fits, is_floating, namespace, size, wide
+from refcheck.tolerance.fallback import opaque
+from refcheck.tolerance.noise import (
+    OPERATION,
+    SERIAL,
+    STORED,
+    Noise,
+    Operation,
+    Origin,
+    Ranking,
+    are_short,
+)
+from refcheck.tolerance.operations import SUMS, Kind
+from refcheck.tolerance.sums import noisy_sum
+
+# exp(x) - 1 may stand for expm1 unless every argument is below the inverse of this.
+ANCHOR_REACH = 256.0
+
+
+def apply(noise: Noise, op: Operation) -> Any:
+    """The operation's noisy result. This fills in `op.history`."""
+    noise.kinds.add(op.kind)
+    op.history.depth = max((history.depth for _, history in op.operands), default=0)
+    if noise.number is None and op.kind is not Kind.RANKING:
+        op.history.depth += op.kind not in (Kind.MOVE, Kind.EXTREME, Kind.CAST)
+        return op.function(*op.given)
+    op.history.origin = max(map(noise.origin_of, op.operands), default=Origin.INDICES)
+    with np.errstate(all="ignore"):
+        return _RULES[op.kind](noise, op)
+
+
+def _move(noise: Noise, op: Operation) -> Any:
+    earlier = [history for value, history in op.operands if is_floating(value)]
+    op.history.is_extreme = op.kind is Kind.EXTREME or any(h.is_extreme for h in earlier)
+    op.history.inherited = next((h.inherited for h in earlier if type(h.inherited) is float), None)
+    kept = noise.kept_in(op)
+    return op.function(*(noise.constant(v, kept) if isinstance(v, float) else v for v in op.given))
+
+
+def _cast(noise: Noise, op: Operation) -> Any:
+    result = _move(noise, op)
+    if not is_floating(result) or arrays.format_in(result).bits < noise.storage.bits:
+        result = _step(noise, op)
+    if is_floating(result) and arrays.format_in(result).bits < FLOAT32.bits:
+        op.history.origin = Origin.NARROW_DATA
+    return result
+
+
+def _step(noise: Noise, op: Operation) -> Any:
+    result = op.function(*noise.loaded(op, noise.next_gain(), any_input=False))
+    op.history.depth *= not noise.is_exact(op, result)
+    return result
+
+
+def _rank(noise: Noise, op: Operation) -> Any:
+    is_control, axis = noise.number is None, op.axis
+    (keys,) = op.given if is_control else noise.loaded(op, noise.next_gain(), any_input=False)
+    if not keys.shape or not size(keys):
+        return op.function(keys)
+    # Starting elsewhere along the axis makes another of the tied elements win.
+    xp, length = namespace(keys), size(keys) if axis is None else keys.shape[axis]
+    shift = 0 if op.is_stable or is_control else noise.random.randrange(length)
+    result = op.function(xp.roll(keys, shift, axis) if shift else keys)
+    several = isinstance(result, tuple | list)
+    indices = ((result[-1] if several else result) + (length - shift)) % length
+    if not op.is_stable or op.history.depth:
+        flat = axis is None or indices.ndim < keys.ndim
+        keys = keys.reshape(-1) if axis is None else xp.moveaxis(keys, axis, -1)
+        picks = indices[..., None] if flat else xp.moveaxis(indices, axis, -1)
+        noise.rankings.append(Ranking(keys, picks))
+    return (result[0], indices) if several else indices
+
+
+def _arithmetic(noise: Noise, op: Operation) -> Any:
+    values, history = op.given, op.history
+    exact = None if history.depth else op.function(*values)
+    # A kernel may multiply by the reciprocal instead.
+    inverts = op.kind is Kind.DIVIDE and not fits(_array(values[-1]), 1)
+    if exact is not None and (inverts or not noise.is_exact(op, exact)):
+        exact = None
+    if exact is not None and (op.kind is not Kind.ADD or are_short(values, noise.arithmetic)):
+        return exact
+
+    gain, kept = noise.next_gain(), noise.kept_in(op, history.depth)
+    if exact is None:
+        values = [_cancelled(noise, value) for value in noise.loaded(op, gain)]
+    result = op.function(*values) if exact is None else exact
+    if not is_floating(result):
+        return result
+    sizes, error = abs(wide(result)), noise.operation_error(result)
+    amplitude = sizes * (gain * max(error, inverts * kept.roundoff) * (exact is None))
+    if op.kind is Kind.ADD and len(values) == 2:
+        # In another order of work, the terms are rounded before they cancel.
+        if exact is None and not any(earlier.is_extreme for _, earlier in op.operands):
+            error = max(error, STORED * kept.roundoff)
+        smaller = namespace(result).minimum(*(abs(wide(_array(v, result))) for v in values))
+        amplitude += smaller * (gain * error)
+        sizes = sizes + smaller
+    for value, earlier in op.operands:
+        if op.kind is not Kind.ADD and earlier.inherited is not None:
+            history.inherited = arrays.finite_or_zero(sizes / abs(value)) * earlier.inherited
+    history.depth += 1
+    return noise.moved(result, amplitude, sizes, kept.bits)
+
+
+def _cancelled(noise: Noise, value: Any) -> Any:
+    """A constant such as `1 - 0.999`, which Python worked out with far more digits."""
+    is_difference = isinstance(value, float) and 0 < value < 0.5 and 1 - (1 - value) == value
+    if is_difference and noise.random.random() < 0.5:
+        return type(value)(1 - arrays.rounded(1 - value, noise.arithmetic))
+    return value
+
+
+def _modulo(noise: Noise, op: Operation) -> Any:
+    """A kernel may round the quotient first, which moves nothing if that is exact or all is whole."""
+    gain, kept = noise.next_gain(), noise.kept_in(op)
+    *_, dividend, divisor = values = noise.loaded(op, gain, any_input=False)
+    if is_floating(dividend):
+        divisor = wide(_array(divisor, dividend))
+        surplus = arrays.bit_patterns(dividend / divisor) << 11 + kept.bits
+        stays = (surplus == 0) | ((wide(dividend) % 1 == 0) & (divisor % 1 == 0))
+        moved = noise.scaled(dividend, gain * 2 * STORED * kept.roundoff)
+        values[-2] = namespace(dividend).where(stays, dividend, moved)
+    result = op.function(*values)
+    op.history.depth = op.history.depth + 1 if not noise.is_exact(op, result) else 0
+    return result
+
+
+def _function(noise: Noise, op: Operation) -> Any:
+    gain, error = noise.next_gain(), OPERATION * noise.arithmetic.roundoff
+    first, values = op.given[0], noise.loaded(op, gain)
+    for at, value in enumerate(values):
+        if is_floating(value):
+            # exp scales its argument first, and sin reduces it. A whole exponent stays whole.
+            moved, xp = noise.scaled(value, gain * error / 2), namespace(value)
+            is_exponent = at and not arrays.is_complex(value)
+            values[at] = xp.where(wide(value) % 1 == 0, value, moved) if is_exponent else moved
+    anchor = 0.0
+    if op.kind is Kind.ANCHORED and arrays.is_array(first) and size(first):
+        anchor = min(1.0, ANCHOR_REACH * float(abs(arrays.finite_or_zero(first)).max()))
+    # A 16-bit intrinsic is not correctly rounded.
+    gain, intrinsic = noise.next_gain(), noise.storage.roundoff * bool(op.history.origin)
+
+    def noisy(result: Array) -> Array:
+        sizes = abs(wide(result))
+        relative = max(noise.operation_error(result), intrinsic)
+        amplitude = sizes * (gain * relative) + gain * anchor * error
+        return noise.moved(result, amplitude, sizes + amplitude, noise.storage.bits)
+
+    op.history.depth += 1
+    return arrays.each(noisy, op.function(*values))
+
+
+def _ramp(noise: Noise, op: Operation) -> Any:
+    result = op.function(*op.given)
+    if not is_floating(result) or fits(result, arrays.format_in(result).bits // 2):
+        return result
+    sizes = abs(wide(result))
+    amplitude = (sizes + sizes.reshape(-1)[0]) * (noise.next_gain() * STORED)
+    op.history.depth += 1
+    return noise.moved(result, amplitude * noise.arithmetic.roundoff, sizes, noise.arithmetic.bits)
+
+
+def _product(noise: Noise, op: Operation) -> Any:
+    gain, factors = noise.next_gain(), op.given[0]
+    result = op.function(*noise.loaded(op, gain))
+    if not is_floating(result):
+        return result
+    op.history.depth, length = 1, size(factors) / size(result)
+    length = length if length > 1 else max(factors.shape, default=1)
+    error = SERIAL * math.sqrt(length) * noise.kept_in(op, round(length)).roundoff
+    return noise.scaled(result, gain * (error + noise.operation_error(result)))
+
+
+def _opaque(noise: Noise, op: Operation) -> Any:
+    result = op.function(*op.given)
+    if not arrays.floating(op.given):
+        return result
+    return opaque(noise, op, result) if arrays.floating(result) else _step(noise, op)
+
+
+def _array(value: Any, like: Array | None = None) -> Array:
+    if arrays.is_array(value):
+        return value
+    return np.asarray(value) if like is None else arrays.beside(like, value)
+
+
+_RULES: dict[Kind, Callable[[Noise, Operation], Any]] = {
+    **dict.fromkeys((Kind.MOVE, Kind.EXTREME), _move),
+    **dict.fromkeys((Kind.ADD, Kind.MULTIPLY, Kind.DIVIDE), _arithmetic),
+    **dict.fromkeys((Kind.FUNCTION, Kind.ANCHORED), _function),
+    **dict.fromkeys(SUMS, noisy_sum),
+    Kind.CAST: _cast,
+    Kind.STEP: _step,
+    Kind.RANKING: _rank,
+    Kind.MODULO: _modulo,
+    Kind.RAMP: _ramp,
+    Kind.PRODUCT: _product,
+    Kind.OPAQUE: _opaque,
+}
