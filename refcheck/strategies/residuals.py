@@ -46,12 +46,15 @@ def _is_noise(errors: Array, values: Array) -> bool:
     bands = np.array_split(rest / noise, _BANDS)
     # The share of the error that is a smooth function of the value.
     smooth = sum(band.sum() ** 2 / len(band) for band in bands) / len(rest)
-    # The scale is rough, so each band is evened out; but a quiet one stays quiet.
+    # Neighbours also show a function that has too many turns for the bands.
+    some = rest[:: max(1, len(rest) // 64)]
+    is_rough = np.median(abs(np.diff(some))) > 0.5 * np.median(abs(some))
+    # The scale is a guess, so each band is evened out; but a quiet one stays quiet.
     even = np.concatenate([band / max(_rms(band), 0.5) for band in bands])
     even /= _rms(even)
     # The mean size is 0.80 for normal noise, and 0.64 for a lost product of two normal factors.
     has_light_tails = np.mean(abs(even)) > min(0.71, 0.76 - chance) and abs(even).max() < 15
-    if not (has_light_tails and smooth < 0.35 + _BANDS / len(rest)):
+    if not (has_light_tails and is_rough and smooth < 0.35 + _BANDS / len(rest)):
         return False
     if steady < (0.5 + 3 * chance) * noise:
         return True

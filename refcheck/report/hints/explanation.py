@@ -8,6 +8,7 @@ import numpy as np
 
 from refcheck.report.hints.hint import Hint
 from refcheck.report.hints.ranking import causes
+from refcheck.report.hints.rounding import is_rounding
 from refcheck.report.hints.survey import Survey, survey_of
 from refcheck.report.hints.tolerance import passing_rule
 from refcheck.strategies.pointwise import Pointwise
@@ -64,10 +65,13 @@ def explain(output: "Output") -> Explanation:
     survey = None if evidence is None else _attempt(lambda: survey_of(output, evidence))
     if survey is None:
         return Explanation()
-    found = _attempt(lambda: causes(survey)) or []
+    is_noise = bool(_attempt(lambda: is_rounding(survey)))
+    found = _attempt(lambda: causes(survey, is_noise)) or []
+    # A tolerance that covers a bug would be taken for a remedy.
+    is_excusable = all(kind == "precision" for kind, _ in found) if found else is_noise
     return Explanation(
         tuple(Hint(kind, message, output.name) for kind, message in found),
         _attempt(lambda: _next_worst(survey)) or (),
-        _attempt(lambda: passing_rule(survey)),
+        _attempt(lambda: passing_rule(survey)) if is_excusable else None,
         not survey.evidence.pair.is_whole,
     )

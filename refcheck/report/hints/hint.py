@@ -4,7 +4,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 HintKind = Literal[
-    "edge", "periodic", "transposed", "shifted", "scaled", "offset", "precision", "overflow"
+    "edge",
+    "periodic",
+    "transposed",
+    "shifted",
+    "scaled",
+    "offset",
+    "precision",
+    "overflow",
+    "constant",
 ]
 
 

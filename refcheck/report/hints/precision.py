@@ -6,6 +6,7 @@ import numpy as np
 
 from refcheck.arrays.view import Array
 from refcheck.report.hints.survey import Survey
+from refcheck.strategies.residuals import FEWEST
 
 # Each type's bits of precision and the spacing of its smallest numbers, narrowest first.
 _TYPES = (
@@ -55,11 +56,11 @@ def rounded(survey: Survey) -> str | None:
 
 
 def noisy(survey: Survey) -> str | None:
-    """Errors all over the output, none far above the rest, of a size that fits a type."""
+    """For errors that have the shape of rounding: the type that their size fits."""
     wrong, typical = survey.wrong, survey.typical
     typical = typical[np.isfinite(typical.error) & np.isfinite(typical.expected)]
     typical = typical[typical.expected != 0]
-    if survey.is_integer or len(typical) < 8 or not np.isfinite(wrong.error).all():
+    if len(typical) < FEWEST:
         return None
     sizes = abs(typical.expected)
     relative = typical.error / sizes
@@ -83,6 +84,9 @@ def noisy(survey: Survey) -> str | None:
                 f"errors of about {level:.1e} of each value fit the rounding of "
                 f"{name.split()[0]}, the output's own type; sum in a wider one, or allow for it"
             )
+    # A kernel that writes one 16-bit type does not work in the other.
+    if survey.roundoff >= 2.0**-11:
+        return None
     for name, bits, least, most in _LEVELS:
         if 2.0**-bits > survey.roundoff and least <= level <= most:
             # Only chopping, which shrinks values, leaves errors at the top of the range.
@@ -101,9 +105,8 @@ def noisy(survey: Survey) -> str | None:
     return None
 
 
-def is_truncation(survey: Survey, error_left: float) -> bool:
-    """Chopping operands shrinks long sums by a steady factor, but less steadily than a real one."""
+def is_truncation(survey: Survey) -> bool:
+    """Chopping operands shrinks long sums by a steady factor, which is then no wrong scale."""
     wrong = survey.wrong
     shrunk = 1 - float(np.median(abs(wrong.actual / wrong.expected)))
-    fits = any(0.6 < shrunk * 2**bits < 1.6 and 2.0**-bits > survey.roundoff for bits in (8, 11))
-    return fits and error_left > 0.01
+    return any(0.6 < shrunk * 2**bits < 1.6 and 2.0**-bits > survey.roundoff for bits in (8, 11))

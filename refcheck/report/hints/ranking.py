@@ -1,6 +1,7 @@
 """Which hints to give, and in what order."""
 
 from refcheck.report.hints import precision
+from refcheck.report.hints.constant import constant
 from refcheck.report.hints.edge import edge
 from refcheck.report.hints.fitting import Fit
 from refcheck.report.hints.hint import HintKind
@@ -40,19 +41,16 @@ def _best_model(survey: Survey, linear: Fit | None) -> Fit | None:
     return best
 
 
-def causes(survey: Survey) -> list[Cause]:
+def causes(survey: Survey, is_rounding: bool) -> list[Cause]:
     """A cause that accounts for every value also accounts for where the mismatches fall."""
     if message := overflow(survey):
         return [("overflow", message)]
+    if message := constant(survey):
+        return [("constant", message)]
     if message := precision.rounded(survey):
         return [("precision", message)]
-    linear, noise = scaled_or_offset(survey), precision.noisy(survey)
-    if (
-        noise
-        and linear
-        and linear.kind == "scaled"
-        and precision.is_truncation(survey, linear.left)
-    ):
+    linear, noise = scaled_or_offset(survey), precision.noisy(survey) if is_rounding else None
+    if noise and linear and linear.kind == "scaled" and precision.is_truncation(survey):
         return [("precision", noise)]
     if model := _best_model(survey, linear):
         return [(model.kind, model.message)]

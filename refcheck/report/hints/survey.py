@@ -88,6 +88,13 @@ class Survey:
         """Elements drawn without regard to their verdict."""
         return self.seen[_some(np.flatnonzero(self.is_fair))]
 
+    def sample(self, count: int) -> Values:
+        """About `count` typical elements, and the mismatch that is furthest out."""
+        (wrong,) = np.nonzero(self.is_wrong)
+        errors, allowed = self.seen.error[wrong], self.seen.allowed[wrong]
+        worst = wrong[[np.argmax(errors), np.argmax(errors / allowed)]]
+        return self.seen[np.union1d(_some(np.flatnonzero(self.is_fair), count), worst)]
+
     @cached_property
     def right_per_wrong(self) -> float:
         wrong = self.output.mismatches or int(self.is_wrong.sum())
@@ -142,11 +149,11 @@ class Survey:
         return replace(self, is_wrong=is_large, ignores_noise=True)
 
 
-def _some(places: Array) -> Array:
-    if len(places) <= _FITTED:
+def _some(places: Array, count: int = _FITTED) -> Array:
+    if len(places) <= count:
         return places
     # At random, since any step could fall in with a period of the data.
-    return places[np.sort(np.random.default_rng(0).choice(len(places), _FITTED, replace=False))]
+    return places[np.sort(np.random.default_rng(0).choice(len(places), count, replace=False))]
 
 
 def _around(middle: int, extent: int) -> Array:

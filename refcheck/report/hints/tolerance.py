@@ -3,6 +3,8 @@
 import math
 from decimal import ROUND_CEILING, Context
 
+import numpy as np
+
 from refcheck.report.hints.fitting import finite_median
 from refcheck.report.hints.survey import Survey
 from refcheck.strategies.pointwise import Pointwise
@@ -14,28 +16,40 @@ def _rounded_up(number: float) -> float:
     return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(repr(number)))
 
 
+def _passes_a_constant(survey: Survey, rtol: float, atol: float) -> bool:
+    """If the expected values are all one, only zeros count: no rule could refuse that value."""
+    expected = survey.seen.expected[np.isfinite(survey.seen.expected)]
+    allowed = atol + rtol * abs(expected)
+    if np.all(expected == expected[0]):
+        return bool(abs(expected[0]) <= allowed[0])
+    parts = expected.real, expected.imag
+    return all(np.max(part - allowed) <= np.min(part + allowed) for part in parts)
+
+
 def passing_rule(survey: Survey) -> Pointwise | None:
-    """The tighter of a relative and an absolute rule."""
+    """The tighter of a relative and an absolute rule, of those that still test something."""
     output, evidence = survey.output, survey.evidence
     pair, rule = evidence.pair, evidence.tolerance
-    is_choice = evidence.rejected is not None and survey.is_integer
-    if is_choice or survey.has_unwritten or not math.isfinite(output.max_abs_error):
+    if survey.has_unwritten or not math.isfinite(output.max_abs_error):
         return None
     absolute, relative = output.max_abs_error, output.max_rel_error
     if rule is None or rule.round_expected or rule.by_part:
         summary = pair.scan(Tolerance(atol=math.inf, equal_nan=True))
         absolute, relative = summary.max_abs_error, summary.max_rel_error
-    options = []
-    if relative < 0.5 and relative * finite_median(abs(survey.typical.expected)) < absolute:
-        options.append((_rounded_up(relative), 0.0))
-    if survey.is_complete:
-        options.append((0.0, _rounded_up(absolute)))
+    # With a margin over the largest error this must pass, which spares a large output a trial.
+    safe = _rounded_up(absolute * 1.001)
+    options = [(0.0, _rounded_up(absolute))] * survey.is_complete + [(0.0, safe)]
+    if relative < 0.5:
+        is_tighter = relative * finite_median(abs(survey.typical.expected)) < absolute
+        options.insert(0 if is_tighter else len(options), (_rounded_up(relative), 0.0))
     may_hold_nan = rule is None or rule.equal_nan
     for rtol, atol in options:
+        if not math.isfinite(atol) or _passes_a_constant(survey, rtol, atol):
+            continue
+        if atol and not survey.is_complete:
+            return Pointwise(atol=atol, equal_nan=may_hold_nan)
         for equal_nan in (False, True) if may_hold_nan else (False,):
             tolerance = Tolerance(rtol=rtol, atol=atol, equal_nan=equal_nan)
-            if math.isfinite(atol) and not pair.scan(tolerance).mismatches:
+            if not pair.scan(tolerance).mismatches:
                 return Pointwise(rtol=rtol, atol=atol, equal_nan=equal_nan)
-    # With a margin over the largest error this must pass, which spares a large output a trial.
-    atol = _rounded_up(absolute * 1.001)
-    return Pointwise(atol=atol, equal_nan=may_hold_nan) if math.isfinite(atol) else None
+    return None
