@@ -15,6 +15,8 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import refcheck
+from tests.explaining.error_samples import BUGS, ROUNDING
+from tests.explaining.test_advice import failure, precision_hint
 from tests.explaining.test_hint_rates import planted, unplanted
 
 CASES = 200
@@ -31,6 +33,16 @@ def rates(seeds: range) -> None:
         hinted = sum(bool(report.hints) for report in unplanted(seed, CASES))
         figures = f"{firsts[True]} of {CASES} | {firsts[False]} | {firsts[None]}"
         print(f"| {seed} | {figures} | {hinted} of {CASES} |", flush=True)
+
+
+def advice(seeds: range) -> None:
+    print("\n| Errors of | Precision hint | Tolerance offered |")
+    print("| --- | --- | --- |")
+    for name, samples in (("rounding", ROUNDING), ("a small bug", BUGS)):
+        reports = [failure(sample, seed) for sample in samples.values() for seed in seeds]
+        hinted = sum(bool(precision_hint(report)) for report in reports)
+        offered = sum(report.outputs[0].would_pass is not None for report in reports)
+        print(f"| {name} | {hinted} of {len(reports)} | {offered} of {len(reports)} |", flush=True)
 
 
 def cost(side: int) -> None:
@@ -59,6 +71,8 @@ if __name__ == "__main__":
     parser.add_argument("--first-seed", type=int, default=100)
     parser.add_argument("--side", type=int, default=10_000)
     options = parser.parse_args()
-    rates(range(options.first_seed, options.first_seed + options.seeds))
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    rates(seeds)
+    advice(seeds)
     if options.side:
         cost(options.side)

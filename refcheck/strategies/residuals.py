@@ -63,4 +63,6 @@ def _is_noise(errors: Array, values: Array) -> bool:
     # Unlike a wrong factor it is uneven, and unlike a lost term it is symmetric.
     is_uneven = noise > 0.4 * abs(gain) * values.std()
     is_symmetric = abs(np.mean(even**3 * np.sign(values))) < 0.2 + 6 * chance
-    return bool(gain < 0 and is_small and is_uneven and is_symmetric)
+    # Truncation varies about as much as the values do. Far more, yet never up, is a lost term.
+    is_lost = noise > 4 * abs(gain) * values.std() and np.mean(errors * values > 0) < 0.01
+    return bool(gain < 0 and is_small and is_uneven and is_symmetric and not is_lost)

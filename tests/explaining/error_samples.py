@@ -65,6 +65,11 @@ def dropped_term(rng, side, depth, inputs):
     return narrowed(a[:, :-1] @ b[:-1], "f4"), a @ b
 
 
+def short_row_sum(rng, side):
+    x = rng.uniform(size=(4 * side, 4096))
+    return narrowed(x[:, 1:].sum(-1), "f4"), x.sum(-1)
+
+
 def norm(x, epsilon=1e-6):
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon)
 
@@ -134,6 +139,7 @@ BUGS = {
         for name in ("bfloat16", "float32")
         for width in (256, 4096)
     },
+    "dropped term of a row sum": short_row_sum,
     **{f"epsilon {e}": partial(wrong_epsilon, epsilon=e) for e in (0, 1e-5, 1e-3)},
     **{
         f"times {factor}, {name}, {inputs}": partial(

@@ -1,14 +1,16 @@
 """Seeded faults of each kind get their hint first, and failures with no structure get none."""
 
 import math
+from typing import get_args
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import refcheck
+from refcheck.report.hints.hint import HintKind
 
-KINDS = ("edge", "periodic", "transposed", "shifted", "scaled", "offset", "precision", "overflow")
+KINDS = get_args(HintKind)
 TYPES = ("float32", "float32", "float64", "float16", "bfloat16", "int32", "complex64")
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))]
 
@@ -146,6 +148,12 @@ def overflow(rng):
     return actual, exact / exact.sum(-1, keepdims=True), np.dtype("f4")
 
 
+def constant(rng):
+    expected, dtype = draw(rng)
+    value = pick(rng, (0, 1, expected.mean(), expected.flat[0]))
+    return np.full_like(expected, value), expected, dtype
+
+
 def unstructured(rng):
     expected, dtype = draw(rng)
     style = pick(rng, ("few", "sparse", "dense", "noise", "blocks", "shuffled"))
@@ -171,7 +179,7 @@ def failure(plant, rng):
             actual, expected, dtype = plant(rng)
             if dtype.kind == "i":
                 actual, expected = np.round(actual), expected.astype("i8")
-            elif plant is not precision:
+            elif plant not in (precision, constant):
                 roundoff = float(ml_dtypes.finfo(dtype).eps) / 2
                 actual = actual * (1 + roundoff * rng.uniform(-1, 1, actual.shape))
             report = refcheck.compare(actual.astype(dtype), expected)

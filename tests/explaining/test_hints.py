@@ -66,6 +66,10 @@ WORDING = [
     (changed(RAMP * 1000, AT[66:], to=np.inf), RAMP * 1000, "passes 65504, the largest float16"),
     (changed(RAMP, AT[89:], to=np.inf), RAMP, "there exp of it overflows float32"),
     (np.arange(200).astype("i1").astype("i8"), np.arange(200), "pass the range of int8"),
+    (SQUARE * 0, SQUARE, "constant: the output is constant: every element is 0;"),
+    (RAMP * 0 + 0.75, RAMP, "every element is 0.75;"),
+    (RAMP < 0, RAMP > 98, "every element is False;"),
+    (np.full(9, -1), np.arange(9), "every element is -1;"),
 ]
 
 
@@ -77,7 +81,6 @@ def test_wording(device, actual, expected, words):
 @pytest.mark.parametrize(
     ("actual", "expected"),
     [
-        (SQUARE * 0, SQUARE),
         (SQUARE * np.nan, SQUARE),
         (SQUARE * 2 + 1, SQUARE),
         (changed(SQUARE, AT[:, 40]), SQUARE),
@@ -85,6 +88,7 @@ def test_wording(device, actual, expected, words):
         (SQUARE + (SQUARE.T > 2), SQUARE),
         (changed(SQUARE, SQUARE.T > 2, to=np.inf), SQUARE),
         (np.full(50, 2.0), np.ones(50)),
+        (changed(RAMP * 0, 40, to=1), RAMP + 2),
         (np.float32(1), np.float32(2)),
         (np.ones(3), np.ones(4)),
     ],
@@ -171,7 +175,6 @@ def test_a_large_failure_is_sampled_and_claims_all_only_when_counted(device, rea
     thin = refcheck.compare(on(device, changed(expected, AT[:, -1])), on(device, expected))
     assert "all 2,000 mismatches are in column 1999" in first_hint(thin)
     assert sum(reads) < 500_000
-    assert refcheck.compare(thin.outputs[0].actual, expected, thin.outputs[0].would_pass)
     wide = refcheck.compare(on(device, changed(expected, AT[::2])), expected)
     assert "sampled mismatches are in rows that are 0 modulo 2" in first_hint(wide)
     assert "all" not in first_hint(wide)

@@ -34,10 +34,11 @@ def test_the_tolerance_shown_passes(device, strategy, seed):
 
 
 def test_the_tolerance_keeps_equal_nan_and_knows_of_samples():
-    report = refcheck.compare([np.nan, 3.0], [np.nan, 1.0], Pointwise(equal_nan=True))
-    assert suggested(report) == Pointwise(atol=2, equal_nan=True)
-    report = refcheck.compare(np.ones(99), np.zeros(99), Strided(Exact(), 9))
-    assert "would pass with Pointwise(rtol=0, atol=1) as the inner strategy" in str(report)
+    report = refcheck.compare([np.nan, 1025.0], [np.nan, 1024.0], Pointwise(equal_nan=True))
+    assert suggested(report) == Pointwise(atol=1, equal_nan=True)
+    expected = np.linspace(1, 2, 99)
+    report = refcheck.compare(expected.astype("f4"), expected, Strided(Pointwise(rtol=1e-12), 9))
+    assert f"would pass with {suggested(report)} as the inner strategy" in str(report)
 
 
 def test_no_tolerance_passes_nan():
@@ -87,4 +88,4 @@ def test_text_fits_30_lines_whatever_it_holds(count, height):
     )
     text = str(report)
     assert len(text.splitlines()) <= 30
-    assert all(words in text for words in ("mismatch:", "worst:", "hint (scaled)", "would pass"))
+    assert all(words in text for words in ("mismatch:", "worst:", "hint (scaled)"))

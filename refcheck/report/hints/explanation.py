@@ -67,8 +67,10 @@ def explain(output: "Output") -> Explanation:
         return Explanation()
     is_noise = bool(_attempt(lambda: is_rounding(survey)))
     found = _attempt(lambda: causes(survey, is_noise)) or []
-    # A tolerance that covers a bug would be taken for a remedy.
-    is_excusable = all(kind == "precision" for kind, _ in found) if found else is_noise
+    # A tolerance that covers a bug would be taken for a remedy. Past a derived bound, noise
+    # that fits no type is a bug too.
+    kinds = {kind for kind, _ in found}
+    is_excusable = kinds == {"precision"} or (is_noise and not kinds and not survey.is_derived)
     return Explanation(
         tuple(Hint(kind, message, output.name) for kind, message in found),
         _attempt(lambda: _next_worst(survey)) or (),

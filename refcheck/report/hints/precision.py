@@ -5,8 +5,11 @@ import math
 import numpy as np
 
 from refcheck.arrays.view import Array
+from refcheck.dtypes import name_of
 from refcheck.report.hints.survey import Survey
 from refcheck.strategies.residuals import FEWEST
+from refcheck.tolerance.operations import Kind
+from refcheck.tolerance.study import Study
 
 # Each type's bits of precision and the spacing of its smallest numbers, narrowest first.
 _TYPES = (
@@ -21,10 +24,12 @@ _TYPES = (
 # rounding down, and a running sum builds it up.
 _LEVELS = (
     ("bfloat16", 8, 1e-3, 8e-3),
-    ("float16 or TF32", 11, 8e-6, 1e-3),
+    ("float16", 11, 4e-6, 1e-3),
     ("float32", 24, 1e-9, 4e-6),
     ("float64", 53, 1e-18, 1e-14),
 )
+# How far that goes if the output has the type, so that no coarser one is the likelier cause.
+_LONG_SUMS = {"bfloat16": 0.047, "float16": 8e-3}
 
 
 def _is_held(values: Array, bits: int, spacing: float) -> Array:
@@ -78,31 +83,41 @@ def noisy(survey: Survey) -> str | None:
     low, high = np.quantile(sizes, [0.25, 0.75])
     if high > 1000 * low and np.median(relative[sizes >= high]) < level / 30:
         return None
+    fits = f"errors of about {level:.1e} of each value fit the rounding of"
     for name, bits, least, most in _LEVELS:
-        if 2.0**-bits == survey.roundoff and least <= level <= max(most, 12 * survey.roundoff):
-            return (
-                f"errors of about {level:.1e} of each value fit the rounding of "
-                f"{name.split()[0]}, the output's own type; sum in a wider one, or allow for it"
-            )
-    # A kernel that writes one 16-bit type does not work in the other.
-    if survey.roundoff >= 2.0**-11:
-        return None
+        if 2.0**-bits == survey.roundoff and least <= level <= _LONG_SUMS.get(name, most):
+            # A derived bound allows for storing the result, and for sums in 32 bits or more.
+            if survey.is_derived and (bits > 11 or level < survey.roundoff):
+                return None
+            return f"{fits} {name}, the output's own type; sum in a wider one, or allow for it"
     for name, bits, least, most in _LEVELS:
         if 2.0**-bits > survey.roundoff and least <= level <= most:
             # Only chopping, which shrinks values, leaves errors at the top of the range.
             if level > 4.5e-3 and np.mean(abs(typical.actual) < sizes) < 0.7:
                 return None
-            spread = float(np.std(typical.expected))
-            is_averaged = spread < np.mean(sizes) / 4 and np.median(typical.error) > 8e-4 * spread
-            if bits == 11 and is_averaged:
-                name += ", or of bfloat16 averaged over a sum"
+            names = {name: name}
+            if bits == 11:
+                names["TF32"] = "TF32"
+                spread = float(np.std(typical.expected))
+                if spread < np.mean(sizes) / 4 and np.median(typical.error) > 8e-4 * spread:
+                    names["bfloat16"] = "bfloat16 averaged over a sum"
             elif bits == 8:
-                name += ", or of a long sum in float16"
-            return (
-                f"errors of about {level:.1e} of each value fit the rounding of {name}; "
-                "look for operands or sums of that type"
-            )
+                names["float16"] = "a long sum in float16"
+            left = " or ".join(words for key, words in names.items() if _may_use(survey, key))
+            return f"{fits} {left}; look for operands or sums of that type" if left else None
     return None
+
+
+def _may_use(survey: Survey, name: str) -> bool:
+    """A kernel that reads or writes a 16-bit type works in no other, and TF32 is for products."""
+    pair = survey.evidence.pair
+    views = [pair.actual_view, *(pair.source.given if pair.source else ())]
+    if narrow := {name_of(view.dtype) for view in views} & {"float16", "bfloat16"}:
+        return name in narrow
+    study = Study.of(pair.source) if pair.source else None
+    if name == "TF32" and study and study.kinds and not study.unseen:
+        return bool(study.kinds & {Kind.MATMUL, Kind.CONVOLUTION, Kind.CONTRACTION, Kind.OPAQUE})
+    return True
 
 
 def is_truncation(survey: Survey) -> bool:

@@ -3,11 +3,12 @@
 import numpy as np
 
 from refcheck.arrays.view import Array
+from refcheck.precision import BFLOAT16, FLOAT32
 from refcheck.report.hints.survey import Survey, Values
 from refcheck.strategies.residuals import FEWEST, looks_like_rounding
 
 _SAMPLED, _BLOCK, _SMALLEST_BLOCK = 2**14, 64, 4
-# Beside its value and a typical one, the error that even float8 operands stay under.
+# Beside its value and a typical one, the error that a long sum in bfloat16 stays under.
 _COARSEST = 0.05
 
 
@@ -59,10 +60,11 @@ def is_rounding(survey: Survey) -> bool:
     sizes = abs(values.expected)
     reach = sizes + _typical_sizes(values, survey.output.shape)
     relative = (values.error / reach)[values.error > 0]
-    # Two results that were both rounded differ in few places, by the last digit.
-    if np.all(relative <= 2 * survey.roundoff):
+    # Errors in the last digit need no shape. A 16-bit type has too few digits to spare more.
+    if np.all(relative <= survey.roundoff * (2 if survey.roundoff > FLOAT32.roundoff else 16)):
         return True
-    if not np.sqrt(np.mean(relative**2)) <= _COARSEST or _is_low_rank(survey):
+    most = _COARSEST if survey.roundoff >= BFLOAT16.roundoff else 2 * BFLOAT16.roundoff
+    if not np.sqrt(np.mean(relative**2)) <= most or _is_low_rank(survey):
         return False
     # Values of many magnitudes were not summed together, so each may keep its own.
     low, high = np.quantile(sizes[sizes > 0], [0.1, 0.9])

@@ -65,6 +65,11 @@ class Survey:
     def is_integer(self) -> bool:
         return not is_inexact(self.evidence.pair.dtype)
 
+    @property
+    def is_derived(self) -> bool:
+        """Whether the bound is `Auto`'s, which allows for the rounding that the types promise."""
+        return self.output.strategy.startswith("Auto(") and self.evidence.pair.source is not None
+
     @cached_property
     def roundoff(self) -> float:
         """The relative error of rounding to the output's type."""
