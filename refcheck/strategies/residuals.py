@@ -59,10 +59,15 @@ def _is_noise(errors: Array, values: Array) -> bool:
     if steady < (0.5 + 3 * chance) * noise:
         return True
     # Only truncation, or a long sum that drops small terms, moves all one way: towards zero.
+    # Unlike a wrong factor, both are uneven.
+    variation = abs(gain) * values.std()
+    if gain >= 0 or noise <= 0.4 * variation:
+        return False
+    # Truncation varies about as much as the values do.
+    is_in_step = noise < 4 * variation
+    if is_in_step and -gain < _MOST_CHOPPED:
+        return True
+    # Unlike a lost term, a sum's drift is symmetric, and now and then goes up.
     is_small = -gain < _MOST_CHOPPED or (steady < 4 * noise and -gain < 0.1)
-    # Unlike a wrong factor it is uneven, and unlike a lost term it is symmetric.
-    is_uneven = noise > 0.4 * abs(gain) * values.std()
     is_symmetric = abs(np.mean(even**3 * np.sign(values))) < 0.2 + 6 * chance
-    # Truncation varies about as much as the values do. Far more, yet never up, is a lost term.
-    is_lost = noise > 4 * abs(gain) * values.std() and np.mean(errors * values > 0) < 0.01
-    return bool(gain < 0 and is_small and is_uneven and is_symmetric and not is_lost)
+    return bool(is_small and is_symmetric and (is_in_step or np.mean(errors * values > 0) > 0.01))

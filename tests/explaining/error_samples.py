@@ -60,6 +60,12 @@ def attention(rng, side, mask=0):
     return narrowed(weights, "f2") @ v, weights @ v
 
 
+def chopped_attention(rng, side):
+    inputs = rng.normal(size=(3, 2 * side, 32))
+    q, k, v = np.stack([narrowed(inputs, "chopped tf32"), inputs], 1)
+    return tuple(softmax(q @ k.swapaxes(1, 2) / 32**0.5) @ v)
+
+
 def dropped_term(rng, side, depth, inputs):
     a, b = operands(rng, side, depth, inputs)
     return narrowed(a[:, :-1] @ b[:-1], "f4"), a @ b
@@ -126,6 +132,7 @@ ROUNDING = {
         for f in (np.exp, np.tanh, gelu, softmax, norm)
     },
     "attention": attention,
+    "attention, chopped tf32": chopped_attention,
     "causal attention": partial(attention, mask=1e9),
 }
 BUGS = {

@@ -60,8 +60,9 @@ def is_rounding(survey: Survey) -> bool:
     sizes = abs(values.expected)
     reach = sizes + _typical_sizes(values, survey.output.shape)
     relative = (values.error / reach)[values.error > 0]
-    # Errors in the last digit need no shape. A 16-bit type has too few digits to spare more.
-    if np.all(relative <= survey.roundoff * (2 if survey.roundoff > FLOAT32.roundoff else 16)):
+    # Errors in the last digit need no shape, unless the bound has allowed for those already.
+    last_digit = survey.roundoff * (2 if survey.roundoff > FLOAT32.roundoff else 16)
+    if not survey.is_derived and np.all(relative <= last_digit):
         return True
     most = _COARSEST if survey.roundoff >= BFLOAT16.roundoff else 2 * BFLOAT16.roundoff
     if not np.sqrt(np.mean(relative**2)) <= most or _is_low_rank(survey):
