@@ -82,6 +82,23 @@ def float_info(dtype: DType) -> Any:
     return _ml_dtypes().finfo(part) if is_from_ml_dtypes(part) else np.finfo(part)
 
 
+def integer_range(dtype: DType) -> tuple[int, int]:
+    if dtype == np.bool_:
+        return 0, 1
+    info = _ml_dtypes().iinfo(dtype) if is_from_ml_dtypes(dtype) else np.iinfo(native(dtype))
+    return int(info.min), int(info.max)
+
+
+def bits_used(dtype: DType) -> int:
+    """A value of fewer than 8 bits still takes a byte."""
+    if dtype.itemsize > 1:
+        return 8 * dtype.itemsize
+    if is_inexact(dtype):
+        return int(float_info(dtype).bits)
+    low, high = integer_range(dtype)
+    return (high - low).bit_length()
+
+
 @cache
 def is_extended(dtype: DType) -> bool:
     """Whether this is `longdouble` or its complex form, on a machine where that is wider."""

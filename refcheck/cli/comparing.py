@@ -2,15 +2,14 @@
 
 import argparse
 import os
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from refcheck.arrays.files.formats import Named, Single, open_file
-from refcheck.arrays.files.origin import Origin, Shape
-from refcheck.arrays.files.pairing import Side, knows_type, read_pair
-from refcheck.arrays.files.requests import requested_dtype, requested_shape
+from refcheck.arrays.files.binary import NamedArrays
+from refcheck.arrays.files.loading import ArrayFile, Side, knows_type, open_file, read_pair
+from refcheck.arrays.files.requests import Origin, Shape, requested_dtype, requested_shape
 from refcheck.cli.outputs import add_output_arguments, require_writable, write_report
 from refcheck.comparison import compare
 from refcheck.dtypes import DType, is_inexact, name_of, part_type
@@ -27,7 +26,7 @@ _USUAL_DIGITS = 6
 _MOST_NAMES = 8
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "compare",
         help="compare the arrays in two files",
@@ -50,7 +49,7 @@ def add_command(commands: Any) -> None:
     parser.set_defaults(command=_compare)
 
 
-def _names(names: Any) -> str:
+def _names(names: Collection[str]) -> str:
     return ", ".join(map(repr, list(names)[:_MOST_NAMES])) + ", ..." * (len(names) > _MOST_NAMES)
 
 
@@ -63,7 +62,7 @@ def _split(argument: str) -> tuple[str, str | None]:
     return argument, None
 
 
-def _open(argument: str) -> Single | Named:
+def _open(argument: str) -> ArrayFile | NamedArrays:
     path, name = _split(argument)
     origin = Origin(path, on_command_line=True)
     file = open_file(path, origin)
@@ -78,7 +77,7 @@ def _open(argument: str) -> Single | Named:
     return file[name]()
 
 
-def _only_array(file: Single | Named, argument: str) -> Single:
+def _only_array(file: ArrayFile | NamedArrays, argument: str) -> ArrayFile:
     if not isinstance(file, dict):
         return file
     first = next(iter(file))
@@ -93,10 +92,10 @@ def _only_array(file: Single | Named, argument: str) -> Single:
 def _lost_to_digits(sides: tuple[Side, Side], fewest: int) -> tuple[float, float]:
     """The rtol and atol of half a unit in the last digit of each text file."""
     rtol = atol = 0.0
-    for digits in (side.table.values.digits() for side in sides if side.table):
-        rtol += 5 * 10.0 ** -max(digits.significant, fewest)
-        if digits.decimals is not None:
-            atol += 0.5 * 10.0 ** -max(digits.decimals, fewest)
+    for significant, decimals in (side.table.numerals.digits() for side in sides if side.table):
+        rtol += 5 * 10.0 ** -max(significant, fewest)
+        if decimals is not None:
+            atol += 0.5 * 10.0 ** -max(decimals, fewest)
     return rtol, atol
 
 
@@ -136,7 +135,9 @@ def _advice_on_digits(sides: tuple[Side, Side], strategy: Pointwise) -> list[str
     return []
 
 
-def _unmatched(actual: Named, expected: Named, options: argparse.Namespace) -> list[Finding]:
+def _unmatched(
+    actual: NamedArrays, expected: NamedArrays, options: argparse.Namespace
+) -> list[Finding]:
     findings = []
     for file, other, has, lacks in (
         (expected, actual, options.expected, options.actual),
@@ -149,7 +150,7 @@ def _unmatched(actual: Named, expected: Named, options: argparse.Namespace) -> l
 
 
 def _read(
-    files: dict[str | None, tuple[Single, Single]], dtype: DType | None, shape: Shape | None
+    files: dict[str | None, tuple[ArrayFile, ArrayFile]], dtype: DType | None, shape: Shape | None
 ) -> dict[str | None, tuple[Side, Side]]:
     pairs = {name: read_pair(*pair, dtype, shape) for name, pair in files.items()}
     if dtype is None or not all(knows_type(file) for pair in files.values() for file in pair):
@@ -205,7 +206,7 @@ def _compare(options: argparse.Namespace) -> int:
     dtype = requested_dtype(options.dtype, "--dtype ")
     shape = requested_shape(options.shape, "--shape ")
     actual, expected = _open(options.actual), _open(options.expected)
-    files: dict[str | None, tuple[Single, Single]]
+    files: dict[str | None, tuple[ArrayFile, ArrayFile]]
     unmatched = []
     if isinstance(actual, dict) and isinstance(expected, dict):
         files = {name: (actual[name](), expected[name]()) for name in expected if name in actual}

@@ -11,6 +11,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from refcheck import UsageError
 from refcheck.arrays.files import load
@@ -187,12 +188,10 @@ def allocating_little():
 def test_large_files_are_mapped():
     array = np.arange(1 << 20, dtype="float32")
     np.save("a.npy", array)
-    np.savez("a.npz", first=ARRAY, x=array)
     array.tofile("a.bin")
-    write_safetensors({"x": entry("F32", [array.size], 0, array.nbytes)}, array.tobytes())
+    save_file({"x": array}, "a.safetensors")
     with allocating_little():
-        loaded = [load("a.npy"), load("a.bin", "float32")]
-        loaded += [load(name)["x"] for name in ("a.npz", "a.safetensors")]
+        loaded = [load("a.npy"), load("a.bin", "float32"), load("a.safetensors")["x"]]
     for mapped in loaded:
         assert isinstance(mapped, np.memmap)
         assert_same(mapped, array)
@@ -204,9 +203,29 @@ def test_a_header_must_agree_with_the_size(count):
     with zipfile.ZipFile("a.npz", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.write("a.npy")
     write_safetensors({"x": entry("F32", [count], 0, 4 * count)}, ARRAY.tobytes())
-    for name in ("a.npy", "a.npz", "a.safetensors"):
+    for name in ("a.npy", "a.npz"):
         with allocating_little(), pytest.raises(UsageError, match=f"24 bytes.*{4 * count:,};"):
             load(name)
+    with allocating_little(), pytest.raises(UsageError, match="is cut short, damaged"):
+        load("a.safetensors")
+
+
+def test_the_checksum_of_a_large_member_is_checked():
+    np.savez("a.npz", x=np.zeros(1 << 20, "float32"))
+    content = bytearray(Path("a.npz").read_bytes())
+    content[1 << 21] = 1
+    Path("a.npz").write_bytes(content)
+    with pytest.raises(UsageError, match=r"a.npz\['x'\] .*CRC"):
+        load("a.npz")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e5m2", ">f4"])
+def test_large_files_keep_their_type_and_order(dtype):
+    array = np.tile(ARRAY, (600, 300)).astype(dtype).T
+    np.save("a.npy", array)
+    np.savez("a.npz", x=array)
+    assert_same(load("a.npy"), array)
+    assert_same(load("a.npz")["x"], array)
 
 
 @pytest.mark.parametrize("name", ["a.npy", "a.npz", "b.npz", "a.safetensors"])
@@ -226,13 +245,17 @@ def test_damage_is_a_usage_error(name):
             load(path)
 
 
-def test_what_safetensors_saves():
-    saving = pytest.importorskip("safetensors.numpy")
+@pytest.mark.parametrize("padding", [0, 1 << 20], ids=["in memory", "mapped"])
+def test_what_safetensors_saves(padding):
     names = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "c8"]
     names += ["bfloat16", "float8_e4m3fn", "float8_e5m2"]
     arrays = {name: ARRAY.astype(name) for name in names}
-    arrays |= {"scalar": np.array(2.5), "empty": np.zeros((0, 2))}
-    saving.save_file(arrays, "model", metadata={"format": "np"})
+    arrays |= {
+        "scalar": np.array(2.5),
+        "empty": np.zeros((0, 2)),
+        "padding": np.ones(padding, "u1"),
+    }
+    save_file(arrays, "model", metadata={"format": "np"})
     loaded = load("model")
     assert loaded.keys() == arrays.keys()
     for name, array in arrays.items():
@@ -250,7 +273,9 @@ def test_what_safetensors_saves():
         ("F8_E5M2FNUZ", b"\x40\x7f", [1, 57344]),
     ],
 )
-def test_the_narrowest_safetensors_types(code, data, values):
+@pytest.mark.parametrize("copies", [1, 1 << 19], ids=["in memory", "mapped"])
+def test_the_narrowest_safetensors_types(code, data, values, copies):
+    data, values = data * copies, values * copies
     loaded = load(write_safetensors({"x": entry(code, [len(values)], 0, len(data))}, data))["x"]
     assert loaded.dtype.type.__module__ == ml_dtypes.__name__
     assert loaded.astype(float).tolist() == values
@@ -259,15 +284,17 @@ def test_the_narrowest_safetensors_types(code, data, values):
 @pytest.mark.parametrize(
     ("header", "message"),
     [
-        ({"x": entry("U8", [3], 0, 3), "y": entry("U8", [2], 2, 4)}, "no gap and no overlap"),
-        ({"x": entry("U8", [3], 1, 4)}, "no gap and no overlap"),
-        ({"x": entry("F32", [2], 0, 4)}, "holds 4 bytes .* needs 8"),
-        ({"x": entry("F4", [7], 0, 4)}, "does not end on a whole byte"),
-        ({"x": entry("Q4", [8], 0, 4)}, "unknown type 'Q4'"),
-        ({"x": entry("U8", [-2, -2], 0, 4)}, "damaged header"),
-        ({"x": 3}, "damaged header"),
-        ('{"x": 1, "x": 2}', "names 'x' twice"),
-        ("[]", "no JSON object"),
+        (
+            {"x": entry("U8", [3], 0, 3), "y": entry("U8", [2], 2, 4)},
+            "invalid offset for tensor `y`",
+        ),
+        ({"x": entry("U8", [3], 1, 4)}, "invalid offset for tensor `x`"),
+        ({"x": entry("F32", [2], 0, 4)}, "invalid shape"),
+        ({"x": entry("F4", [7], 0, 4)}, "byte boundary"),
+        ({"x": entry("Q4", [8], 0, 4)}, "unknown variant `Q4`"),
+        ({"x": entry("U8", [-2, -2], 0, 4)}, "invalid JSON in header"),
+        ({"x": 3}, "invalid JSON in header"),
+        ("[]", "invalid JSON in header"),
     ],
 )
 def test_safetensors_refusals(header, message):
@@ -281,6 +308,7 @@ def test_loading_imports_no_heavy_library():
         import sys
         from refcheck.arrays.files import load
         load("a.npy")
-        print(sorted({"numba", "ml_dtypes", "torch", "safetensors"} & set(sys.modules)))
+        heavy = {"numba", "ml_dtypes", "torch", "safetensors", "charset_normalizer"}
+        print(sorted(heavy & set(sys.modules)))
     """
     assert run_script(script) == "[]\n"

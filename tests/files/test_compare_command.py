@@ -175,3 +175,11 @@ def test_json_and_html(compare):
 )
 def test_bad_usage(compare, options):
     assert options.split()[0] in compare(f"ref.npy ref.npy {options}", 2)
+
+
+def test_the_deepest_nesting(compare):
+    for depth, status in ((64, 1), (100_000, 2)):
+        for value in "12":
+            Path(f"{value}.json").write_text("[" * depth + value + "]" * depth)
+        printed = compare("1.json 2.json", status)
+    assert "nested more than 64 deep" in printed and len(printed) < 200

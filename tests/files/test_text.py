@@ -1,5 +1,7 @@
 """Text as programs print it and spreadsheets save it."""
 
+import time
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -62,11 +64,11 @@ def read(tmp_path_factory):
         "[1.5 -2 3.25\n 4 5.5 6e3]\n",
         "float c[2][3] = {\n {1.5f, -2.f, 3.25f},\n {4.0f, 5.5f, 6e3f},\n};\n",
         "tensor([[1.5, -2, 3.25],\n [4, 5.5, 6e3]], device='cuda:0',\n dtype=torch.float16)\n",
-        *(
-            PLAIN.encode(name)
-            for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-        ),
+        *(PLAIN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32")),
+        ("\ufeff" + PLAIN).encode("utf-16-be"),
         ("Dur\u00e9e\n" + PLAIN).encode("cp1252"),
+        ("\u7d50\u679c\u3001\n" + PLAIN).encode("cp932"),
+        "# from out/*\nResults of out/*.bin\n" + PLAIN,
     ],
     ids=repr,
 )
@@ -113,6 +115,10 @@ def test_types(read, text, dtype, values, found):
     assert (array.tolist(), array.dtype.name) == (values, found)
 
 
+def test_a_title_and_an_empty_row_over_one_column(read):
+    assert read('Results\n""\ny\n1.5\n2.5\n').tolist() == [1.5, 2.5]
+
+
 def test_negative_zero_keeps_its_sign(read):
     assert np.signbit(read("-0 1")).tolist() == [True, False]
 
@@ -138,6 +144,7 @@ def test_brackets_give_the_shape(read, shape, printed):
         ("N/A\n4\n", "line 1: 'N/A' is not a number"),
         ("result: 1 2\n3 4\n", "line 1: 'result:' is not a number"),
         ("1 2\nDone\n", "line 2: 'Done' is not a number"),
+        ("x,note\n1,ok\n2,ok\n", "line 2: 'ok' is not a number; remove a column of text"),
         ("1 2\n5% 3\n", "line 2: '5%' is not a number"),
         ("1 2\n3 4\n5\n6 7\n", "line 3: '5' has 1 value, but line 1 has 2"),
         ("2 3\n1 2 3\n4 5 6\n", "line 1: '2 3' has 2 values, .* start the line with #"),
@@ -178,6 +185,9 @@ def test_brackets_give_the_shape(read, shape, printed):
         (f"0.5\n{2**53 + 1}\n", f"line 2: '{2**53 + 1}' and the other values fit no one type"),
         ("1\n1e999\n", "line 2: '1e999' is too large"),
         ("1\n2\0\0", "line 2: the byte 0x00 is not text"),
+        (PLAIN.encode("utf-16-le"), "line 1: the byte 0x00 is not text; save the file as UTF-8"),
+        ("1 2\n/* 3 4\n5 6\n", r"line 2: '/\*' is never closed"),
+        ("[" * 65 + "1" + "]" * 65, "line 1: brackets are nested more than 64 deep"),
     ],
 )
 def test_what_is_garbled_or_ambiguous_is_named(read, text, message):
@@ -244,3 +254,23 @@ def test_any_text_is_read_or_refused(read, pieces, dtype):
         assert read("".join(pieces), dtype).size
     except UsageError as error:
         assert "out.txt" in str(error)
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        *("/* ", "/*/", "[", "[1]", "(", "(1,", "nan(", " ", "\t", "\n", "1", "1.", "1,", ",000"),
+        *("1e", "1+", "1.5-", "a", "a=", "\nx=1", "],a=1", '"', "-", "=", "% ", "#", "\x1b[1"),
+    ],
+    ids=repr,
+)
+def test_time_is_linear_and_messages_are_short(read, piece):
+    # Quadratic work on 30,000 pieces takes many seconds.
+    body = piece * 30_000
+    for text in (f"{body}\n1 2", f"1,2\n{body}x 3", f"tensor([1]{body}", f"[{body}]"):
+        start = time.process_time()
+        try:
+            read(text)
+        except UsageError as error:
+            assert len(str(error)) < 500
+        assert time.process_time() - start < 1.5, text[:20]
