@@ -15,6 +15,9 @@ DType = np.dtype[Any]
 TypeKind = Literal["bool", "integer", "floating", "complex"]
 
 _NARROW_COMPLEX_PARTS = {"complex32": "float16", "bcomplex32": "bfloat16"}
+# PyTorch's packed type, which NumPy lacks: two values in a byte, the first in the low bits.
+_FLOAT4_PAIR_NAME = "float4_e2m1fn_x2"
+FLOAT4_PAIR = np.dtype([(_FLOAT4_PAIR_NAME, np.uint8)])
 
 
 def _ml_dtypes() -> Any:
@@ -31,6 +34,8 @@ def as_dtype(spec: Any) -> DType:
     """A NumPy dtype from a name, or from a NumPy, ml_dtypes, Numba or PyTorch type."""
     library = type(spec).__module__.partition(".")[0]
     name = str(spec).removeprefix("torch.") if library in ("torch", "numba") else spec
+    if isinstance(name, str) and name == _FLOAT4_PAIR_NAME:
+        return FLOAT4_PAIR
     # NumPy reads None as float64, which would hide a forgotten type.
     if name is not None:
         with contextlib.suppress(TypeError, ValueError):
@@ -62,6 +67,8 @@ def is_inexact(dtype: DType) -> bool:
 
 @cache
 def name_of(dtype: DType) -> str:
+    if dtype == FLOAT4_PAIR:
+        return _FLOAT4_PAIR_NAME
     return dtype.name if dtype.names is None else str(dtype)
 
 

@@ -21,6 +21,11 @@ def on(device, array):
     return NUMBA.wrap(clone(View.of(array), 0))
 
 
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__ = array.__dlpack__
+
+
 def kinds(report):
     return {finding.kind for finding in report.findings}
 

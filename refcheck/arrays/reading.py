@@ -12,8 +12,9 @@ from refcheck.arrays.jax_arrays import JaxArrays, is_random_key
 from refcheck.arrays.library import Library
 from refcheck.arrays.numpy_arrays import NumPyArrays
 from refcheck.arrays.torch_tensors import TorchTensors
+from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.view import View
-from refcheck.dtypes import is_extended, kind_of, name_of, widened
+from refcheck.dtypes import FLOAT4_PAIR, DType, as_dtype, is_extended, kind_of, name_of, widened
 from refcheck.errors import UsageError
 
 NUMPY, TORCH, NUMBA = NumPyArrays(), TorchTensors(), DeviceArrays()
@@ -61,9 +62,14 @@ def _from_numbers(value: Any, name: str) -> View:
     return View.of(array)
 
 
+def resolved(array: Any) -> Any:
+    """The same array, or a copy of a tensor whose conjugate or negative bit is set."""
+    return array.resolve_conj().resolve_neg() if TORCH.owns(array) else array
+
+
 def _any_view(value: Any, name: str) -> View:
     if library := library_of(value):
-        return library.view(value, name)
+        return library.view(resolved(value), name)
     if is_plain(value) or isinstance(value, range):
         return _from_numbers(value, name)
     if hasattr(value, "__cuda_array_interface__"):
@@ -75,13 +81,32 @@ def _any_view(value: Any, name: str) -> View:
     raise UsageError(f"{name} is {type(value).__name__}, not an array or a number")
 
 
+def _unpacked(pairs: View) -> View:
+    """A copy on the host with one float4 value to a byte, so its last axis is twice as long."""
+    packed = np.atleast_1d(to_numpy(pairs.as_type(np.dtype(np.uint8))))
+    values = np.stack([packed & 0xF, packed >> 4], axis=-1).view(as_dtype("float4_e2m1fn"))
+    return View.of(values.reshape(*packed.shape[:-1], 2 * packed.shape[-1]))
+
+
+def require_comparable(dtype: DType, name: str) -> None:
+    """Raises unless memory of this type can be compared as it is."""
+    if dtype == FLOAT4_PAIR:
+        raise UsageError(
+            f"{name} is {name_of(dtype)}, with two values in an element; make it uint8 and "
+            "view it in the kernel, or let the kernel return it"
+        )
+    if kind_of(dtype) is None:
+        raise UsageError(f"{name} has the type {name_of(dtype)}, which holds no numbers")
+    if is_extended(dtype):
+        raise UsageError(f"{name} is {dtype}; the widest type compared is 64 bits a part")
+
+
 def values_of(value: Any, name: str, *, expected: bool = False) -> View:
     """A view of numbers that the comparison can read."""
     view = _any_view(value, name)
-    if kind_of(view.dtype) is None:
-        raise UsageError(f"{name} has the type {name_of(view.dtype)}, which holds no numbers")
-    if is_extended(view.dtype):
-        if not expected:
-            raise UsageError(f"{name} is {view.dtype}; the widest type compared is 64 bits a part")
+    if view.dtype == FLOAT4_PAIR:
+        return _unpacked(view)
+    if expected and is_extended(view.dtype):
         return View.of(view.numpy().astype(widened(view.dtype)))
+    require_comparable(view.dtype, name)
     return view

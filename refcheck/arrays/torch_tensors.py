@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from refcheck.arrays.view import View
-from refcheck.dtypes import DType, as_dtype, native, widened
+from refcheck.dtypes import DType, as_dtype, name_of, native, widened
 from refcheck.errors import UsageError
 
 _numpy_type = cache(as_dtype)
@@ -14,9 +14,9 @@ _numpy_type = cache(as_dtype)
 def _torch_type(dtype: DType) -> Any:
     import torch
 
-    found = getattr(torch, dtype.name, None)
+    found = getattr(torch, name_of(dtype), None)
     if not isinstance(found, torch.dtype):
-        raise UsageError(f"PyTorch has no type {dtype.name}; hand over its bits with bits()")
+        raise UsageError(f"PyTorch has no type {name_of(dtype)}; hand over its bits with bits()")
     return found
 
 
@@ -40,6 +40,12 @@ def _obstacle(tensor: Any, torch: Any) -> str | None:
         return f"is on the device {tensor.device}; give .cpu()"
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return f"is a {type(tensor).__name__}, whose memory is not its values; give a plain tensor"
+    if tensor.is_conj() or tensor.is_neg():
+        bit, method = ("conjugate", "conj") if tensor.is_conj() else ("negative", "neg")
+        return (
+            f"has its {bit} bit set, so a kernel that reads its memory gets other values than "
+            f"the reference; give .resolve_{method}(), here and wherever the kernel is called"
+        )
     return None
 
 
@@ -52,8 +58,6 @@ class TorchTensors:
     def view(self, array: Any, name: str) -> View:
         if obstacle := _obstacle(array, sys.modules["torch"]):
             raise UsageError(f"{name} {obstacle}")
-        if array.is_conj() or array.is_neg():
-            array = array.resolve_conj().resolve_neg()
         try:
             address = array.data_ptr()
         except RuntimeError:

@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from refcheck.arrays.library import Library
-from refcheck.arrays.reading import JAX, LIBRARIES, NUMPY, library_of, looks_like_array, values_of
+from refcheck.arrays.reading import (
+    JAX,
+    LIBRARIES,
+    NUMPY,
+    library_of,
+    looks_like_array,
+    require_comparable,
+)
 from refcheck.arrays.transfer import clone
 from refcheck.arrays.trees import Path, label, map_leaves
 from refcheck.arrays.view import View
@@ -117,7 +124,9 @@ def _argument(path: Path, mark: Mark) -> Argument:
     if library is not None:
         if isinstance(mark.array, np.matrix):
             raise UsageError(f"{name} is a np.matrix, whose * differs; give np.asarray() of it")
-        view = values_of(mark.array, name) if mark.compared else library.view(mark.array, name)
+        view = library.view(mark.array, name)
+        if mark.compared:
+            require_comparable(view.dtype, name)
         if not view.dtype.isnative:
             view = View.of(view.numpy().astype(native(view.dtype)))
         else:

@@ -48,7 +48,9 @@ def _by_output(result: Any, arguments: Arguments, origin: str) -> dict[Path, Any
 
 
 def _as_array(leaf: Any, view: View) -> Any:
-    return TORCH.wrap(view) if TORCH.owns(leaf) else to_numpy(view)
+    # Packed float4 was unpacked, to a type that PyTorch lacks.
+    is_tensor = TORCH.owns(leaf) and view.dtype.name != "float4_e2m1fn"
+    return TORCH.wrap(view) if is_tensor else to_numpy(view)
 
 
 def expect(reference: Any, arguments: Arguments, *, widen: bool, as_numpy: bool) -> Expectation:

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from refcheck.arrays.reading import JAX, library_of, values_of
+from refcheck.arrays.reading import JAX, library_of, require_comparable, values_of
 from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.view import Array, View, dense_strides
-from refcheck.dtypes import DType, as_dtype, is_extended, kind_of, name_of, native
+from refcheck.dtypes import DType, as_dtype, is_extended, name_of, native
 from refcheck.errors import UsageError
 
 Role = Literal["in", "out", "inout", "scratch"]
@@ -85,8 +85,7 @@ def out(shape: Shape, dtype: Any, strides: Shape | None = None, where: Any = Non
     `strides` count elements.
     """
     layout = _layout(shape, as_dtype(dtype), strides)
-    if kind_of(layout.dtype) is None:
-        raise UsageError(f"dtype={name_of(layout.dtype)} holds no numbers to compare")
+    require_comparable(layout.dtype, "the output")
     mask = None if where is None else _mask(where, layout.shape)
     return Mark("out", layout=layout, where=mask, compared=True)
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from refcheck import executor
-from refcheck.arrays.reading import JAX, NUMBA, library_of
+from refcheck.arrays.reading import JAX, NUMBA, library_of, resolved
 from refcheck.arrays.torch_tensors import lacked_gradients
 from refcheck.arrays.trees import leaves
 from refcheck.cuda_target import Launch, is_missing_driver_error, watching_launches
@@ -116,9 +116,9 @@ class Stage:
         if current is not None and (launches or (not had_target and "numba.cuda" in sys.modules)):
             self._gpus.add(current)
         for leaf in leaves(result).values():
-            library = library_of(leaf)
-            if library and (device := library.view(leaf, "the result").device) is not None:
-                self._gpus.add(device)
+            if library := library_of(leaf):
+                device = library.view(resolved(leaf), "the result").device
+                self._gpus.update(() if device is None else (device,))
         self.meter = meters.meter_for(min(self._gpus, default=None))
         self._wait()
         return result

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+from numba import cuda
 
 import refcheck
 from refcheck import Exact, UsageError, check, compare, inout, out, validate
-from tests.support import finding, kinds
+from tests.support import OnlyDLPack, finding, kinds
 from tests.validating.kernels import double, twice
 
 torch = pytest.importorskip("torch")
@@ -150,14 +151,82 @@ def test_a_kernel_and_a_reference_may_use_autograd(device):
     assert x.grad is None
 
 
-class OnlyDLPack:
-    def __init__(self, array):
-        self.__dlpack__ = array.__dlpack__
-
-
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "int64", "bool", "complex64"])
 def test_any_array_with_dlpack_is_read_in_place(dtype, device):
     x = (3 * randn(6, 5, device=device)).to(getattr(torch, dtype))[1:, ::2]
     assert compare(OnlyDLPack(x), x.contiguous(), Exact()).device == device
     assert compare(OnlyDLPack(x), x.contiguous(), Exact())
     assert not compare(OnlyDLPack(x), torch.zeros_like(x), Exact())
+
+
+@pytest.mark.parametrize("mark", [lambda x: x, inout, refcheck.bits], ids=["in", "inout", "bits"])
+def test_an_input_whose_memory_is_not_its_values_is_refused(mark):
+    z = torch.tensor([1 + 2j])
+    for lazy, remedy in ((z.conj(), "resolve_conj"), (z.conj().imag, "resolve_neg")):
+        with pytest.raises(UsageError, match=rf"inputs\[0\] has its .* bit set.*{remedy}"):
+            check(torch.clone, torch.clone, (mark(lazy),))
+
+
+def test_a_result_may_be_a_lazy_conjugate():
+    z = torch.tensor([1 + 2j, 3 - 1j])
+    assert check(torch.conj, torch.conj, (z,))
+    assert not check(torch.clone, torch.conj, (z,))
+    assert refcheck.prepare(torch.conj, (z,)).benchmark(torch.conj, runs=3).median > 0
+
+
+def float4(*rows):
+    return torch.tensor(rows, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_packed_float4_reaches_the_kernel_and_the_reference(isolate):
+    def low_half(x):
+        assert x.dtype == torch.float4_e2m1fn_x2
+        return (x.view(torch.uint8) & 15).float()
+
+    x = float4([0x21, 0xF7], [0x03, 0x45]).T
+    assert check(low_half, low_half, (x,), isolate=isolate)
+    assert check(lambda x: (x & 15).float(), low_half, (refcheck.bits(x),), isolate=isolate)
+    assert not check(lambda x: (x >> 4).float(), low_half, (refcheck.bits(x),), isolate=isolate)
+
+
+def test_packed_float4_is_compared_by_value():
+    x = float4([0x21, 0xF7])
+    assert compare(x, [[0.5, 1, 6, -6]], Exact())
+    assert compare(OnlyDLPack(x), x, Exact())
+    assert compare(x, float4([0x21, 0xE7]), Exact()).outputs[0].first_mismatch == (0, 3)
+    assert check(lambda x: x, lambda x: x, (x,))
+    assert not check(lambda x: float4([0, 0]), lambda x: x, (x,))
+
+    def quantize(x, code=2):
+        return ((x > 0) * code).to(torch.uint8).view(torch.float4_e2m1fn_x2)
+
+    assert check(quantize, quantize, (randn(8, device="cpu"),))
+    assert not check(lambda x: quantize(x, 7), quantize, (randn(8, device="cpu"),))
+
+
+def test_packed_float4_is_no_marked_output():
+    x = float4(0x21)
+    for mark in (lambda: out(1, x.dtype), lambda: inout(x)):
+        with pytest.raises(UsageError, match=r"float4_e2m1fn_x2, with two values .* make it uint8"):
+            check(lambda x: None, x, (mark(),))
+
+
+@cuda.jit
+def add_to_itself(x, y):
+    i = cuda.grid(1)
+    if i < x.size:
+        y[i] = x[i] + x[i]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("handed", ["as it is", "as_cuda_array"])
+def test_host_code_launches_on_cpu_tensors(dtype, handed):
+    def host(x, y, threads=32):
+        arrays = (x, y) if handed == "as it is" else map(cuda.as_cuda_array, (x, y))
+        add_to_itself[1, threads](*arrays)
+
+    x = torch.arange(64).to(getattr(torch, dtype))[::2]
+    inputs = x, out(32, x.dtype)
+    assert check(host, twice, inputs, device="cpu")
+    assert kinds(check(host, twice, inputs, kwargs={"threads": 31}, device="cpu")) == {"unwritten"}

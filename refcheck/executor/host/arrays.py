@@ -1,11 +1,13 @@
 """Device arrays whose memory is a NumPy array."""
 
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
+from refcheck.dtypes import as_dtype
 from refcheck.errors import UnsupportedError
 from refcheck.executor.host.current import hosting_session
 
@@ -74,7 +76,14 @@ def tensor_memory(value: Any) -> np.ndarray | None:
         return None
     if value.__dlpack_device__()[0] != _DLPACK_CPU:
         return None
-    return np.from_dlpack(value.detach() if hasattr(value, "detach") else value)
+    # `np.from_dlpack` knows no bfloat16, and in NumPy 2.0 gives only read-only arrays.
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
+    dtype, tensor = as_dtype(value.dtype), value.detach()
+    if dtype.isbuiltin == 1:
+        return tensor.numpy()
+    return tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
 
 
 def as_numpy(value: Any) -> np.ndarray:

@@ -132,7 +132,7 @@ def is_complex(array: Array) -> bool:
 
 
 def is_inexact(type_name: str) -> bool:
-    return "float" in type_name or "complex" in type_name
+    return ("float" in type_name or "complex" in type_name) and not type_name.endswith("_x2")
 
 
 def share(mask: Array) -> float:
