@@ -114,6 +114,7 @@ class Report:
         return to_json(self)
 
     def _repr_html_(self) -> str:
-        from refcheck.report.html import to_html
+        from refcheck.report.html.page import body_of
+        from refcheck.report.html.rendering import fragment
 
-        return to_html(self)
+        return fragment(body_of(self))

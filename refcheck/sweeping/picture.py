@@ -1,5 +1,6 @@
 """Which sizes pass and which fail, as plain data."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -34,6 +35,24 @@ class Scatter:
     names: tuple[str, ...]
     bounds: tuple[tuple[int, int], ...]
     dots: tuple[tuple[tuple[int, ...], Mark], ...]
+
+    def share(self, axis: int, value: int) -> float:
+        """How far along its logarithmic axis a value lies."""
+        low, high = self.bounds[axis]
+        unit = max(low, 1)
+        return math.log1p((value - low) / unit) / math.log1p((high - low) / unit)
+
+    def ticks(self, axis: int, gap: float) -> list[int]:
+        """The ends, and the powers of two that leave a share of `gap` to each side."""
+        low, high = self.bounds[axis]
+        ticks = [low]
+        for power in (2**n for n in range(62) if low < 2**n < high):
+            if self.share(axis, ticks[-1]) + gap <= self.share(axis, power) <= 1 - gap:
+                ticks.append(power)
+        return [*ticks, high]
+
+    def title(self, place: tuple[int, ...]) -> str:
+        return ", ".join(map("{}={}".format, self.names, place))
 
 
 def _lines(search: Search) -> Iterator[tuple[int, Sequence[int]]]:

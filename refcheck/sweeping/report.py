@@ -10,11 +10,11 @@ import numpy as np
 
 from refcheck.errors import ValidationError
 from refcheck.report.data import Report
-from refcheck.report.html.page import Entry, framed
-from refcheck.sweeping.html import body_of_sweep
+from refcheck.report.html.page import Entry, body_of
+from refcheck.report.html.rendering import fragment, render
+from refcheck.sweeping import text
 from refcheck.sweeping.picture import Scatter, Strip
 from refcheck.sweeping.spelling import describe, shown
-from refcheck.sweeping.text import to_text
 from refcheck.sweeping.varying import AS_BUILT
 
 FORMAT_VERSION = 1
@@ -92,10 +92,10 @@ class SweepReport(Report):
         return self.cases > 0 and not (self.findings or self.interrupted or self._is_hollow)
 
     def __str__(self) -> str:
-        return to_text(self)
+        return text.to_text(self)
 
     def __repr__(self) -> str:
-        return to_text(self)
+        return text.to_text(self)
 
     def to_json(self) -> str:
         """Strict JSON, in the format that docs/sweeps.md describes."""
@@ -116,10 +116,14 @@ class SweepReport(Report):
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in self.findings))
         remark = f"{kinds} at {self.smallest}" if self.smallest else self.ran_on
         status = "passed" if self.passed else "failed"
-        return Entry(self.kernel or "sweep", status, remark, body_of_sweep(self))
+        case, smallest_body = self.smallest, ""
+        if case is not None and case.report is not None:
+            smallest_body = self._smallest_html or body_of(case.report)
+        body = render("sweep.html", report=self, smallest_body=smallest_body, words=text)
+        return Entry(self.kernel or "sweep", status, remark, body)
 
     def _repr_html_(self) -> str:
-        return framed(body_of_sweep(self))
+        return fragment(self._entry().body)
 
 
 class InterruptedFailure(ValidationError, KeyboardInterrupt):

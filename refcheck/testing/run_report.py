@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
-from refcheck.report.html.markup import more
 from refcheck.report.html.page import Entry, summary_page
+from refcheck.report.html.rendering import part
 from refcheck.testing.gpu import GpuRequirement
 from refcheck.testing.outcomes import Outcome, Outcomes
 from refcheck.wording import count_of
@@ -126,7 +126,7 @@ class RunReport:
         for test in sorted(tests, key=lambda test: not test.is_bad):
             kept = list(self._outcomes.kept(test))
             bodies = [report["html"] for report in kept if "html" in report]
-            body = "".join(bodies) + more(test.checks.total() - len(bodies), "check")
+            body = "".join([*bodies, part("more", test.checks.total() - len(bodies), "check")])
             remark = _remark(test, kept)
             if len(body) > room:
                 body, remark = "", f"no room for its report; {remark}"

@@ -8,7 +8,9 @@ from typing import Any, Literal
 import numpy as np
 
 from refcheck.report.data import Report
-from refcheck.report.html.page import Entry
+from refcheck.report.html.page import Entry, body_of
+from refcheck.report.html.rendering import fragment, render
+from refcheck.timing import text
 
 FORMAT_VERSION = 1
 _JSON_FIELDS = (
@@ -77,9 +79,7 @@ class Benchmark:
         return None if self.baseline is None else self.baseline.median / self.median
 
     def __str__(self) -> str:
-        from refcheck.timing.text import to_text
-
-        return to_text(self)
+        return text.to_text(self)
 
     def __repr__(self) -> str:
         return str(self)
@@ -96,11 +96,10 @@ class Benchmark:
         }
 
     def _repr_html_(self) -> str:
-        from refcheck.timing.html import to_html
-
-        return to_html(self)
+        return fragment(self._entry().body)
 
     def _entry(self) -> Entry:
-        from refcheck.timing.html import entry_of
-
-        return entry_of(self)
+        validation = "" if self.report is None else body_of(self.report)
+        body = render("benchmark.html", result=self, validation=validation, words=text)
+        remark = f"{text.duration(self.median)} on {text.place(self)}"
+        return Entry(self.kernel, "passed", remark, body)

@@ -1,15 +1,12 @@
 """Many times as one table, for a terminal and as a web page."""
 
-import itertools
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from refcheck.report.html.markup import badge, note, row, section, sentence, table, text
-from refcheck.report.html.page import document
+from refcheck.report.html.rendering import document, render
 from refcheck.timing import text as words
-from refcheck.timing.html import CAPTION, chart, warnings_list
 from refcheck.timing.result import Benchmark
 
 WIDTH = 110
@@ -136,43 +133,16 @@ class TextTable:
         yield tally(lines)
 
 
-def _html_row(line: Line) -> str:
-    if line.result is not None:
-        cells = [text(cell).replace(" ", "&nbsp;") for cell in _cells(line, line.result)]
-        if line.met is not None:
-            cells[-2] = f'<span class="rc-badge{" rc-passed" * line.met}">{cells[-2]}</span>'
-        return row([text(line.work), *cells])
-    reason = "" if line.body else text(line.reason, 300)
-    return (
-        f'<tr><td>{text(line.work)}</td><td colspan="{len(_COLUMNS)}">'
-        f"{badge(line.status)} {reason}</td></tr>"
-    )
-
-
-def _html_details(line: Line) -> str:
-    title = text(f"{line.kernel}: {line.work}")
-    if line.result is None:
-        return line.body and f"<details open><summary>{title}</summary>{line.body}</details>"
-    figure = f"<figure>{chart(line.result, line.target)}</figure>"
-    return f"<p><b>{title}</b></p>{figure}{warnings_list(line.result.warnings)}"
-
-
 def to_page(lines: Sequence[Line], title: str, passed: bool) -> str:
-    rows = "".join(
-        f'<tr><td colspan="{len(_COLUMNS) + 1}"><b>{text(heading)}</b></td></tr>'
-        + "".join(map(_html_row, group))
-        for heading, group in itertools.groupby(lines, lambda line: line.heading)
+    body = render(
+        "bench.html",
+        title=title,
+        passed=passed,
+        tally=tally(lines),
+        lines=lines,
+        columns=list(_COLUMNS),
+        cells=_cells,
+        methods=_methods(lines),
+        words=words,
     )
-    times = table("times", ("work", *_COLUMNS), rows)
-    times += "".join(note(sentence(method)) for method in _methods(lines))
-    charts = "".join(_html_details(line) for line in lines if line.result)
-    status = "passed" if passed else "failed"
-    markup = (
-        f"<h2>{badge(status)} {text(title)} <small>{tally(lines)}</small></h2>"
-        + section("Times", "summary", times)
-        + section(
-            "Runs", "runs", charts and note(f"{CAPTION} Each chart has its own scale.") + charts
-        )
-        + "".join(_html_details(line) for line in lines if not line.result)
-    )
-    return document(title, passed, markup)
+    return document(title, passed, body)

@@ -10,17 +10,16 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import pytest
+from markupsafe import Markup
 
 import refcheck
 from refcheck.cli import main, running
 from refcheck.cli.outputs import add_output_arguments, require_writable, write_report
-from refcheck.report.html import grid
-from refcheck.report.html.style import STYLE
-from refcheck.report.html.survey import Survey
+from refcheck.report.html.survey import Grid, Survey
 from refcheck.strategies.evidence import Evidence
 from tests.explaining import html_samples as samples
 from tests.explaining.html_samples import MARKUP, Page, one_wrong
-from tests.support import normal, on
+from tests.support import normal, on, run_script
 
 GROSS, RIGHT = "over 1,000\N{MULTIPLICATION SIGN} bound", "up to 0.1\N{MULTIPLICATION SIGN}, right"
 CLOSE = refcheck.Pointwise(atol=1e-4)
@@ -65,9 +64,9 @@ def test_each_kind_of_damage_has_its_own_place():
 )
 @pytest.mark.parametrize("slab", [64, 2**16])
 def test_each_cell_holds_the_worst_of_its_elements(shape, slab, monkeypatch):
-    monkeypatch.setattr(grid, "SLAB", slab)
+    monkeypatch.setattr("refcheck.report.html.survey.SLAB", slab)
     states = np.random.default_rng(0).geometric(0.7, shape).astype(np.uint8)
-    pooled = grid.Grid(shape)
+    pooled = Grid(shape)
     for block in pooled.blocks():
         pooled.pool(block, states.ravel()[block.flat])
     wanted = np.zeros_like(pooled.cells)
@@ -241,9 +240,26 @@ def test_one_report_stays_under_a_megabyte(tmp_path):
 
 
 def test_no_style_reaches_outside_the_report():
-    rules = re.sub(r"</?style>|@media[^{]*\{", "", STYLE)
+    (style,) = re.findall(r"<style>(.*?)</style>", one_wrong(3, 1)._repr_html_(), re.S)
+    rules = re.sub(r"/\*.*?\*/|@media[^{]*\{", "", style, flags=re.S)
     for selectors in re.findall(r"([^{}]+)\{", rules):
-        assert all(".refcheck" in selector.split() for selector in selectors.split(","))
+        for selector in selectors.split(","):
+            assert {".refcheck", ".refcheck-page"} & set(selector.split())
+
+
+def test_a_name_that_claims_to_be_markup_stays_text():
+    report = replace(one_wrong(3, 1), kernel=Markup(MARKUP), warnings=(Markup(MARKUP),))
+    page = Page(refcheck.html_page({Markup(MARKUP): report}, title=Markup(MARKUP)))
+    assert not {"img", "script"} & {tag for tag, _ in page.tags}
+
+
+def test_jinja_is_imported_with_the_first_page():
+    script = """
+        import sys, refcheck, refcheck.cli
+        report = refcheck.compare([1], [1])
+        print("jinja2" in sys.modules, "PASSED" in report._repr_html_(), "jinja2" in sys.modules)
+    """
+    assert run_script(script) == "False True True\n"
 
 
 def test_many_reports_get_a_summary():

@@ -1,4 +1,4 @@
-"""A report for a notebook, and a whole page of one report or many."""
+"""One report as HTML, and a whole page of one report or many."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,14 +7,15 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from refcheck.errors import UsageError
 from refcheck.report.data import Report
-from refcheck.report.html.body import body_of
-from refcheck.report.html.markup import badge, more, row, section, table, text
-from refcheck.report.html.style import PAGE_STYLE, STYLE
+from refcheck.report.html import figures, source
+from refcheck.report.html.rendering import document, render
 
 # Characters for the reports under a summary table. The table itself leaves nothing out.
 _ROOM_FOR_MANY = 20_000_000
-# A browser enforces what the page promises.
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+def body_of(report: Report) -> str:
+    return render("report.html", report=report, figures=figures, source=source)
 
 
 class Entry(NamedTuple):
@@ -43,55 +44,24 @@ class Drawn(Protocol):
     def _entry(self) -> Entry: ...
 
 
-def framed(markup: str) -> str:
-    # MathJax would typeset whatever lies between two dollar signs in a message.
-    return f'{STYLE}<div class="refcheck tex2jax_ignore mathjax_ignore">{markup}</div>'
-
-
-def document(title: str, passed: bool, markup: str) -> str:
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f'<link rel="icon" href="data:,"><title>{"PASSED" if passed else "FAILED"}: {text(title)}'
-        f"</title>{PAGE_STYLE}</head><body>{framed(markup)}</body></html>\n"
-    )
-
-
-def to_html(report: Report) -> str:
-    """A fragment for a notebook."""
-    return framed(body_of(report))
-
-
 def summary_page(entries: Sequence[Entry], title: str, passed: bool) -> str:
-    def details(number: int) -> str:
-        entry = entries[number]
-        is_open = entry.status != "passed" or len(entries) == 1
-        return (
-            f'<details id="report-{number}"{" open" * is_open}>'
-            f"<summary>{text(entry.name)}</summary>{entry.body}</details>"
-        )
-
     reported = [number for number, entry in enumerate(entries) if entry.body]
     reported.sort(key=lambda number: entries[number].status == "passed")
     sizes = accumulate(len(entries[number].body) for number in reported)
     shown = {
-        n: details(n) for n, size in zip(reported, sizes, strict=True) if size <= _ROOM_FOR_MANY
+        n: entries[n] for n, size in zip(reported, sizes, strict=True) if size <= _ROOM_FOR_MANY
     }
-    reports = "".join(shown.values()) + more(len(reported) - len(shown), "report")
-
-    rows = []
-    for number, entry in enumerate(entries):
-        name = text(entry.name)
-        link = f'<a href="#report-{number}">{name}</a>' if number in shown else name
-        rows.append(row([badge(entry.status), link, text(entry.remark, 300)]))
     counts = Counter(entry.status for entry in entries)
-    tally = ", ".join(f"{count:,} {status}" for status, count in counts.items()) or "nothing ran"
-    head = (
-        f"<h2>{badge('passed' if passed else 'failed')} {text(title)} <small>{tally}</small></h2>"
+    body = render(
+        "summary.html",
+        title=title,
+        passed=passed,
+        tally=", ".join(f"{count:,} {status}" for status, count in counts.items()),
+        entries=entries,
+        shown=shown,
+        left_out=len(reported) - len(shown),
     )
-    summary = table("checks", ("Verdict", "Check", "Remarks"), "".join(rows)) if rows else ""
-    return document(title, passed, head + section("Summary", "summary", summary) + reports)
+    return document(title, passed, body)
 
 
 def html_page(

@@ -5,14 +5,21 @@ import linecache
 import os
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from refcheck.findings import Finding
-from refcheck.report.html.markup import fitted, note, text
 
 # For each faulty line, what happened there.
 Marks = dict[int, list[str]]
-_LONGEST_WHOLE_FUNCTION, _CONTEXT, _MOST_REMARKS, _ROOM_FOR_A_FILE = 60, 5, 4, 60_000
+_LONGEST_WHOLE_FUNCTION, _CONTEXT, _MOST_REMARKS = 60, 5, 4
 _CELL = re.compile(r"<ipython-input-|.*ipykernel_\d+[/\\]\d+\.py$")
+
+
+class SourceLine(NamedTuple):
+    number: int
+    code: str
+    remarks: list[str]
+    follows_gap: bool
 
 
 def file_name(file: str) -> str:
@@ -66,26 +73,19 @@ def _lines_to_show(lines: list[str], faulty: Iterable[int]) -> list[int]:
     return sorted(shown)
 
 
-def listing(file: str, marks: Marks) -> str:
+def listing(file: str, marks: Marks) -> list[SourceLine]:
+    """Empty if the source is not available."""
     # A notebook's cells are in linecache too, and checkcache leaves those alone.
     linecache.checkcache(file)
     lines = linecache.getlines(file)
-    name = text(file_name(file))
-    if max(marks) > len(lines):
-        return note(f"The source of {name} is not available.")
-    shown = _lines_to_show(lines, marks)
+    shown = _lines_to_show(lines, marks) if max(marks) <= len(lines) else []
     starts = set(shown[1:]) - {number + 1 for number in shown}
-
-    def render(number: int) -> str:
-        gap = '<div class="rc-line"><span class="rc-number">⋮</span></div>' * (number in starts)
-        remarks = list(dict.fromkeys(marks.get(number, ())))[:_MOST_REMARKS]
-        return (
-            f'{gap}<div class="rc-line{" rc-faulty" * bool(remarks)}">'
-            f'<span class="rc-number">{"► " * bool(remarks)}{number}</span>'
-            f"{text(lines[number - 1].rstrip().expandtabs(4), 300)}</div>"
-        ) + "".join(f'<div class="rc-why">↑ {text(remark)}</div>' for remark in remarks)
-
-    code, rest = fitted(shown, render, _ROOM_FOR_A_FILE, "line")
-    return (
-        f'<figure><figcaption>{name}</figcaption><div class="rc-code">{code}</div>{rest}</figure>'
-    )
+    return [
+        SourceLine(
+            number,
+            lines[number - 1].rstrip().expandtabs(4),
+            list(dict.fromkeys(marks.get(number, ())))[:_MOST_REMARKS],
+            number in starts,
+        )
+        for number in shown
+    ]

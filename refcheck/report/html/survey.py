@@ -1,21 +1,21 @@
 """One pass over a failed output, a slab at a time, for all of its pictures."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
 from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.view import Array
 from refcheck.dtypes import kind_of
-from refcheck.report.html.grid import SLAB, Grid
-from refcheck.report.html.paints import State
+from refcheck.report.data import Output
 from refcheck.strategies.evidence import Elements, Evidence
 from refcheck.strategies.protocol import Element
 
-if TYPE_CHECKING:
-    from refcheck.report.data import Output
-
+MOST_ROWS, MOST_COLUMNS = 64, 128
+SLAB = 2**16
 MOST_WORST = 6
 # Step s holds the scores over 10^((s - 1) / 2), up to 10^(s / 2). The end steps take the rest.
 LAST_STEP = 40
@@ -24,6 +24,72 @@ UNCOMPARED, EXACT, STEP_ZERO = 0, 1, 2 + LAST_STEP
 NONFINITE, UNWRITTEN = STEP_ZERO + LAST_STEP + 1, STEP_ZERO + LAST_STEP + 2
 # Finding a sampled element's place is slow, so of a larger sample only each run's worst is placed.
 _MOST_PLACED = 2**15
+
+
+class State(IntEnum):
+    """A cell shows the highest state among its elements."""
+
+    UNCOMPARED = 0
+    WELL = 1
+    NEAR = 2
+    OVER = 3
+    FAR = 4
+    GROSS = 5
+    NONFINITE = 6
+    UNWRITTEN = 7
+
+
+def power_of_two_from(number: float) -> int:
+    return 1 << max(math.ceil(number) - 1, 0).bit_length()
+
+
+class Block(NamedTuple):
+    """Whole rows, or a piece of one: either way, a range of flat indices."""
+
+    flat: range
+    height: int
+
+
+class Grid:
+    """The last axis longer than 1 runs across, and all those before it run down, in C order."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape or (1,)
+        self.across = max((axis for axis, n in enumerate(self.shape) if n > 1), default=0)
+        self.rows, self.columns = math.prod(self.shape[: self.across]), self.shape[self.across]
+        # Powers of two, so that the edges of a kernel's tiles are edges of cells too.
+        self.cell_rows = power_of_two_from(self.rows / MOST_ROWS)
+        self.cell_columns = power_of_two_from(self.columns / MOST_COLUMNS)
+        size = -(-self.rows // self.cell_rows), -(-self.columns // self.cell_columns)
+        self.cells = np.zeros(size, np.uint8)
+
+    def blocks(self) -> Iterator[Block]:
+        step = max(SLAB // self.columns, 1)
+        for row in range(0, self.rows, step):
+            height = min(step, self.rows - row)
+            for column in range(0, self.columns, SLAB):
+                start = row * self.columns + column
+                yield Block(range(start, start + height * min(SLAB, self.columns - column)), height)
+
+    def pool(self, block: Block, states: Array) -> None:
+        row, column = divmod(block.flat.start, self.columns)
+        states = states.reshape(block.height, -1)
+        tops = np.arange(-(row % self.cell_rows), block.height, self.cell_rows).clip(0)
+        pooled = np.maximum.reduceat(states, np.arange(0, states.shape[1], self.cell_columns), 1)
+        pooled = np.maximum.reduceat(pooled, tops, 0)
+        corner = self.cells[row // self.cell_rows :, column // self.cell_columns :]
+        target = corner[: pooled.shape[0], : pooled.shape[1]]
+        np.maximum(target, pooled, out=target)
+
+    def cell_of(self, index: tuple[int, ...]) -> tuple[int, int]:
+        flat = 0
+        for position, extent in zip(index, self.shape, strict=False):
+            flat = flat * extent + position
+        row, column = divmod(flat, self.columns)
+        return row // self.cell_rows, column // self.cell_columns
+
+    def row_index(self, row: int) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(row, self.shape[: self.across])))
 
 
 def state_of_step(step: int) -> State:
@@ -40,7 +106,7 @@ def _has_bound(evidence: Evidence) -> bool:
 class Survey:
     """An element's score is its error over its bound; with no bound, its error if it is wrong."""
 
-    def __init__(self, output: "Output", evidence: Evidence) -> None:
+    def __init__(self, output: Output, evidence: Evidence) -> None:
         self._evidence = evidence
         pair = evidence.pair
         self.has_bound = _has_bound(evidence)
