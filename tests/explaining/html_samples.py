@@ -35,7 +35,8 @@ def every_kind_of_damage():
     def double(x, y):
         y[:, :96] = 2 * x[:, :96]
         y[8:16, 16:32] = np.nan
-        y[32:, :8] += 1
+        # An error of 1 would lie on the edge between two bars of the histogram.
+        y[32:, :8] += 2
         beyond(y, y.size + 1)[0] = 1
 
     inputs = normal(40, 100), refcheck.out((40, 100), "float32")

@@ -54,6 +54,7 @@ def test_html_shows_the_sizes_and_keeps_text_as_text(report):
     assert "<title>n=65: failed</title>" in fragment and "<title>n=64: passed</title>" in fragment
     for markup in (fragment, refcheck.html_page(report), Entry.of("sweep", report).body):
         assert "n=33" in markup and "mismatch" in markup and "<b>" not in markup
+        assert "on logarithmic axes" in markup and "cannot be shown" not in markup
 
 
 def test_a_pass_says_how_much_ran_and_gathers_warnings():

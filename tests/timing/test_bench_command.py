@@ -47,7 +47,9 @@ def bench(monkeypatch, capsys, tmp_path):
         code = main(["bench", *map(str, flags), *arguments])
         document = json.loads(files[0].read_text())
         assert (document["format"], document["passed"]) == ("refcheck-bench", code == 0)
-        return code, capsys.readouterr().out, document["workloads"], files[1].read_text()
+        page = files[1].read_text()
+        assert "cannot be shown" not in page
+        return code, capsys.readouterr().out, document["workloads"], page
 
     return bench
 
