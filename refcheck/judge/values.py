@@ -31,7 +31,11 @@ class Judged:
 
     def advised(self) -> list[Finding]:
         """The findings, with the strategy's advice on a mismatch."""
-        if not (self.advice and self.findings and (advice := self.advice())):
+        output = self.output
+        # To loosen the check is bad advice for errors that have a bug's structure.
+        if not (self.advice and self.findings and output._explanation.may_be_rounding):
+            return self.findings
+        if not (advice := self.advice()):
             return self.findings
         return [replace(f, message=f"{f.message}; {advice}") for f in self.findings]
 

@@ -22,7 +22,6 @@ from refcheck.precision import (
 )
 from refcheck.strategies.pair import Pair
 from refcheck.strategies.protocol import Verdict
-from refcheck.strategies.residuals import looks_like_rounding
 from refcheck.tolerance import arrays
 from refcheck.tolerance.comparison import EXACT, Comparison, storing, values_at
 from refcheck.tolerance.envelope import Bound
@@ -34,6 +33,8 @@ from refcheck.tolerance.study import RUNS, Study
 _ASSUMED_LENGTH = 2**14
 # A bound above this share of the typical element leaves little to check.
 _WIDE = 0.25
+# Errors below this share of a bound were not made by the precision that it is for.
+_FAINTEST = 1 / 256
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ class Auto:
         shared += (OPERATION - 1) * kept.roundoff
         sizes = abs(values_at(pair.expected_view, arrays.sample_indices(pair.actual_view.size)))
         sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-        # The lower quartile ignores sentinels such as -1e20. For a bell curve this is its deviation.
+        # The lower quartile ignores sentinels such as -1e20. This is a bell curve's deviation.
         typical = 3 * float(np.quantile(sizes, 0.25)) if len(sizes) else 0.0
         rule = replace(
             stored, rtol=shared + 2 * stored.rtol, atol=shared * typical + 2 * stored.atol
@@ -162,10 +163,10 @@ class Auto:
         groups = [[Auto(name, self.accumulate) for name in computes]]
         if study.kinds & {*SUMS, Kind.ADD} or study.unseen:
             groups.append([Auto(self.compute, name) for name in names])
-        mildest = (
-            next((a for a in g if _explains(a._comparison(pair, study))), None) for g in groups
-        )
-        if not (found := " or ".join(repr(auto) for auto in mildest if auto)):
+        fits = dict(filter(None, (_mildest(group, pair, study) for group in groups)))
+        # A far wider bound passes too, but is not what the kernel uses.
+        best = [repr(auto) for auto, fit in fits.items() if 6 * fit > max(fits.values())]
+        if not (found := " or ".join(best)):
             return ""
         return (
             f"it would pass under {found}, but a small bug looks the same: declare only a "
@@ -173,25 +174,23 @@ class Auto:
         )
 
 
-def _explains(comparison: Comparison) -> bool:
-    """Whether it passes within the calls that are left, with errors that look like rounding."""
-    spent, precision = comparison.pair.run.spent, comparison.precision
-    left = RUNS + 2 - sum(spent.values()) + spent.get(precision, 0)
-    if spent.get(precision, 0) >= comparison.runs or not (
-        found := comparison.by_stages(min(left, 1))
-    ):
-        return False
-    is_floating, sample = format_of(comparison.pair.dtype), comparison.sample(found[1])
-    # More runs widen a bound a few times at most.
-    if is_floating and 4 * sum(abs(sample.actual - sample.expected) > sample.allowed) >= len(
-        sample.actual
-    ):
-        return False
-    if not (found := comparison.by_stages(left)) or not found[0].passed or found[0].zeros_pass:
-        return False
-    sample = comparison.sample(found[1])
-    error = (sample.actual - sample.expected).real
-    return not is_floating or looks_like_rounding(error, sample.expected.real, sample.allowed)
+def _mildest(declarations: list[Auto], pair: Pair, study: Study) -> tuple[Auto, float] | None:
+    """The first that passes within the calls that are left, and how much of its bound is used."""
+    for auto in declarations:
+        comparison, spent = auto._comparison(pair, study), pair.run.spent
+        used = spent.get(comparison.precision, 0)
+        left = RUNS + 1 - sum(spent.values()) + used
+        found = comparison.by_stages(min(left, 1)) if used < comparison.runs else None
+        # More runs widen a bound a few times at most.
+        if found is None or comparison.sample(found[1]).share_beyond(1) > 0.25:
+            continue
+        found = comparison.by_stages(left)
+        if found and found[0].passed and not found[0].zeros_pass:
+            sample = comparison.sample(found[1])
+            fit = np.mean(abs(sample.actual - sample.expected) / sample.allowed)
+            if format_of(pair.dtype) is None or fit > _FAINTEST:
+                return auto, float(fit) if format_of(pair.dtype) else 1.0
+    return None
 
 
 def _if_exact(pair: Pair) -> Verdict | None:

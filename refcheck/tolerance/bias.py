@@ -24,6 +24,11 @@ class Sample:
     noise: np.ndarray
     allowed: np.ndarray
 
+    def share_beyond(self, factor: float) -> float:
+        """Of the elements, those whose error is above that multiple of their bound."""
+        beyond = abs(self.actual - self.expected) > factor * self.allowed
+        return float(beyond.mean()) if len(beyond) else 0.0
+
     def where(self, kept: np.ndarray) -> "Sample":
         return Sample(*(values[..., kept] for values in vars(self).values()))
 

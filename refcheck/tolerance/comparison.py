@@ -18,6 +18,8 @@ from refcheck.tolerance.study import RUNS, Study, stages
 from refcheck.wording import count_of
 
 EXACT = Tolerance(equal_nan=True, round_expected=True)
+# After eight runs, the rest seldom widen a bound by this factor.
+_FAR = 3.0
 
 
 def values_at(view: View, flat: np.ndarray) -> np.ndarray:
@@ -54,11 +56,16 @@ class Comparison:
                 return None
             spent[self.precision] = max(spent.get(self.precision, 0), stage)
             found = (verdict := self._against(bound)), bound
-            is_far = verdict.mismatches > RUNS and not (verdict.worst_ratio or math.inf) < 4
-            if verdict.passed or (stage > 3 and is_far and verdict.mismatches > 0.9 * failing):
+            if verdict.passed or (stage >= 8 and self._is_hopeless(verdict, bound, failing)):
                 break
             failing = verdict.mismatches
         return found
+
+    def _is_hopeless(self, verdict: Verdict, bound: Bound, failing: float) -> bool:
+        """Whether errors are far out, and either common or no fewer than at the last stage."""
+        if verdict.mismatches <= RUNS or (verdict.worst_ratio or math.inf) < _FAR:
+            return False
+        return verdict.mismatches > 0.9 * failing or self.sample(bound).share_beyond(_FAR) > 0.1
 
     def _against(self, bound: Bound) -> Verdict:
         pair, output = self.pair, self._output
@@ -130,12 +137,8 @@ class Comparison:
         is_near = np.minimum(abs(error - low), abs(error - high)) <= slack
         if self._output is None:
             is_near &= (low <= error) & (error <= high)
-            crossed = error != 0
-        else:
-            is_step = width < (high - low) * math.sqrt(self.precision.storage.roundoff)
-            crossed = is_step & (abs(error) > slack)
         allowed[jumps.flat[which[~is_near]]] = np.minimum(width, abs(error) / 2)[~is_near]
-        return allowed, int(np.count_nonzero(is_near & crossed))
+        return allowed, int(np.count_nonzero(is_near & (abs(error) > slack * bool(self._output))))
 
     def sample(self, bound: Bound) -> Sample:
         which, places = self._places(bound.sampled)

@@ -50,7 +50,7 @@ class Envelope:
         self._totals: list[Array] = []
 
     def add(self, result: Array) -> None:
-        """A run that left an element's domain, as in the root of a negative, tells nothing of it."""
+        """A run that leaves an element's domain, as a root of a negative does, is left out."""
         xp = self._xp
         deviation = arrays.finite_or_zero(arrays.wide(result).reshape(-1) - self._expected)
         self._rows.append(arrays.take(deviation, self._sampled))
@@ -70,34 +70,34 @@ class Envelope:
             self._totals = [first.clip(max=0), first.clip(min=0), first, first * first]
         return self._totals
 
-    def bound(self, margin: float, cap: float | None) -> Bound:
-        """One run cannot tell a step from noise, so it allows at most `cap` of a typical value."""
+    def bound(self, margin: float, step: float) -> Bound:
+        """A deviation above `step` of the element's size and a typical one's may be a step."""
         xp, runs, jumps = self._xp, len(self._rows), None
+        least = step * arrays.typical_size(self._expected)
+
+        def smallest_step() -> Array:
+            return arrays.finite_or_zero(abs(self._expected)) * step + least
+
         if not runs:
             allowed = xp.zeros_like(self._expected.real)
-        elif cap is not None and not self._totals:
-            sizes = abs(arrays.sample(self._expected))
-            sizes = sizes[np.isfinite(sizes)]
+        elif not (self._is_discrete or self._totals):
             allowed = abs(self._first)
             allowed *= margin
-            limit = cap * float(np.median(sizes)) if len(sizes) else 0.0
-            if float(allowed.max()) > limit:
-                allowed = xp.minimum(
-                    allowed, arrays.finite_or_zero(abs(self._expected)) * cap + limit
-                )
+            # One run cannot tell a step from noise, so it allows none.
+            if float(allowed.max()) > least:
+                allowed = xp.minimum(allowed, smallest_step())
         else:
             low, high, total, squares = self._moments()
             allowed = xp.maximum(-low, high) * (1 if self._is_discrete else margin)
+            (flat,) = xp.where(high - low > (0 if self._is_discrete else smallest_step()))
+            low, high, total, squares = (values[flat] for values in self._totals)
             # The sum over the runs of (d - low) * (high - d), which is 0 if each is at an end.
-            span = high - low
-            width = arrays.finite_or_zero(
-                ((low + high) * total - squares) / span - runs * low * (high / span)
+            width = ((low + high) * total - squares) / (high - low) - runs * low * (
+                high / (high - low)
             )
-            width = abs(width) * margin + span * math.ulp(runs)
-            (flat,) = xp.where(width < span / 2 if not self._is_discrete else span > 0)
-            if len(flat) and not arrays.is_complex(self._expected):
-                jumps = Jumps(
-                    *(arrays.to_host(x) for x in (flat, low[flat], high[flat], width[flat]))
-                )
+            width = abs(arrays.finite_or_zero(width)) * margin + (high - low) * math.ulp(runs)
+            is_step = (2 * width < high - low) | self._is_discrete
+            if is_step.any() and not arrays.is_complex(self._expected):
+                jumps = Jumps(*(arrays.to_host(x[is_step]) for x in (flat, low, high, width)))
         rows = np.array(self._rows).reshape(runs, len(self._sampled))
         return Bound(runs, margin, allowed, jumps, self._sampled, rows)

@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from refcheck.tolerance import arrays
-from refcheck.tolerance.noise import History, Noise, Operand, Operation
+from refcheck.tolerance.noise import History, Noise, Operand, Operation, Origin
 from refcheck.tolerance.operations import KINDS, Kind
 from refcheck.tolerance.rules import apply
 
@@ -50,7 +50,9 @@ def _evaluate(noise: Noise, program: Any, inputs: Sequence[Operand]) -> list[Ope
 
     def read(variable: Any) -> Operand:
         if isinstance(variable, Literal):
-            return Operand(np.asarray(variable.val, variable.aval.dtype), History())
+            return Operand(
+                np.asarray(variable.val, variable.aval.dtype), History(0, Origin.INDICES)
+            )
         return known[variable]
 
     for equation in jaxpr.eqns:

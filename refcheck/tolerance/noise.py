@@ -1,4 +1,4 @@
-"""One run of the reference with exaggerated rounding errors: its state, and how values are moved."""
+"""One run of the reference with exaggerated rounding errors: its state, and how values move."""
 
 import math
 import random
@@ -142,16 +142,16 @@ class Noise:
         values = []
         for value, history in op.operands:
             target = self.kept_in(op, history.depth)
-            may_round = any_input or self.precision.rounds_inputs
+            may_round = history.depth or any_input or self.precision.rounds_inputs
+            is_narrowed = may_round and is_floating(value) and target.bits < self.arithmetic.bits
             if isinstance(value, float):
                 value = self.constant(value, target)
-            elif is_floating(value) and target.bits < self.arithmetic.bits:
-                if history.depth or (may_round and not fits(value, target.bits)):
-                    sizes = abs(wide(value))
-                    amplitude = sizes * (gain * STORED * target.roundoff)
-                    if target.smallest_normal > FLOAT32.smallest_normal:
-                        amplitude += sizes.clip(max=2 * target.roundoff * target.smallest_normal)
-                    value = self.moved(value, amplitude, sizes, target.bits)
+            elif is_narrowed and (history.depth or not fits(value, target.bits)):
+                sizes = abs(wide(value))
+                amplitude = sizes * (gain * STORED * target.roundoff)
+                if target.smallest_normal > FLOAT32.smallest_normal:
+                    amplitude += sizes.clip(max=2 * target.roundoff * target.smallest_normal)
+                value = self.moved(value, amplitude, sizes, target.bits)
             values.append(value)
         return values
 

@@ -13,7 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from refcheck.arrays.trees import map_leaves
 from refcheck.tolerance import arrays
-from refcheck.tolerance.noise import History, Noise, Operand, Operation
+from refcheck.tolerance.noise import History, Noise, Operand, Operation, Origin
 from refcheck.tolerance.operations import KINDS, Kind
 from refcheck.tolerance.rules import apply
 
@@ -61,7 +61,7 @@ class Traced(NDArrayOperatorsMixin):
         return lambda *inputs, **options: _call(name, method, (self, *inputs), options)
 
     def _escaping(self) -> Any:
-        if (tracer := _tracer.get()) and arrays.is_floating(self.array):
+        if (tracer := _tracer.get()) and self.history.origin and arrays.is_floating(self.array):
             tracer.noise.escaped = True
         return self.array
 
@@ -197,7 +197,7 @@ class NumPyTracer:
         slot = object()
 
         def set_aside(_: object, leaf: Any) -> Any:
-            history = leaf.history if type(leaf) is Traced else History()
+            history = leaf.history if type(leaf) is Traced else History(origin=Origin.INDICES)
             value = _bare(leaf)
             is_scalar = has_scalars and isinstance(value, int | float)
             if (

@@ -69,7 +69,8 @@ _NAMES = {
     Kind.SUM: """
         add.accumulate add.at add.reduce add.reduceat bincount cumsum cumulative_sum
         embedding_dense_backward index_add index_put.accumulate max_pool2d_with_indices_backward
-        nancumsum nansum reduce_sum reduce_window_sum scatter-add scatter_add scatter_reduce.sum sum trace
+        nancumsum nansum reduce_sum reduce_window_sum scatter-add scatter_add scatter_reduce.sum sum
+        trace
     """,
     Kind.MEAN: "mean nanmean",
     Kind.PRODUCT: "cumprod multiply.accumulate multiply.reduce nanprod prod reduce_prod",

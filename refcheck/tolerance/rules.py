@@ -31,12 +31,14 @@ def apply(noise: Noise, op: Operation) -> Any:
     """The operation's noisy result. This fills in `op.history`."""
     noise.kinds.add(op.kind)
     op.history.depth = max((history.depth for _, history in op.operands), default=0)
-    if noise.number is None and op.kind is not Kind.RANKING:
-        op.history.depth += op.kind not in (Kind.MOVE, Kind.EXTREME, Kind.CAST)
-        return op.function(*op.given)
     op.history.origin = max(map(noise.origin_of, op.operands), default=Origin.INDICES)
-    with np.errstate(all="ignore"):
+    if noise.number is not None or op.kind is Kind.RANKING:
         return _RULES[op.kind](noise, op)
+    result = op.function(*op.given)
+    if op.kind not in (Kind.MOVE, Kind.EXTREME, Kind.CAST, Kind.STEP):
+        op.history.depth += 1
+        noise.working.update(map(arrays.format_in, arrays.floating(result)))
+    return result
 
 
 def _move(noise: Noise, op: Operation) -> Any:
@@ -122,7 +124,7 @@ def _cancelled(noise: Noise, value: Any) -> Any:
 
 
 def _modulo(noise: Noise, op: Operation) -> Any:
-    """A kernel may round the quotient first, which moves nothing if that is exact or all is whole."""
+    """A kernel may round the quotient first: harmless if that is exact, or all is whole."""
     gain, kept = noise.next_gain(), noise.kept_in(op)
     *_, dividend, divisor = values = noise.loaded(op, gain, any_input=False)
     if is_floating(dividend):
@@ -147,7 +149,7 @@ def _function(noise: Noise, op: Operation) -> Any:
             values[at] = xp.where(wide(value) % 1 == 0, value, moved) if is_exponent else moved
     anchor = 0.0
     if op.kind is Kind.ANCHORED and arrays.is_array(first) and size(first):
-        anchor = min(1.0, ANCHOR_REACH * float(abs(arrays.finite_or_zero(first)).max()))
+        anchor = 2 * min(1.0, ANCHOR_REACH * float(abs(arrays.finite_or_zero(first)).max()))
     # A 16-bit intrinsic is not correctly rounded.
     gain, intrinsic = noise.next_gain(), noise.storage.roundoff * bool(op.history.origin)
 

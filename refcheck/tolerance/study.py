@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -84,7 +83,7 @@ class Study:
         """Of what the reference returns on the caller's own types; None if it refuses them."""
         if switches not in self._own_formats:
             results: list[Any] = [None] * len(self.expected)
-            with contextlib.suppress(UsageError), np.errstate(all="ignore"):
+            with contextlib.suppress(UsageError):
                 results = (
                     self._call(self._arguments(False), None, False)
                     if self._widen
@@ -103,18 +102,17 @@ class Study:
         if stage not in series.bounds and not self.obstacle:
             self._advance(series, precision, stage)
             # Fewer runs, and more elements, make an unlucky estimate more likely.
-            margins = [
-                RUNS / runs * (1 + math.log10(arrays.size(y) or 1) / 10) for y in self.expected
+            margins = [1 + math.log10(arrays.size(y) or 1) / 10 for y in self.expected]
+            formats = (
+                precision.storage,
+                precision.accumulator,
+                *(s.format for s in precision.switches),
+            )
+            step = math.sqrt(narrowest(*formats).roundoff)
+            series.bounds[stage] = [
+                envelope.bound(margin * RUNS / runs, step)
+                for envelope, margin in zip(series.envelopes, margins, strict=True)
             ]
-            cap = math.sqrt(max(precision.storage.roundoff, precision.accumulator.roundoff))
-            cap = max([cap, *(math.sqrt(switch.format.roundoff) for switch in precision.switches)])
-            with np.errstate(all="ignore"):
-                series.bounds[stage] = [
-                    envelope.bound(margin, cap if is_floating(y) else None)
-                    for envelope, margin, y in zip(
-                        series.envelopes, margins, self.expected, strict=True
-                    )
-                ]
         return None if self.obstacle else series.bounds[stage][position]
 
     def ties(self, precision: Precision, position: int, runs: int) -> list[Ties]:
@@ -144,7 +142,7 @@ class Study:
             series.runs = number + 1
             noise = self._noise(precision, number)
             # Noise may take a reference out of its domain, or change the shape of its result.
-            with contextlib.suppress(UsageError), np.errstate(all="ignore"):
+            with contextlib.suppress(UsageError):
                 results = self._noisy(noise)
                 series.switches |= noise.switches
                 for position, (envelope, y) in enumerate(
@@ -237,14 +235,11 @@ class Study:
             self.is_repeatable = False
             self.obstacle = "the reference is not repeatable: a second call gave another result"
             return
-        inputs, results = (
-            list(filter(is_floating, leaves)),
-            list(filter(is_floating, self.expected)),
-        )
-        if results and len(results) == len(self.expected):
-            if inputs and all(fallback.is_selection(y, inputs) for y in results):
-                self.unseen = ""
-                return
+        inputs, results = arrays.floating(leaves), arrays.floating(self.expected)
+        is_floating_only = inputs and len(results) == len(self.expected)
+        if is_floating_only and all(fallback.is_selection(y, inputs) for y in results):
+            self.unseen = ""
+            return
         self._length = fallback.spread_of(plain, leaves, self.expected)
         if not self._length and self.kinds <= {Kind.MOVE, Kind.CAST} and results:
             self.obstacle = (
@@ -256,16 +251,12 @@ class Study:
     def _agrees(self, results: list[Array]) -> bool:
         """With the expected values, to half of their digits: sums may take another order."""
         for result, expected in zip(results, self.expected, strict=True):
-            if not arrays.size(expected):
-                continue
             same = (result == expected) | ((result != result) & (expected != expected))
-            if not bool(same.all()):
-                if not is_floating(expected):
-                    return False
+            if is_floating(expected) and not same.all():
                 sizes = abs(arrays.finite_or_zero(arrays.wide(expected)))
-                limit = math.sqrt(arrays.format_in(expected).roundoff) * (sizes + sizes.mean())
-                if not bool(
-                    (same | (abs(result - expected) <= limit + sys.float_info.epsilon**0.75)).all()
-                ):
-                    return False
+                roundoff = narrowest(arrays.format_in(expected), *self.working).roundoff
+                limit = roundoff**0.5 * (sizes + sizes.mean()) + roundoff**0.75
+                same = same | (abs(result - expected) <= limit)
+            if not same.all():
+                return False
         return True

@@ -68,7 +68,7 @@ class Ties:
             self._noise = np.fmax(self._noise, arrays.finite_or_zero(abs(keys - self._keys)))
 
     def accepts(self, actual: np.ndarray) -> np.ndarray:
-        """For each element: whether it picks a key that ties with the expected one, and only once."""
+        """For each element: whether it picks a key that ties with the expected one, once only."""
         given = self._arranged(actual) - self._offsets
         picked = given.clip(0, self._keys.shape[1] - 1)
         mine, wanted = (np.take_along_axis(self._keys, at, 1) for at in (picked, self._expected))

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from refcheck.tolerance import arrays
-from refcheck.tolerance.noise import History, Noise, Operand, Operation
+from refcheck.tolerance.noise import History, Noise, Operand, Operation, Origin
 from refcheck.tolerance.operations import KINDS, Kind
 from refcheck.tolerance.rules import apply
 
@@ -87,14 +87,14 @@ def _name_of(op: Any, given: dict[str, Any]) -> str:
 
 
 class _Escapes(TorchFunctionMode):
-    """Notices values that leave PyTorch."""
+    """Notices data that leave PyTorch."""
 
-    def __init__(self, noise: Noise) -> None:
-        self._noise = noise
+    def __init__(self, noise: Noise, history: Callable[[Any], History]) -> None:
+        self._noise, self._history = noise, history
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _LEAVING and arrays.is_floating(args[0]):
-            self._noise.escaped = True
+            self._noise.escaped |= bool(self._history(args[0]).origin)
         return func(*args, **(kwargs or {}))
 
 
@@ -113,7 +113,7 @@ class TorchTracer(TorchDispatchMode):
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        with _Escapes(self._noise), self._on_stack():
+        with _Escapes(self._noise, self._history), self._on_stack():
             yield
 
     @contextlib.contextmanager
@@ -134,6 +134,8 @@ class TorchTracer(TorchDispatchMode):
         given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
         name = _name_of(op, given)
         is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
+        if name == "lift_fresh":
+            self._histories[args[0].untyped_storage()._cdata] = History(origin=Origin.INDICES)
         if op.is_view or is_random or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         kind = KINDS.get(name)

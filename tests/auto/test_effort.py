@@ -7,7 +7,6 @@ import pytest
 
 import refcheck
 from refcheck import Auto
-from refcheck.strategies.auto import glance, slopes
 from tests.auto.arithmetic import Draw, bf16, f16, f32, kernel, stepped_matmul, tf32, through
 from tests.auto.formulas import layer_norm, softmax
 from tests.auto.margins import full_bounds_only, reports_of, worst_ratio

@@ -6,7 +6,6 @@ import refcheck
 
 torch = pytest.importorskip("torch")
 
-from refcheck.strategies.auto.library import TorchLibrary  # noqa: E402
 from tests.auto import torch_cases  # noqa: E402
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

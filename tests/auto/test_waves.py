@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import refcheck
-from refcheck.strategies.auto.interception import altered_waves
 from tests.auto.arithmetic import Draw, f16, f32, f64, kernel, through
 from tests.auto.test_references import assert_tells_apart
 

@@ -30,6 +30,8 @@ class Explanation:
     would_pass: Pointwise | None = None
     # Whether that rule is for a sample or for sorted values, as the strategy's inner one.
     is_inner: bool = False
+    # Whether a lower precision may be all that is wrong.
+    may_be_rounding: bool = False
 
 
 def _attempt(step: Callable[[], T]) -> T | None:
@@ -76,4 +78,5 @@ def explain(output: "Output") -> Explanation:
         _attempt(lambda: _next_worst(survey)) or (),
         _attempt(lambda: passing_rule(survey)) if is_excusable else None,
         not survey.evidence.pair.is_whole,
+        kinds == {"precision"} or (survey.is_integer and not kinds),
     )

@@ -7,7 +7,7 @@ import numpy as np
 from refcheck.arrays.view import Array
 from refcheck.dtypes import name_of
 from refcheck.report.hints.survey import Survey
-from refcheck.strategies.residuals import FEWEST
+from refcheck.report.hints.residuals import FEWEST
 from refcheck.tolerance.operations import Kind
 from refcheck.tolerance.study import Study
 
