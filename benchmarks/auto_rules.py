@@ -1,4 +1,4 @@
-"""False alarms and misses of `Auto` and of the usual fixed rules, on the cases in tests/auto.
+"""False alarms and misses of `Auto` and of the usual fixed rules, on the cases in tests/tolerance.
 
 python benchmarks/auto_rules.py [--seeds 1] [--margins]
 """
@@ -16,16 +16,22 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import refcheck
 from refcheck import Auto, Pointwise, UsageError, presets
-from tests.auto import basic_cases, demanding_cases, hard_cases, held_out_cases, later_cases
-from tests.auto.arithmetic import Draw
-from tests.auto.margins import full_bounds_only, reports_of, worst_ratio
+from tests.tolerance import (
+    application_cases,
+    demanding_cases,
+    everyday_cases,
+    layer_cases,
+    step_cases,
+)
+from tests.tolerance.arithmetic import Draw
+from tests.tolerance.margins import full_bounds_only, reports_of, worst_ratio
 
 GROUPS = {
-    "Everyday": basic_cases.CASES,
+    "Everyday": everyday_cases.CASES,
     "Demanding": demanding_cases.CASES,
-    "Steps and casts": hard_cases.CASES,
-    "Applications": later_cases.CASES,
-    "Written afterwards": held_out_cases.CASES,
+    "Steps and casts": step_cases.CASES,
+    "Applications": application_cases.CASES,
+    "Layers": layer_cases.CASES,
 }
 RULES: dict[str, Callable[[Any], Any]] = {
     "`torch.testing.assert_close` defaults": presets.torch,

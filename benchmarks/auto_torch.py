@@ -17,8 +17,8 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from refcheck import Report
-from tests.auto import torch_cases
-from tests.auto.margins import full_bounds_only, worst_ratio
+from tests.tolerance import torch_cases
+from tests.tolerance.margins import full_bounds_only, worst_ratio
 
 
 def summary(reports: list[Report]) -> str:

@@ -120,6 +120,11 @@ class Precision:
     rounds_inputs: bool = False  # to `storage`, as they are loaded
     switches: tuple[Switch, ...] = ()
 
+    @property
+    def coarsest(self) -> Format:
+        """For a stored value, or for an operand under a switch."""
+        return narrowest(self.storage, *(switch.format for switch in self.switches))
+
     @classmethod
     def promised(cls, output: Format | None, inputs: Sequence[Format]) -> "Precision":
         """What the types of a call promise. `output` is None for integers and booleans."""
@@ -148,6 +153,8 @@ class Precision:
         def applies(switch: Switch) -> bool:
             if switch.governs == "reduction":
                 return switch.format == self.storage
-            return self.accumulator != FLOAT64 and switch.format.bits < self.storage.bits
+            # Autocast is also why a result may have its type.
+            bits = switch.format.bits - (switch.governs == "autocast")
+            return self.accumulator != FLOAT64 and bits < self.storage.bits
 
         return replace(self, switches=tuple(filter(applies, switches)))

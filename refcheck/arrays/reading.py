@@ -64,7 +64,10 @@ def _from_numbers(value: Any, name: str) -> View:
 
 def resolved(array: Any) -> Any:
     """The same array, or a copy of a tensor whose conjugate or negative bit is set."""
-    return array.resolve_conj().resolve_neg() if TORCH.owns(array) else array
+    if not TORCH.owns(array):
+        return array
+    # Autograd has a tensor of zeros with no memory.
+    return array.clone() if array._is_zerotensor() else array.resolve_conj().resolve_neg()
 
 
 def _any_view(value: Any, name: str) -> View:

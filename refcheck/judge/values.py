@@ -153,7 +153,8 @@ def judge_values(name: str, pair: Pair, strategy: Strategy, *, any_kind: bool) -
     judged = Judged(_output(name, pair, strategy, verdict))
     judged.warnings += [f"{name}: {warning}" for warning in verdict.warnings]
     if verdict.passed:
-        judged.weaknesses = _weaknesses(name, pair, strategy, verdict)
+        judged.weaknesses = [f"for {name}, {weakness}" for weakness in verdict.weaknesses]
+        judged.weaknesses += _weaknesses(name, pair, strategy, verdict)
         judged.warnings += judged.weaknesses
     else:
         judged.advice = verdict.advice

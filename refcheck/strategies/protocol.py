@@ -48,6 +48,8 @@ class Verdict:
     zeros_pass: bool | None = None
     # Likewise for an output of any one value.
     constant_passes: bool | None = None
+    # Other reasons why a pass shows little. `validate` issues them as Python warnings.
+    weaknesses: tuple[str, ...] = ()
     kind: Literal["mismatch", "dtype"] = "mismatch"
     # More of the reason, which takes work to find, and so waits until every output is judged.
     advice: Callable[[], str] | None = field(default=None, repr=False, compare=False)

@@ -126,14 +126,13 @@ class Auto:
         if (output := format_of(pair.dtype)) is None:
             return pair.measure(EXACT)
         held, stored = self._held_to(pair, output), storing(pair)
-        kept = narrowest(held.storage, *(switch.format for switch in held.switches))
         growth = PARTIAL_SUMS if held.accumulator.bits >= FLOAT32.bits else 1 / PARTIAL_SUMS
         shared = (
             growth
             * math.sqrt(_ASSUMED_LENGTH)
             * narrowest(held.accumulator, held.arithmetic).roundoff
         )
-        shared += (OPERATION - 1) * kept.roundoff
+        shared += (OPERATION - 1) * held.coarsest.roundoff
         sizes = abs(values_at(pair.expected_view, arrays.sample_indices(pair.actual_view.size)))
         sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
         # The lower quartile ignores sentinels such as -1e20. This is a bell curve's deviation.
@@ -194,12 +193,17 @@ def _mildest(declarations: list[Auto], pair: Pair, study: Study) -> tuple[Auto, 
 
 
 def _if_exact(pair: Pair) -> Verdict | None:
-    few = arrays.sample_indices(pair.actual_view.size)
-    if len(few) < pair.actual_view.size and pair.take(few).scan(EXACT).mismatches:
+    size, output = pair.actual_view.size, format_of(pair.dtype)
+    few = pair.take(arrays.sample_indices(size)) if size > arrays.SAMPLE else pair
+    if few.scan(EXACT).mismatches:
+        return None
+    # Of values that barely vary, only the bound can say whether a constant would pass too.
+    values = arrays.wide(few.actual)
+    if output and 0 < values.std() < math.sqrt(output.roundoff) * abs(values.mean()):
         return None
     if pair.scan(EXACT).mismatches or not (verdict := pair.measure(storing(pair))).passed:
         return None
-    note = ("equal to the reference in the output's type",) if format_of(pair.dtype) else ()
+    note = ("equal to the reference in the output's type",) if output else ()
     return replace(verdict, notes=note, constant_passes=_is_constant(pair))
 
 
@@ -236,7 +240,7 @@ def _with_caveats(comparison: Comparison, verdict: Verdict) -> Verdict:
 
 def _with_strength(comparison: Comparison, verdict: Verdict, bound: Bound) -> Verdict:
     """Say if a pass shows little."""
-    pair, warnings = comparison.pair, verdict.warnings
+    pair, weakness = comparison.pair, ""
     if (output := format_of(pair.dtype)) is None:
         return replace(verdict, constant_passes=_is_constant(pair))
     sample = comparison.sample(bound)
@@ -251,14 +255,15 @@ def _with_strength(comparison: Comparison, verdict: Verdict, bound: Bound) -> Ve
         constant_passes = comparison.measure(flat, bound.allowed).passed
     width = arrays.typical_size(allowed / abs(expected))
     if width > max(_WIDE, 4 * output.roundoff):
-        warnings += (
+        weakness = (
             f"the bound is so wide that this check means little: rounding alone can move a "
-            f"typical element by {width:.2g} times its size. Use inputs that cancel less, "
-            "shorter sums or wider types",
+            f"typical element by {width:.2g} times its size; use inputs that cancel less, "
+            "shorter sums or wider types"
         )
-    elif not constant_passes and np.median(allowed) > abs(expected - expected.mean()).mean():
-        warnings += (
-            "the expected values vary less than rounding can move them, so this check means "
-            "little. Use inputs of both signs and a wider spread",
+    elif not constant_passes and 2 * np.median(allowed) > abs(expected - expected.mean()).mean():
+        weakness = (
+            "the expected values vary little more than rounding can move them, so this check means "
+            "little; use inputs of both signs and a wider spread"
         )
-    return replace(verdict, warnings=warnings, constant_passes=bool(constant_passes))
+    weaknesses = (weakness,) * bool(weakness)
+    return replace(verdict, weaknesses=weaknesses, constant_passes=bool(constant_passes))

@@ -65,7 +65,7 @@ class Comparison:
         """Whether errors are far out, and either common or no fewer than at the last stage."""
         if verdict.mismatches <= RUNS or (verdict.worst_ratio or math.inf) < _FAR:
             return False
-        return verdict.mismatches > 0.9 * failing or self.sample(bound).share_beyond(_FAR) > 0.1
+        return verdict.mismatches > 0.9 * failing or self.sample(bound).share_beyond(_FAR) > 0.02
 
     def _against(self, bound: Bound) -> Verdict:
         pair, output = self.pair, self._output
@@ -89,7 +89,7 @@ class Comparison:
         verdict = replace(
             verdict,
             notes=(f"{count_of(count, 'element')} on the other side of a step",) * (count > 0),
-            worst_ratio=output and verdict.worst_ratio,
+            worst_ratio=verdict.worst_ratio if output else None,
         )
         if verdict.passed and not pair.run.is_between_runs and (reason := self._bias(bound)):
             return replace(verdict, passed=False, reason=reason)

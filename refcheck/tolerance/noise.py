@@ -48,7 +48,7 @@ class History:
 
 
 class Operand(NamedTuple):
-    value: Array | float
+    value: Array  # or a Python number
     history: History
 
 

@@ -61,10 +61,12 @@ _NAMES = {
     Kind.DIVIDE: "div divide true_divide",
     Kind.MODULO: "divmod floor_divide fmod mod rem remainder",
     Kind.FUNCTION: """
-        acos acosh asin asinh atan atan2 atanh cosh erfc exp exp2 hypot integer_pow lgamma log1p
-        logaddexp logistic pow reciprocal rsqrt sigmoid sqrt tan
+        acos acosh asin atan atan2 cosh erfc exp exp2 hypot integer_pow lgamma
+        logistic pow reciprocal rsqrt sigmoid sqrt tan
     """,
-    Kind.ANCHORED: "cos erf expm1 log log10 log2 sin sinh tanh",
+    Kind.ANCHORED: """
+        arcsinh arctanh asinh atanh cos erf expm1 log log10 log1p log2 logaddexp sin sinh tanh
+    """,
     Kind.RAMP: "arange linspace",
     Kind.SUM: """
         add.accumulate add.at add.reduce add.reduceat bincount cumsum cumulative_sum

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from refcheck.arrays.trees import map_leaves
@@ -47,7 +46,7 @@ class _Series:
     def __init__(self, expected: list[Array]) -> None:
         self.envelopes = [Envelope(result) for result in expected]
         self.bounds: dict[int, list[Bound]] = {}
-        self.runs = 0
+        self.runs = self.failures = 0
         self.switches: set[Switch] = set()
         self.ties: dict[int, list[Ties]] = {}
 
@@ -82,16 +81,13 @@ class Study:
     def own_format(self, position: int, switches: tuple[Switch, ...]) -> Format | None:
         """Of what the reference returns on the caller's own types; None if it refuses them."""
         if switches not in self._own_formats:
-            results: list[Any] = [None] * len(self.expected)
+            results: list[Any] = [None] * len(self.expected) if self._widen else self.expected
             with contextlib.suppress(UsageError):
                 results = (
-                    self._call(self._arguments(False), None, False)
-                    if self._widen
-                    else self.expected
+                    self._call(self._arguments(False), None, False) if self._widen else results
                 )
-            self._own_formats[switches] = [
-                arrays.format_in(y) if is_floating(y) else None for y in results
-            ]
+            found = [arrays.format_in(y) if is_floating(y) else None for y in results]
+            self._own_formats[switches] = found
         return self._own_formats[switches][position]
 
     def bound(self, precision: Precision, position: int, stage: int, runs: int) -> Bound | None:
@@ -103,12 +99,7 @@ class Study:
             self._advance(series, precision, stage)
             # Fewer runs, and more elements, make an unlucky estimate more likely.
             margins = [1 + math.log10(arrays.size(y) or 1) / 10 for y in self.expected]
-            formats = (
-                precision.storage,
-                precision.accumulator,
-                *(s.format for s in precision.switches),
-            )
-            step = math.sqrt(narrowest(*formats).roundoff)
+            step = math.sqrt(narrowest(precision.coarsest, precision.accumulator).roundoff)
             series.bounds[stage] = [
                 envelope.bound(margin * RUNS / runs, step)
                 for envelope, margin in zip(series.envelopes, margins, strict=True)
@@ -141,14 +132,17 @@ class Study:
         for number in numbers:
             series.runs = number + 1
             noise = self._noise(precision, number)
-            # Noise may take a reference out of its domain, or change the shape of its result.
-            with contextlib.suppress(UsageError):
+            try:
                 results = self._noisy(noise)
+            except UsageError as error:
+                # Noise may take a reference out of its domain, or change its result's shape.
+                series.failures += 1
+                if self._is_controlled and series.failures == series.runs > 2:
+                    self._fall_back(error)
+            else:
                 series.switches |= noise.switches
-                for position, (envelope, y) in enumerate(
-                    zip(series.envelopes, results, strict=True)
-                ):
-                    envelope.add(y)
+                for position, y in enumerate(results):
+                    series.envelopes[position].add(y)
                     for ties in series.ties.get(position, ()):
                         ties.add(noise.rankings, arrays.to_host(y))
 
@@ -200,21 +194,30 @@ class Study:
         if self._is_controlled:
             return
         self._is_controlled, noise = True, self._noise(Precision(FLOAT32, FLOAT32, FLOAT32), None)
-        with np.errstate(all="ignore"):
-            try:
-                if not self._agrees(self._run(self._arguments(self._widen), noise)):
-                    raise UsageError("tracing changes its result")
-                self._rankings = noise.rankings
-                self.unseen = "values leave its array library" if noise.escaped else ""
-            except UsageError as error:
-                self._is_traced, self.unseen = False, str(error.__cause__ or error).split("\n")[0]
-            if self._is_traced and not self.unseen and not self._has_rounded_unseen():
-                return
-            self.unseen = self.unseen or "it computes outside its array library"
-            try:
-                self._prepare_fallback()
-            except UsageError as error:
-                self.obstacle = f"the reference refuses changed inputs: {error}"
+        try:
+            if not self._agrees(self._run(self._arguments(self._widen), noise)):
+                raise UsageError("tracing changes its result")
+        except UsageError as error:
+            self._fall_back(error)
+            return
+        self._rankings = noise.rankings
+        if noise.escaped or self._has_rounded_unseen():
+            self._fall_back(None)
+
+    def _fall_back(self, error: UsageError | None) -> None:
+        """After an error, stop tracing. Otherwise trace what can be, and perturb inputs too."""
+        if self.unseen:
+            self.obstacle = f"the reference refuses changed inputs: {error}"
+            return
+        self.unseen = "it computes outside its array library"
+        if error:
+            self._is_traced, self.unseen = False, str(error.__cause__ or error).split("\n")[0]
+            for series in self._series.values():
+                series.envelopes, series.bounds = list(map(Envelope, self.expected)), {}
+        try:
+            self._measure_spread()
+        except UsageError as refusal:
+            self._fall_back(refusal)
 
     def _has_rounded_unseen(self) -> bool:
         """Whether a result has more digits than the inputs, though no traced operation rounds."""
@@ -223,7 +226,7 @@ class Study:
             arrays.fits(y, bits) for y in self.expected if is_floating(y)
         )
 
-    def _prepare_fallback(self) -> None:
+    def _measure_spread(self) -> None:
         given = self._arguments(self._widen)
         leaves = _leaves(given)
 

@@ -20,7 +20,7 @@ from refcheck.tolerance.noise import (
 )
 from refcheck.tolerance.operations import PRODUCTS, Kind
 
-WINOGRAD = 8.0
+WINOGRAD = 16.0
 # Errors that all lean one way, in roundoffs for each term.
 TRUNCATED = 1 / 4
 SWALLOWED = 1 / 8

@@ -137,7 +137,14 @@ class TorchTracer(TorchDispatchMode):
         if name == "lift_fresh":
             self._histories[args[0].untyped_storage()._cdata] = History(origin=Origin.INDICES)
         if op.is_view or is_random or torch.Tag.inplace_view in op.tags:
-            return op(*args, **kwargs)
+            # Some, such as `to` and `reshape`, may copy.
+            with self._on_stack():
+                result = op.decompose(*args, **kwargs)
+            return op(*args, **kwargs) if result is NotImplemented else result
+        if (target := kwargs.pop("out", None)) is not None:
+            with self._on_stack():
+                result = op.overloadpacket(*args, **kwargs)
+                return target.resize_as_(result).copy_(result)
         kind = KINDS.get(name)
         if kind is None or given.get("alpha", 1) != 1:
             result = self._decomposed(op, args, kwargs)
@@ -166,7 +173,7 @@ class TorchTracer(TorchDispatchMode):
     ) -> Any:
         leaves, structure = pytree.tree_flatten(given)
         has_scalars = kind in _ELEMENTWISE or name in _WITH_CONSTANTS
-        others = {id(given[key]) for key in given if key in ("out", "alpha", "decimals")}
+        others = {id(given[key]) for key in given if key in ("alpha", "decimals")}
 
         def is_operand(leaf: Any) -> bool:
             if isinstance(leaf, torch.Tensor):

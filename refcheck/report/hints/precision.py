@@ -6,9 +6,9 @@ import numpy as np
 
 from refcheck.arrays.view import Array
 from refcheck.dtypes import name_of
-from refcheck.report.hints.survey import Survey
 from refcheck.report.hints.residuals import FEWEST
-from refcheck.tolerance.operations import Kind
+from refcheck.report.hints.survey import Survey
+from refcheck.tolerance.operations import PRODUCTS, Kind
 from refcheck.tolerance.study import Study
 
 # Each type's bits of precision and the spacing of its smallest numbers, narrowest first.
@@ -116,7 +116,7 @@ def _may_use(survey: Survey, name: str) -> bool:
         return name in narrow
     study = Study.of(pair.source) if pair.source else None
     if name == "TF32" and study and study.kinds and not study.unseen:
-        return bool(study.kinds & {Kind.MATMUL, Kind.CONVOLUTION, Kind.CONTRACTION, Kind.OPAQUE})
+        return bool(study.kinds & {*PRODUCTS, Kind.OPAQUE})
     return True
 
 

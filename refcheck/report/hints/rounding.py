@@ -4,8 +4,8 @@ import numpy as np
 
 from refcheck.arrays.view import Array
 from refcheck.precision import BFLOAT16, FLOAT32
-from refcheck.report.hints.survey import Survey, Values
 from refcheck.report.hints.residuals import FEWEST, looks_like_rounding
+from refcheck.report.hints.survey import Survey, Values
 
 _SAMPLED, _BLOCK, _SMALLEST_BLOCK = 2**14, 64, 4
 # Beside its value and a typical one, the error that a long sum in bfloat16 stays under.

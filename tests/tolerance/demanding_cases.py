@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.auto.arithmetic import (
+from tests.tolerance.arithmetic import (
     Case,
     Catalogue,
     bf16,
@@ -21,7 +21,7 @@ from tests.auto.arithmetic import (
     truncating_matmul,
     with_last_scaled,
 )
-from tests.auto.formulas import (
+from tests.tolerance.formulas import (
     attention,
     gelu,
     layer_norm,

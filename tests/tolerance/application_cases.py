@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.auto.arithmetic import (
+from tests.tolerance.arithmetic import (
     Case,
     Catalogue,
     bf16,
@@ -18,7 +18,7 @@ from tests.auto.arithmetic import (
     tf32,
     through,
 )
-from tests.auto.formulas import sigmoid, softmax
+from tests.tolerance.formulas import sigmoid, softmax
 
 CASES = Catalogue()
 

@@ -1,13 +1,11 @@
 """The forms that references and calls come in, and the references that cannot be studied."""
 
-import random
-
 import numpy as np
 import pytest
 
 import refcheck
 from refcheck import Auto, Strided, Unordered, inout, out
-from tests.auto.arithmetic import Draw, bf16, f8, f16, f32, kernel, stepped_matmul, tf32
+from tests.tolerance.arithmetic import Draw, bf16, f8, f16, f32, kernel, stepped_matmul, tf32
 
 A, B = Draw(0).normal(32, 1024), Draw(1).normal(1024, 32)
 
@@ -18,7 +16,8 @@ def tf32_product(a, b):
 
 def assert_tells_apart(right, wrong, reference, inputs, **options):
     problem = refcheck.prepare(reference, inputs, **options)
-    report = problem.validate(right)
+    report = problem.check(right)
+    assert report.passed, str(report)
     assert [finding.kind for finding in problem.check(wrong).findings] == ["mismatch"]
     return report
 
@@ -65,7 +64,7 @@ def test_arrays_nested_in_containers():
 
 def test_each_output_is_held_to_its_own_type():
     def reference(a, b):
-        return a @ b, a @ b, (a @ b).argmax(1)
+        return (a @ b).astype(bf16), a @ b, (a @ b).argmax(1)
 
     def implementation(a, b, kept=f32):
         c = stepped_matmul(a, b)
@@ -114,24 +113,30 @@ def test_a_sentinel_does_not_widen_the_fallback():
     assert not refcheck.compare((expected + 0.01).astype(f32), expected, Auto())
 
 
-def test_a_reference_that_refuses_other_inputs_falls_back():
+def test_a_reference_that_checks_its_inputs_is_still_traced():
     def reference(a, b):
         if not np.array_equal(a, A):
             raise KeyError("not in the table")
         return a @ b
 
-    (warning,) = assert_tells_apart(stepped_matmul, tf32_product, reference, (A, B)).warnings
-    assert "fell back" in warning
-    assert "not in the table" in warning
+    assert not assert_tells_apart(stepped_matmul, tf32_product, reference, (A, B)).warnings
 
 
-def test_no_input_to_vary_falls_back():
+def test_a_reference_that_can_be_neither_traced_nor_varied_falls_back():
+    table = {A.astype(float).tobytes(): A.astype(float) @ B}
+    report = assert_tells_apart(
+        stepped_matmul, tf32_product, lambda a, b: table[a.tobytes()], (A, B)
+    )
+    assert "fell back" in report.warnings[0]
+    assert "refuses changed inputs" in report.warnings[0]
+
+
+def test_a_reference_with_no_array_input():
     def wave(count, dtype=float, phase=0):
         return np.cos((np.arange(count) / count).astype(dtype) * 6 + phase)
 
-    right, wrong = lambda n: wave(n, f32), lambda n: wave(n, f32, 1e-3)
-    (warning,) = assert_tells_apart(right, wrong, wave, (1000,)).warnings
-    assert "no input that can be varied" in warning
+    right, wrong = lambda n: wave(n, f32), lambda n: wave(n, f32, 1e-5)
+    assert not assert_tells_apart(right, wrong, wave, (1000,)).warnings
 
 
 @pytest.mark.parametrize("dtype", [f32, np.int32])
@@ -151,17 +156,6 @@ def test_a_reference_that_only_reorders_its_sums_is_repeatable():
         return a[:, order] @ b[order]
 
     assert not assert_tells_apart(stepped_matmul, tf32_product, atomics, (A, B)).warnings
-
-
-def test_probes_leave_the_random_state_alone():
-    def reference(a, b):
-        return a @ b + 0 * np.random.random() * random.random()
-
-    problem = refcheck.prepare(reference, (A, B))
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    assert not problem.check(tf32_product)
-    assert random.getstate() == python_state
-    np.testing.assert_equal(np.random.get_state(), numpy_state)
 
 
 def test_values_outside_the_mask_are_free():
@@ -188,10 +182,10 @@ def test_inside_other_strategies():
 
 
 def test_a_flip_is_excused_in_a_sample_too():
-    x = np.full(1000, 0.25, f32)
+    x = np.full(1000, 0.35, f32)
     report = assert_tells_apart(
-        lambda x: np.full(1000, 3),
-        lambda x: np.full(1000, 4),
+        lambda x: np.rint(x * f32(10)).astype(int),
+        lambda x: np.full(1000, 5),
         lambda x: np.rint(x * 10).astype(int),
         (x,),
         strategy=Strided(Auto(), 100),
@@ -220,10 +214,10 @@ def test_integers_with_no_floating_input_are_exact():
 def test_eight_bit_types_may_saturate():
     x = np.array([1, 500, -9000], f32)
     assert_tells_apart(
-        lambda x: x.clip(-448, 448).astype(f8),
-        lambda x: x.clip(-256, 256).astype(f8),
+        lambda x, y: np.copyto(y, x.clip(-448, 448).astype(f8)),
+        lambda x, y: np.copyto(y, x.clip(-256, 256).astype(f8)),
         np.copy,
-        (x,),
+        (x, out(3, f8)),
     )
 
 
@@ -235,5 +229,5 @@ def test_an_overflow_is_explained():
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1,)])
 def test_degenerate_shapes(shape):
     x = np.full(shape, 0.3, f32)
-    refcheck.validate(np.exp, np.exp, (x,))
+    assert refcheck.check(np.exp, np.exp, (x,))
     assert refcheck.check(np.expm1, np.exp, (x,)).passed == (x.size == 0)

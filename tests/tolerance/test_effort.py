@@ -7,10 +7,11 @@ import pytest
 
 import refcheck
 from refcheck import Auto
-from tests.auto.arithmetic import Draw, bf16, f16, f32, kernel, stepped_matmul, tf32, through
-from tests.auto.formulas import layer_norm, softmax
-from tests.auto.margins import full_bounds_only, reports_of, worst_ratio
-from tests.auto.test_cases import CASES
+from refcheck.tolerance import comparison, study
+from tests.tolerance.arithmetic import Draw, bf16, f16, f32, kernel, stepped_matmul, tf32, through
+from tests.tolerance.formulas import layer_norm, softmax
+from tests.tolerance.margins import full_bounds_only, reports_of, worst_ratio
+from tests.tolerance.test_cases import CASES
 
 A, B = Draw(0).normal(256, 256), Draw(1).normal(256, 256)
 
@@ -28,21 +29,21 @@ def tf32_product(a, b):
     return tf32(a) @ tf32(b)
 
 
-def test_a_right_elementwise_kernel_needs_no_probe():
-    reference = Counted(np.exp)
-    assert "not probed" in str(refcheck.validate(np.exp, reference, (A,)))
+def test_an_exact_kernel_needs_no_noisy_run():
+    reference = Counted(np.negative)
+    assert "equal to the reference" in str(refcheck.validate(np.negative, reference, (A,)))
     assert reference.calls == 1
 
 
 @pytest.mark.parametrize("fill", ["normal", "uniform"])
 @pytest.mark.parametrize("product", [np.matmul, stepped_matmul])
-def test_a_right_product_needs_one_probe(product, fill):
+def test_a_right_product_needs_one_noisy_run(product, fill):
     reference, make = Counted(np.matmul), getattr(Draw(0), fill)
     refcheck.validate(product, reference, (make(256, 512), make(512, 256)))
     assert reference.calls <= 2
 
 
-def test_an_axis_of_one_at_the_end_costs_no_more_probes():
+def test_an_axis_of_one_at_the_end_costs_no_more_runs():
     reference = Counted(lambda a, b: (a[..., 0] @ b[..., 0])[..., None])
     a, b = (Draw(seed).normal(512, 512, 1) for seed in (0, 1))
     refcheck.validate(
@@ -51,12 +52,44 @@ def test_an_axis_of_one_at_the_end_costs_no_more_probes():
     assert reference.calls == 2
 
 
-def test_a_sum_that_cancels_in_the_first_probe_too_costs_one_more(monkeypatch):
-    # With this, a small product has as many such sums as one of millions of elements.
-    monkeypatch.setattr(glance, "_MOST_BORROWED", 16)
-    a, b, reference = Draw(1).normal(256, 64), Draw(2).normal(64, 256), Counted(np.matmul)
-    refcheck.validate(lambda a, b: f32(np.float64(a) @ b + 1.2e-6), reference, (a, b))
-    assert reference.calls == 3
+def untraceable(a, b):
+    return np.asarray(memoryview(np.ascontiguousarray(a))) @ b
+
+
+@pytest.mark.parametrize("function", [np.matmul, untraceable])
+@pytest.mark.parametrize(
+    "product",
+    [
+        tf32_product,
+        lambda a, b: a @ b.T,
+        lambda a, b: through(bf16, a) @ through(bf16, b),
+        lambda a, b: np.where(np.eye(256)[7] * np.eye(256)[9][:, None], 0, a @ b),
+    ],
+)
+def test_a_failure_costs_at_most_thirty_calls(product, function):
+    reference = Counted(function)
+    assert "FAILED" in str(refcheck.check(product, reference, (A, B)))
+    assert reference.calls <= 30
+
+
+def test_outputs_of_any_number_and_type_share_the_calls():
+    types = [f32, f16, bf16, np.int32] * 8
+    reference = Counted(lambda xs: [(0.3 * x).astype(t) for x, t in zip(xs, types, strict=True)])
+    report = refcheck.check(
+        lambda xs: [(0.31 * x).astype(t) for x, t in zip(xs, types, strict=True)],
+        reference,
+        (list(100 * A[:32]),),
+    )
+    assert not any(output.passed for output in report.outputs)
+    assert reference.calls <= 30
+
+
+def test_progress_is_shown_only_if_the_work_is_long(monkeypatch, capsys):
+    refcheck.check(tf32_product, np.matmul, (A, B))
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(study, "_SECONDS_BEFORE_PROGRESS", 0)
+    refcheck.check(tf32_product, np.matmul, (A, B))
+    assert "deriving the bound" in capsys.readouterr().err
 
 
 def test_a_problem_derives_its_bound_once():
@@ -100,18 +133,20 @@ def test_one_tiny_element_does_not_hide_among_large_ones():
     assert refcheck.check(product, np.matmul, (a, b)).outputs[0].first_mismatch == (7, 9)
 
 
-def test_peak_memory_does_not_grow_with_the_probes(monkeypatch):
-    def peak(probes):
-        monkeypatch.setattr(slopes, "_PROBES", probes)
+def test_peak_memory_does_not_grow_with_the_runs(monkeypatch):
+    a, b = Draw(0).normal(1024, 8), Draw(1).normal(8, 1024)
+
+    def peak(runs):
+        monkeypatch.setattr(comparison, "stages", lambda _: [runs])
         tracemalloc.start()
         try:
-            assert not refcheck.check(tf32_product, np.matmul, (A, B))
+            assert not refcheck.check(lambda a, b: -a @ b, np.matmul, (a, b))
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
 
-    peak(8)  # compiles the passes
-    assert peak(96) < peak(8) + 2 * A.size * 8
+    peak(3)  # compiles the comparison
+    assert peak(24) < peak(3) + 2 * 1024**2 * 8
 
 
 def test_the_report_gives_the_worst_ratio():
@@ -122,13 +157,13 @@ def test_the_report_gives_the_worst_ratio():
 
 
 def test_inputs_that_cancel_get_a_warning():
-    report = refcheck.validate(layer_norm, layer_norm, (Draw(0).normal(16, 512, mean=1e6),))
+    report = refcheck.check(layer_norm, layer_norm, (Draw(0).normal(16, 512, mean=1e6),))
     assert "so wide that this check means little" in report.warnings[0]
 
 
 def test_a_lax_declaration_gets_a_warning_even_from_an_exact_kernel():
     inputs = A.astype(bf16), B.astype(bf16)
-    report = refcheck.validate(kernel(np.matmul), np.matmul, inputs, strategy=Auto(accumulate=bf16))
+    report = refcheck.check(kernel(np.matmul), np.matmul, inputs, strategy=Auto(accumulate=bf16))
     assert "so wide that this check means little" in report.warnings[0]
 
 
@@ -163,7 +198,7 @@ def test_no_element_in_a_million_is_unlucky(formula, shapes, dtype):
     )
 
 
-def test_a_sum_that_cancels_almost_to_nothing_needs_no_more_probes():
+def test_a_sum_that_cancels_almost_to_nothing_needs_no_more_runs():
     a, b = A.astype("f8"), B.copy()
     for row in range(0, 256, 16):
         # Every term gives a little, and then a small one what rounding left of the sum.

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.auto.arithmetic import (
+from tests.tolerance.arithmetic import (
     Case,
     Catalogue,
     bf16,
@@ -16,7 +16,7 @@ from tests.auto.arithmetic import (
     tf32,
     through,
 )
-from tests.auto.formulas import attention, softmax
+from tests.tolerance.formulas import attention, softmax
 
 CASES = Catalogue()
 

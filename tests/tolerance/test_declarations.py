@@ -7,8 +7,18 @@ import pytest
 
 import refcheck
 from refcheck import Auto, UsageError
-from tests.auto.arithmetic import Draw, bf16, f16, f32, f64, kernel, stepped_matmul, tf32, through
-from tests.auto.formulas import attention, gelu
+from tests.tolerance.arithmetic import (
+    Draw,
+    bf16,
+    f16,
+    f32,
+    f64,
+    kernel,
+    stepped_matmul,
+    tf32,
+    through,
+)
+from tests.tolerance.formulas import attention, gelu
 
 
 def matrices(dtype=f32, fill="normal", depth=512):
@@ -63,12 +73,6 @@ LESS_PRECISE = {
         Auto(compute="float16"),
     ),
     "float16 sum": (np.matmul, matrices(f16), narrow_sum(f16), Auto(accumulate="float16")),
-    "float16 sum of positives": (
-        np.matmul,
-        matrices(f16, "uniform", 4096),
-        narrow_sum(f16),
-        Auto(accumulate="float16"),
-    ),
     "bfloat16 sum": (np.matmul, matrices(bf16), narrow_sum(bf16), Auto(accumulate="bfloat16")),
     "float32 for float64": (np.matmul, matrices(f64), kernel(np.matmul), Auto(compute="float32")),
     "float16 quotient": (
@@ -97,7 +101,7 @@ def test_a_declaration_still_finds_a_lost_term(declaration):
 
 
 def test_narrow_operands_do_not_declare_a_narrow_sum():
-    report = refcheck.check(narrow_sum(f16), np.matmul, matrices(depth=2048), strategy=Auto("tf32"))
+    report = refcheck.check(narrow_sum(f16), np.matmul, matrices(), strategy=Auto("tf32"))
     assert 'Auto(compute="tf32", accumulate="float16")' in report.findings[0].message
 
 
@@ -105,6 +109,42 @@ def test_a_gross_error_gets_no_suggestion():
     report = refcheck.check(lambda a, b: (a @ b).T, np.matmul, matrices())
     assert not report
     assert "would pass under" not in str(report)
+
+
+def test_a_sum_that_stagnates_passes_once_declared():
+    inputs = matrices(f16, "uniform", 4096)
+    assert not refcheck.check(narrow_sum(f16), np.matmul, inputs)
+    refcheck.validate(narrow_sum(f16), np.matmul, inputs, strategy=Auto(accumulate="float16"))
+
+
+SMALL_BUGS = {
+    "a scale": (np.matmul, lambda a, b: a @ b * f32(1.0005), matrices()),
+    "a lost row of small terms": (
+        lambda a, b: a @ b + 1e-3 * a[:, :1],
+        np.matmul,
+        matrices(),
+    ),
+    "a mean over n - 1": (np.mean, lambda x: x.sum() / f32(len(x) - 1), (Draw(0).uniform(999),)),
+    "a lost tail": (np.sum, lambda x: x[:-3].sum(), (Draw(0).uniform(20_000),)),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_BUGS)
+def test_a_small_bug_gets_no_suggestion(name):
+    reference, implementation, inputs = SMALL_BUGS[name]
+    report = refcheck.check(implementation, reference, inputs)
+    assert not report
+    assert "would pass" not in str(report)
+
+
+def test_only_types_that_the_kernel_can_have_used_are_suggested():
+    x = Draw(0).normal(4096)
+    rounded = str(refcheck.check(lambda x: np.exp(through(f16, x)), np.exp, (x,)))
+    assert 'Auto(compute="float16")' in rounded
+    assert "tf32" not in rounded.lower()
+    assert 'accumulate="float16"' not in str(
+        refcheck.check(narrow_sum(bf16), np.matmul, matrices(bf16))
+    )
 
 
 def test_types_may_be_named_in_any_way():

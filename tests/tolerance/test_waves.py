@@ -1,15 +1,13 @@
 """Sines and cosines inside a reference: rounded angles, and the fast intrinsics."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import ModuleType
 
 import numpy as np
 import pytest
 
 import refcheck
-from tests.auto.arithmetic import Draw, f16, f32, f64, kernel, through
-from tests.auto.test_references import assert_tells_apart
+from tests.tolerance.arithmetic import Draw, f16, f32, f64, kernel, through
+from tests.tolerance.test_references import assert_tells_apart
 
 
 def fast_wave(angles, function):
@@ -77,15 +75,3 @@ def test_the_fast_sine_passes_unless_all_angles_are_tiny(reference):
     fast, x = partial(fast_wave, function=np.sin), Draw(0).uniform(5000, low=-3, high=3)
     assert_tells_apart(fast, lambda x: np.sin(x) + f32(1e-5), reference, (x,))
     assert not refcheck.check(fast, reference, (x * f32(1e-4),))
-
-
-def test_numpy_is_unchanged_for_other_threads_and_afterwards():
-    usual, x = np.sin, np.ones(3)
-    with pytest.raises(KeyError), altered_waves(lambda *_: 7 * x), ThreadPoolExecutor(1) as pool:
-        kept = np.sin
-        assert (kept(x) == 7).all()
-        assert pool.submit(lambda: np.sin).result() is usual
-        raise KeyError
-    assert np.sin is usual
-    assert type(np) is ModuleType
-    assert (kept(x) == usual(x)).all()

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import refcheck
-from tests.auto.arithmetic import Draw, bf16, f32, kernel, serial_sum
-from tests.auto.formulas import softmax
-from tests.auto.test_references import assert_tells_apart
+from tests.tolerance.arithmetic import Draw, bf16, f32, kernel, serial_sum
+from tests.tolerance.formulas import softmax
+from tests.tolerance.test_references import assert_tells_apart
 
 
 def query_gradient(q, k, v, upstream, from_output=False, first=0.0):
@@ -41,7 +41,7 @@ def test_a_result_far_below_its_inputs_gets_the_wide_bound_and_its_warning():
     def centre(x):
         return x - x.mean()
 
-    report = refcheck.validate(centre, centre, (Draw(0).normal(5000, mean=1e6, scale=0.3),))
+    report = refcheck.check(centre, centre, (Draw(0).normal(5000, mean=1e6, scale=0.3),))
     assert "so wide that this check means little" in report.warnings[0]
 
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from tests.auto.arithmetic import (
+from tests.tolerance.arithmetic import (
     Case,
     Catalogue,
     bf16,
@@ -23,7 +23,7 @@ from tests.auto.arithmetic import (
     through,
     with_last_scaled,
 )
-from tests.auto.formulas import (
+from tests.tolerance.formulas import (
     attention,
     gelu,
     layer_norm,

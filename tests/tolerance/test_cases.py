@@ -2,12 +2,18 @@
 
 import pytest
 
-from tests.auto import basic_cases, demanding_cases, hard_cases, held_out_cases, later_cases
-from tests.auto.arithmetic import Draw
-from tests.auto.margins import reports_of
+from tests.tolerance import (
+    application_cases,
+    demanding_cases,
+    everyday_cases,
+    layer_cases,
+    step_cases,
+)
+from tests.tolerance.arithmetic import Draw
+from tests.tolerance.margins import reports_of
 
-CASES = basic_cases.CASES | demanding_cases.CASES | hard_cases.CASES | later_cases.CASES
-CASES |= held_out_cases.CASES
+CASES = everyday_cases.CASES | demanding_cases.CASES | step_cases.CASES | application_cases.CASES
+CASES |= layer_cases.CASES
 
 
 def assert_judged_rightly(name, seed):
@@ -25,20 +31,13 @@ def test_one_seed(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", basic_cases.CASES | later_cases.CASES | held_out_cases.CASES)
-def test_twenty_seeds(name):
-    for seed in range(1, 21):
+@pytest.mark.parametrize("name", CASES)
+def test_more_seeds(name):
+    for seed in range(1, 21 if name in everyday_cases.CASES else 6):
         assert_judged_rightly(name, seed)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", demanding_cases.CASES | hard_cases.CASES)
-def test_five_seeds(name):
-    for seed in range(1, 6):
-        assert_judged_rightly(name, seed)
-
-
-def test_the_basic_cases_are_all_there():
-    cases = [build(Draw(0)) for build in basic_cases.CASES.values()]
+def test_the_everyday_cases_are_all_there():
+    cases = [build(Draw(0)) for build in everyday_cases.CASES.values()]
     assert sum(len(case.right) for case in cases) == 48
     assert sum(len(case.wrong) for case in cases) == 43

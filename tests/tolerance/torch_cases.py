@@ -23,7 +23,7 @@ class Operation:
     # A shape stands for normal values; a callable makes a tensor from a generator.
     inputs: tuple
     types: tuple[str, ...] = TYPES
-    # "accumulate" or "both" if it works in the storage type; "tf32" or "reduced" with that switch.
+    # "accumulate" or "both" if it works in the storage type; "tf32" to turn on that switch.
     declares: str = ""
     cuda_only: bool = False
 
@@ -152,10 +152,9 @@ OPERATIONS = [
     Operation("glu", F.glu, (ROWS,)),
     Operation("pow", torch.pow, (uniform(65536, low=0.1, high=4), VECTOR)),
     Operation("addcmul", torch.addcmul, (VECTOR,) * 3),
-    # These really work in less precision, and say so.
     Operation("matmul-tf32", torch.matmul, MATRICES, TYPES[:1], "tf32"),
-    Operation("conv2d-tf32", conv3x3, (IMAGE, FILTERS), TYPES[:1], "tf32"),
-    Operation("matmul-reduced", torch.matmul, ((16, 4096), (4096, 16)), NARROW, "reduced"),
+    Operation("matmul-split", torch.matmul, ((16, 4096), (4096, 16)), NARROW),
+    # These really work in less precision, and say so.
     Operation("cumsum-narrow", partial(torch.cumsum, dim=-1), ((64, 256),), NARROW, "accumulate"),
     Operation("index-add-narrow", index_add, ((2048, 32), labels(2048, 32)), NARROW, "accumulate"),
     Operation(
@@ -179,29 +178,17 @@ def runs(device):
 
 
 @contextmanager
-def _switches(declares):
-    """PyTorch's switches for less precision: off, unless the operation is about one."""
-    matmul = torch.backends.cuda.matmul
-    wanted = {
-        (matmul, "allow_tf32"): declares == "tf32",
-        (torch.backends.cudnn, "allow_tf32"): declares == "tf32",
-        (matmul, "allow_fp16_reduced_precision_reduction"): declares == "reduced",
-        (matmul, "allow_bf16_reduced_precision_reduction"): declares == "reduced",
-    }
-    before = {switch: getattr(*switch) for switch in wanted}
+def _tf32(is_on):
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, is_on
     try:
-        for switch, value in wanted.items():
-            setattr(*switch, value)
         yield
     finally:
-        for switch, value in before.items():
-            setattr(*switch, value)
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def _strategy(declares, type_name):
-    if declares == "tf32":
-        return Auto(compute="tf32")
-    return Auto(type_name if declares == "both" else None, type_name if declares else None)
+    is_narrow = declares in ("accumulate", "both")
+    return Auto(type_name if declares == "both" else None, type_name if is_narrow else None)
 
 
 def check(operation, type_name, device, seed=0):
@@ -212,6 +199,6 @@ def check(operation, type_name, device, seed=0):
         dtype = getattr(torch, type_name) if tensor.is_floating_point() else tensor.dtype
         inputs.append(tensor.to(device, dtype))
     strategy = _strategy(operation.declares, type_name)
-    with _switches(operation.declares), warnings.catch_warnings():
+    with _tf32(operation.declares == "tf32"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "ComplexHalf")
         return refcheck.check(operation.function, operation.function, inputs, strategy=strategy)

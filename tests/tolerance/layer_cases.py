@@ -1,13 +1,10 @@
-"""Operations written once the error model was fixed, as a check on it. Model-labelled.
-
-If one of them ever changes the model, move it to another file and write a new one here.
-"""
+"""Layers, losses and transforms of several steps each. Model-labelled."""
 
 from functools import partial
 
 import numpy as np
 
-from tests.auto.arithmetic import (
+from tests.tolerance.arithmetic import (
     Case,
     Catalogue,
     bf16,
@@ -21,7 +18,7 @@ from tests.auto.arithmetic import (
     tf32,
     through,
 )
-from tests.auto.formulas import sigmoid, softmax
+from tests.tolerance.formulas import sigmoid, softmax
 
 CASES = Catalogue()
 

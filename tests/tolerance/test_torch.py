@@ -1,0 +1,173 @@
+"""PyTorch references, and PyTorch's own kernels."""
+
+from functools import partial
+
+import pytest
+
+import refcheck
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+from refcheck.tolerance import arrays  # noqa: E402
+from tests.tolerance import torch_cases  # noqa: E402
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+KERNELS = [
+    pytest.param(
+        operation, type_name, device, id=f"{operation.name}-{type_name}-{device}", marks=mark
+    )
+    for device, mark in (("cpu", pytest.mark.slow), ("cuda", pytest.mark.gpu))
+    for operation, type_name in torch_cases.runs(device)
+]
+
+
+def matrices(device, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(256, 256, generator=generator).to(device, dtype) for _ in range(2)]
+
+
+def half_product(a, b):
+    return a.half().float() @ b.half().float()
+
+
+@pytest.mark.parametrize(("operation", "type_name", "device"), KERNELS)
+def test_pytorch_raises_no_false_alarm(operation, type_name, device):
+    report = torch_cases.check(operation, type_name, device)
+    assert report.passed, str(report)
+    assert not any("fell back" in warning for warning in report.warnings)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_reference_is_studied_on_its_own_device(device, monkeypatch):
+    seen, fetched, fetch = set(), [], arrays.to_host
+
+    def reference(a, b):
+        seen.add(a.device.type)
+        return a @ b
+
+    def counting_fetch(array):
+        fetched.append(arrays.size(array))
+        return fetch(array)
+
+    monkeypatch.setattr(arrays, "to_host", counting_fetch)
+    problem = refcheck.prepare(reference, matrices(device))
+    assert problem.check(torch.matmul)
+    assert 'Auto(compute="tf32")' in str(problem.check(half_product))
+    assert seen == {device}
+    assert 0 < max(fetched) <= 256 * 256 // 4  # samples, never the output
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_reference_in_the_kernels_own_type(device, dtype):
+    problem = refcheck.prepare(torch.matmul, matrices(device, dtype), widen=False)
+    problem.validate(lambda a, b: (a.float().flip(1) @ b.float().flip(0)).to(dtype))
+    assert not problem.check(lambda a, b: a[:, 1:] @ b[1:])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_reference_that_calls_float(device):
+    problem = refcheck.prepare(lambda a, b: a.float() @ b.float(), matrices(device))
+    problem.validate(lambda a, b: a.flip(1) @ b.flip(0))
+    assert not problem.check(half_product)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_quantiser_may_flip_at_its_steps(device):
+    x = (torch.arange(-500, 500, device=device) / 40).float()
+    problem = refcheck.prepare(lambda x: (x * 10).round().int(), (x,))
+    assert "other side of a step" in str(problem.validate(lambda x: (x * 10).round().int()))
+    assert not problem.check(lambda x: (x * 10).int())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_dropout_is_named(device):
+    report = refcheck.check(torch.clone, torch.nn.functional.dropout, matrices(device)[:1])
+    assert "not repeatable" in str(report)
+
+
+def test_a_torch_type_declares_precision():
+    assert refcheck.Auto(accumulate=torch.bfloat16) == refcheck.Auto(accumulate="bfloat16")
+
+
+TRAINED = {
+    "attention": (F.scaled_dot_product_attention, [(1, 2, 128, 64)] * 3),
+    "causal attention": (
+        partial(F.scaled_dot_product_attention, is_causal=True),
+        [(1, 2, 128, 64)] * 3,
+    ),
+    "convolution": (partial(F.conv2d, padding=1), [(2, 16, 16, 16), (16, 16, 3, 3), (16,)]),
+    "mlp": (
+        lambda x, up, down: F.linear(F.gelu(F.linear(x, up) / 11), down),
+        [(64, 128), (256, 128), (128, 256)],
+    ),
+    "layer norm": (torch_cases.layer_norm, [(32, 512), (512,), (512,)]),
+    "sigmoid": (torch.sigmoid, [(4096,)]),
+    "logsumexp": (partial(torch.logsumexp, dim=1), [(256, 64)]),
+    "bicubic": (partial(F.interpolate, size=(37, 201), mode="bicubic"), [(1, 2, 24, 150)]),
+}
+
+
+def with_gradients(function):
+    """The result, and then the gradient of each input. The last argument is the result's."""
+
+    def both_passes(*arguments):
+        *inputs, upstream = (tensor.detach() for tensor in arguments)
+        result = function(*(tensor.requires_grad_() for tensor in inputs))
+        return result.detach(), *torch.autograd.grad(result, inputs, upstream)
+
+    return both_passes
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", TRAINED)
+def test_both_passes_are_accepted_and_three_percent_in_any_output_is_not(name, dtype, device):
+    generator, (function, shapes) = torch.Generator().manual_seed(0), TRAINED[name]
+    inputs = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
+    inputs.append(torch.randn(function(*inputs).shape, generator=generator).to(device, dtype))
+    step = with_gradients(function)
+    problem, results = refcheck.prepare(step, inputs), step(*inputs)
+    problem.validate(step)
+    for wrong in range(len(results)):
+        planted = tuple(y * 1.03 if at == wrong else y for at, y in enumerate(results))
+        report = problem.check(lambda *_, planted=planted: planted)
+        assert [at for at, output in enumerate(report.outputs) if not output.passed] == [wrong]
+
+
+def rotated(x, rates, start=0):
+    angles = torch.arange(start, start + len(x))[:, None] * rates
+    return x * angles.cos().to(x.dtype) + x.flip(1) * angles.sin().to(x.dtype)
+
+
+def test_what_meets_no_narrow_data_is_held_to_float32():
+    x, rates = matrices("cpu", torch.bfloat16)[0].reshape(4096, 16), 1e4 ** -(torch.arange(16) / 16)
+    problem = refcheck.prepare(rotated, (x, rates))
+    assert not problem.validate(rotated).warnings
+    assert not problem.check(partial(rotated, start=1))
+    assert not problem.check(lambda x, rates: rotated(x, rates.bfloat16().float()))
+
+
+FORMS = {
+    "functional transforms": lambda a, b: torch.func.vmap(lambda row: row @ b)(a),
+    "a gradient transform": lambda a, b: torch.func.grad(lambda c: (c * (a @ b)).sum())(a),
+    "an out argument": lambda a, b: torch.matmul(a, b, out=torch.empty_like(a)),
+    "updates in place": lambda a, b: torch.zeros_like(a).addmm_(a, b),
+    "through NumPy": lambda a, b: torch.from_numpy(a.numpy() @ b.numpy()),
+    "inference mode": torch.inference_mode()(lambda a, b: F.linear(a, b.T)),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_forms_of_reference(name):
+    problem = refcheck.prepare(FORMS[name], matrices("cpu"))
+    report = problem.validate(lambda a, b: a[:, :, None].mul(b).cumsum(1)[:, -1])
+    assert not report.warnings
+    assert ("not traced" in str(report)) == (name == "through NumPy")
+    assert not problem.check(half_product)
+
+
+def test_a_gradient_that_is_zero_by_construction():
+    step = with_gradients(torch.sgn)
+    assert refcheck.check(step, step, matrices("cpu"))
