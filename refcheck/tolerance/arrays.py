@@ -136,11 +136,11 @@ def sample(array: Array, count: int = SAMPLE) -> np.ndarray:
     return take(array, sample_indices(size(array), count))
 
 
-def typical_size(array: Array) -> float:
-    """The median size of the finite elements that are not zero."""
+def typical_size(array: Array, quantile: float = 0.5) -> float:
+    """Among the finite elements that are not zero."""
     sizes = abs(sample(array))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-    return float(np.median(sizes)) if len(sizes) else 0.0
+    return float(np.quantile(sizes, quantile)) if len(sizes) else 0.0
 
 
 def parts(array: Array) -> list[Array]:

@@ -25,14 +25,14 @@ from refcheck.strategies.protocol import Verdict
 from refcheck.tolerance import arrays
 from refcheck.tolerance.comparison import EXACT, Comparison, storing, values_at
 from refcheck.tolerance.envelope import Bound
-from refcheck.tolerance.noise import OPERATION, PARTIAL_SUMS
+from refcheck.tolerance.noise import OPERATION
 from refcheck.tolerance.operations import PRODUCTS, SUMS, Kind
 from refcheck.tolerance.study import RUNS, Study
 
 # With no reference to run: the length of the sums that may be behind a result.
 _ASSUMED_LENGTH = 2**14
 # A bound above this share of the typical element leaves little to check.
-_WIDE = 0.25
+_WIDE = 0.5
 # Errors below this share of a bound were not made by the precision that it is for.
 _FAINTEST = 1 / 256
 
@@ -126,17 +126,13 @@ class Auto:
         if (output := format_of(pair.dtype)) is None:
             return pair.measure(EXACT)
         held, stored = self._held_to(pair, output), storing(pair)
-        growth = PARTIAL_SUMS if held.accumulator.bits >= FLOAT32.bits else 1 / PARTIAL_SUMS
-        shared = (
-            growth
-            * math.sqrt(_ASSUMED_LENGTH)
-            * narrowest(held.accumulator, held.arithmetic).roundoff
-        )
-        shared += (OPERATION - 1) * held.coarsest.roundoff
-        sizes = abs(values_at(pair.expected_view, arrays.sample_indices(pair.actual_view.size)))
-        sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+        summed = narrowest(held.accumulator, held.arithmetic)
+        # Nobody sums that many terms in 16 bits.
+        length = _ASSUMED_LENGTH if summed.bits >= FLOAT32.bits else _ASSUMED_LENGTH / 64
+        shared = 2 * math.sqrt(length) * summed.roundoff + OPERATION * held.coarsest.roundoff
+        some = values_at(pair.expected_view, arrays.sample_indices(pair.actual_view.size))
         # The lower quartile ignores sentinels such as -1e20. This is a bell curve's deviation.
-        typical = 3 * float(np.quantile(sizes, 0.25)) if len(sizes) else 0.0
+        typical = 3 * arrays.typical_size(some, 0.25)
         rule = replace(
             stored, rtol=shared + 2 * stored.rtol, atol=shared * typical + 2 * stored.atol
         )
@@ -178,7 +174,7 @@ def _mildest(declarations: list[Auto], pair: Pair, study: Study) -> tuple[Auto, 
     for auto in declarations:
         comparison, spent = auto._comparison(pair, study), pair.run.spent
         used = spent.get(comparison.precision, 0)
-        left = RUNS + 1 - sum(spent.values()) + used
+        left = RUNS + (1 if study.unseen else 3) - sum(spent.values()) + used
         found = comparison.by_stages(min(left, 1)) if used < comparison.runs else None
         # More runs widen a bound a few times at most.
         if found is None or comparison.sample(found[1]).share_beyond(1) > 0.25:

@@ -1,5 +1,6 @@
 """Errors that are each allowed, but together are no noise."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,9 +19,9 @@ class Sample:
     places: np.ndarray
     actual: np.ndarray
     expected: np.ndarray
-    # A row for each noisy run: its deviations, times the bound's margin.
+    # A row for each noisy run: its deviations.
     runs: np.ndarray
-    # The largest of those, and that with the output's own rounding added.
+    # The bound that they give, and that with the output's own rounding added.
     noise: np.ndarray
     allowed: np.ndarray
 
@@ -51,7 +52,9 @@ def find_bias(
         weights = np.conj(direction / allowed) / allowed
         weights = weights / (weights * direction).sum().real
         found, own = ((weights * (x - expected)).sum().real for x in (actual, stored))
-        limit = abs((sample.runs * weights).sum(1).real).max(initial=0)
+        fits = abs((sample.runs * weights).sum(1).real)
+        # The noise is exaggerated, so its luckiest run is further out than real rounding gets.
+        limit = min(fits.max(initial=0), math.sqrt(3 * np.sum(fits**2) / max(len(fits), 1)))
         limit += (abs(weights) * leeway).sum()
         limit += _TAIL * output.roundoff / 2 * np.linalg.norm(weights * expected)
         if not (found < min(own, 0) - limit or found > max(own, 0) + limit):

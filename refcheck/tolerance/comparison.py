@@ -144,8 +144,8 @@ class Comparison:
         which, places = self._places(bound.sampled)
         actual = values_at(self.pair.actual_view, places)
         expected = values_at(self.pair.expected_view, places)
-        runs = bound.deviations[:, which] * bound.margin
-        noise = abs(runs).max(0, initial=0)
+        runs = bound.deviations[:, which]
+        noise = abs(runs).max(0, initial=0) * bound.margin
         allowed = noise + self._storing.rtol * abs(expected) + self._storing.atol
         sample = Sample(places, actual, expected, runs, noise, allowed)
         return sample.where(np.isfinite(actual - expected))

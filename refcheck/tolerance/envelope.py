@@ -70,8 +70,10 @@ class Envelope:
             self._totals = [first.clip(max=0), first.clip(min=0), first, first * first]
         return self._totals
 
-    def bound(self, margin: float, step: float) -> Bound:
-        """A deviation above `step` of the element's size and a typical one's may be a step."""
+    def bound(self, scale: float, step: float) -> Bound:
+        """`scale` makes up for fewer runs. A deviation above `step` of a size may be a step."""
+        # Among more elements, one is more likely to have an unlucky estimate.
+        margin = 1 + math.log10(len(self._expected) or 1) / 5
         xp, runs, jumps = self._xp, len(self._rows), None
         least = step * arrays.typical_size(self._expected)
 
@@ -82,13 +84,13 @@ class Envelope:
             allowed = xp.zeros_like(self._expected.real)
         elif not (self._is_discrete or self._totals):
             allowed = abs(self._first)
-            allowed *= margin
+            allowed *= scale * margin
             # One run cannot tell a step from noise, so it allows none.
             if float(allowed.max()) > least:
                 allowed = xp.minimum(allowed, smallest_step())
         else:
             low, high, total, squares = self._moments()
-            allowed = xp.maximum(-low, high) * (1 if self._is_discrete else margin)
+            allowed = xp.maximum(-low, high) * (1 if self._is_discrete else scale * margin)
             (flat,) = xp.where(high - low > (0 if self._is_discrete else smallest_step()))
             low, high, total, squares = (values[flat] for values in self._totals)
             # The sum over the runs of (d - low) * (high - d), which is 0 if each is at an end.
@@ -100,4 +102,4 @@ class Envelope:
             if is_step.any() and not arrays.is_complex(self._expected):
                 jumps = Jumps(*(arrays.to_host(x[is_step]) for x in (flat, low, high, width)))
         rows = np.array(self._rows).reshape(runs, len(self._sampled))
-        return Bound(runs, margin, allowed, jumps, self._sampled, rows)
+        return Bound(runs, margin, allowed, jumps, self._sampled, rows * scale)

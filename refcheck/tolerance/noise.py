@@ -15,10 +15,10 @@ from refcheck.tolerance.arrays import Array, fits, is_floating, wide
 from refcheck.tolerance.operations import Kind
 
 # Amplitudes, in roundoffs. docs/auto.md gives the reason for each.
-STORED = 1.5
-OPERATION = 5.0
-SERIAL = 1.5  # times the root of a sum's length
-PARTIAL_SUMS = 2.0
+STORED = 1.1
+OPERATION = 4.0
+SERIAL = 1.2  # times the root of a sum's length
+PARTIAL_SUMS = 1.5
 # A value that has been through more operations in a row than this is an accumulator.
 LONGEST_FORMULA = 32
 

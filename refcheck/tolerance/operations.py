@@ -14,7 +14,8 @@ class Kind(Enum):
     DIVIDE = auto()
     MODULO = auto()
     FUNCTION = auto()  # any other elementwise one, with a small relative error
-    ANCHORED = auto()  # one whose usual algorithms have an absolute error, as exp(x) - 1 has
+    ANCHORED = auto()  # one whose usual algorithms have an absolute error, as __sinf has
+    CANCELLING = auto()  # one that is there to avoid such an error, as expm1 is
     RAMP = auto()  # start + i * step
     SUM = auto()  # along axes, running or scattered
     MEAN = auto()
@@ -65,8 +66,9 @@ _NAMES = {
         logistic pow reciprocal rsqrt sigmoid sqrt tan
     """,
     Kind.ANCHORED: """
-        arcsinh arctanh asinh atanh cos erf expm1 log log10 log1p log2 logaddexp sin sinh tanh
+        arcsinh arctanh asinh atanh cos erf log log10 log2 logaddexp sin sinh tanh
     """,
+    Kind.CANCELLING: "expm1 log1p",
     Kind.RAMP: "arange linspace",
     Kind.SUM: """
         add.accumulate add.at add.reduce add.reduceat bincount cumsum cumulative_sum

@@ -23,7 +23,7 @@ from refcheck.tolerance.noise import (
 from refcheck.tolerance.operations import SUMS, Kind
 from refcheck.tolerance.sums import noisy_sum
 
-# exp(x) - 1 may stand for expm1 unless every argument is below the inverse of this.
+# An absolute error is honest only if arguments are not all, or often, below the inverse of this.
 ANCHOR_REACH = 256.0
 
 
@@ -148,10 +148,11 @@ def _function(noise: Noise, op: Operation) -> Any:
             is_exponent = at and not arrays.is_complex(value)
             values[at] = xp.where(wide(value) % 1 == 0, value, moved) if is_exponent else moved
     anchor = 0.0
-    if op.kind is Kind.ANCHORED and arrays.is_array(first) and size(first):
-        anchor = 2 * min(1.0, ANCHOR_REACH * float(abs(arrays.finite_or_zero(first)).max()))
+    if op.kind is not Kind.FUNCTION and is_floating(first):
+        reached = arrays.typical_size(first, 1.0 if op.kind is Kind.ANCHORED else 0.05)
+        anchor = 2 * min(1.0, ANCHOR_REACH * reached)
     # A 16-bit intrinsic is not correctly rounded.
-    gain, intrinsic = noise.next_gain(), noise.storage.roundoff * bool(op.history.origin)
+    gain, intrinsic = noise.next_gain(), noise.storage.roundoff / 2 * bool(op.history.origin)
 
     def noisy(result: Array) -> Array:
         sizes = abs(wide(result))
@@ -200,7 +201,7 @@ def _array(value: Any, like: Array | None = None) -> Array:
 _RULES: dict[Kind, Callable[[Noise, Operation], Any]] = {
     **dict.fromkeys((Kind.MOVE, Kind.EXTREME), _move),
     **dict.fromkeys((Kind.ADD, Kind.MULTIPLY, Kind.DIVIDE), _arithmetic),
-    **dict.fromkeys((Kind.FUNCTION, Kind.ANCHORED), _function),
+    **dict.fromkeys((Kind.FUNCTION, Kind.ANCHORED, Kind.CANCELLING), _function),
     **dict.fromkeys(SUMS, noisy_sum),
     Kind.CAST: _cast,
     Kind.STEP: _step,

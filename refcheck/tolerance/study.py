@@ -97,13 +97,8 @@ class Study:
             self._control()
         if stage not in series.bounds and not self.obstacle:
             self._advance(series, precision, stage)
-            # Fewer runs, and more elements, make an unlucky estimate more likely.
-            margins = [1 + math.log10(arrays.size(y) or 1) / 10 for y in self.expected]
             step = math.sqrt(narrowest(precision.coarsest, precision.accumulator).roundoff)
-            series.bounds[stage] = [
-                envelope.bound(margin * RUNS / runs, step)
-                for envelope, margin in zip(series.envelopes, margins, strict=True)
-            ]
+            series.bounds[stage] = [e.bound(RUNS / runs, step) for e in series.envelopes]
         return None if self.obstacle else series.bounds[stage][position]
 
     def ties(self, precision: Precision, position: int, runs: int) -> list[Ties]:

@@ -85,7 +85,7 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
             relative, bias = relative * (count > 1), bias * (count > 1)
         amplitude = reach * (gain * relative)
         if is_product and noise.number:
-            history.inherited = float(np.quantile(arrays.sample(amplitude, 256), 0.25))
+            history.inherited = arrays.typical_size(amplitude, 0.25)
         if noise.number and noise.number % 2:
             # A bias is shared by all elements, so later sums do not average it out.
             amplitude = (amplitude - sizes * bias).clip(min=0)

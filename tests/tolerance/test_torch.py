@@ -103,6 +103,10 @@ TRAINED = {
         [(64, 128), (256, 128), (128, 256)],
     ),
     "layer norm": (torch_cases.layer_norm, [(32, 512), (512,), (512,)]),
+    "smoothed loss": (
+        lambda x: F.cross_entropy(x, torch.arange(64, device=x.device) * 9, label_smoothing=0.1),
+        [(64, 4096)],
+    ),
     "sigmoid": (torch.sigmoid, [(4096,)]),
     "logsumexp": (partial(torch.logsumexp, dim=1), [(256, 64)]),
     "bicubic": (partial(F.interpolate, size=(37, 201), mode="bicubic"), [(1, 2, 24, 150)]),

@@ -8,7 +8,7 @@ import pytest
 import refcheck
 from refcheck import WeakCheckWarning, inout
 from tests.tolerance.arithmetic import Draw, bf16, f16, f32, kernel, through
-from tests.tolerance.formulas import attention, layer_norm, softmax
+from tests.tolerance.formulas import layer_norm, softmax
 
 X = Draw(0).normal(64, 256)
 
@@ -93,6 +93,9 @@ def test_an_ordinary_pass_is_quiet():
 
 
 def test_values_that_vary_less_than_their_bound():
+    def attention(q, k, v):
+        return softmax(q @ k.T / 8) @ v
+
     inputs = [Draw(n).uniform(rows, 64, dtype=bf16) for n, rows in enumerate((64, 2048, 2048))]
     with pytest.warns(WeakCheckWarning, match="both signs"):
         refcheck.validate(kernel(attention), attention, inputs)
