@@ -32,7 +32,7 @@ from refcheck.tolerance.study import RUNS, Study
 # With no reference to run: the length of the sums that may be behind a result.
 _ASSUMED_LENGTH = 2**14
 # A bound above this share of the typical element leaves little to check.
-_WIDE = 0.5
+_WIDE = 0.25
 # Errors below this share of a bound were not made by the precision that it is for.
 _FAINTEST = 1 / 256
 
@@ -155,7 +155,7 @@ class Auto:
         computes = [name for name in names if format_named(name).bits < held.storage.bits]
         if (study.kinds & PRODUCTS or study.unseen) and "float16" in computes and not narrow:
             computes.insert(computes.index("float16"), "tf32")
-        groups = [[Auto(name, self.accumulate) for name in computes]]
+        groups = [[Auto(name, self.accumulate) for name in computes if not self.compute]]
         if study.kinds & {*SUMS, Kind.ADD} or study.unseen:
             groups.append([Auto(self.compute, name) for name in names])
         fits = dict(filter(None, (_mildest(group, pair, study) for group in groups)))
@@ -197,10 +197,15 @@ def _if_exact(pair: Pair) -> Verdict | None:
     values = arrays.wide(few.actual)
     if output and 0 < values.std() < math.sqrt(output.roundoff) * abs(values.mean()):
         return None
-    if pair.scan(EXACT).mismatches or not (verdict := pair.measure(storing(pair))).passed:
+    summary = pair.scan(storing(pair), plain=False)
+    if summary.mismatches or pair.scan(EXACT).mismatches:
         return None
-    note = ("equal to the reference in the output's type",) if output else ()
-    return replace(verdict, notes=note, constant_passes=_is_constant(pair))
+    return replace(
+        pair.verdict(summary, storing(pair)),
+        notes=("equal to the reference in the output's type",) if output else (),
+        worst_ratio=summary.max_ratio if output else None,
+        constant_passes=_is_constant(pair),
+    )
 
 
 def _is_constant(pair: Pair) -> bool:

@@ -108,9 +108,14 @@ def _bare(tree: Any) -> Any:
 def _traced(tree: Any, history: History) -> Any:
     def wrap(_: object, leaf: Any) -> Any:
         # Integer scalars stay as they are, for use as sizes and keys.
-        is_count = isinstance(leaf, np.integer | np.bool_)
-        is_plain = not arrays.is_array(leaf) or arrays.is_tensor(leaf) or type(leaf) is Traced
-        return leaf if is_count or is_plain else Traced(leaf, history)
+        if (
+            type(leaf) is Traced
+            or isinstance(leaf, np.integer | np.bool_)
+            or arrays.is_tensor(leaf)
+        ):
+            return leaf
+        has_fields = isinstance(leaf, np.ndarray | np.void) and leaf.dtype.names
+        return Traced(leaf, history) if has_fields or arrays.is_array(leaf) else leaf
 
     return map_leaves(wrap, tree)
 

@@ -67,7 +67,7 @@ class Stage:
 class ZerosAreRight:
     """`strategy`, for state that starts as zeros, such as `finished`.
 
-    That zeros would pass is then no weakness to warn of: poison still shows a missing write.
+    That a constant would pass is then no weakness to warn of: poison still shows a missing write.
     """
 
     strategy: refcheck.Strategy
@@ -76,7 +76,7 @@ class ZerosAreRight:
         return repr(self.strategy)
 
     def judge(self, pair: refcheck.Pair) -> refcheck.Verdict:
-        return replace(self.strategy.judge(pair), zeros_pass=False)
+        return replace(self.strategy.judge(pair), zeros_pass=False, constant_passes=False)
 
 
 def update_in_place(

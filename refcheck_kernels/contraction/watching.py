@@ -90,7 +90,7 @@ class _Keeper:
 
     def judge(self, pair: refcheck.Pair) -> refcheck.Verdict:
         self.arrays.append(pair.actual)
-        return refcheck.Verdict(passed=True, zeros_pass=False)
+        return refcheck.Verdict(passed=True, zeros_pass=False, constant_passes=False)
 
 
 def inputs_after_run(kernel: Any, inputs: tuple[Any, ...], **options: Any) -> dict[str, Any]:

@@ -21,7 +21,6 @@ def test_text_of_a_failure():
         "    max abs error 4, max rel error 1, rmse 2.02",
         "    worst: actual[1, 1] is 8, expected 4, allowed error 0.041",
         "    also: actual[0, 1] is 2.5, expected 2, allowed error 0.021",
-        "    would pass with Pointwise(rtol=0, atol=4)",
     ]
 
 

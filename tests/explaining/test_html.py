@@ -171,6 +171,7 @@ def test_reports_with_nothing_to_draw():
 def test_hints_and_the_tolerance_that_would_pass_are_shown():
     report = refcheck.compare(2 * normal(30, 30), normal(30, 30))
     assert drawn(report).texts("rc-hints", "li")[:2] == ["scaled", report.hints[0].message]
+    report = refcheck.compare(normal(30, 30).astype("f2").astype("f4"), normal(30, 30))
     assert drawn(report).texts("rc-output", "p", "code") == [str(report.outputs[0].would_pass)]
 
 

@@ -39,7 +39,6 @@ def test_lazy_conjugates_and_gradients_are_read_right(device):
     [
         lambda: torch.eye(2).to_sparse(),
         lambda: torch.empty(2, 2, device="meta"),
-        lambda: torch._efficientzerotensor((2, 2)),
     ],
 )
 def test_tensors_with_no_plain_memory_are_refused(make):

@@ -80,7 +80,7 @@ def test_a_cache_keyed_on_the_values_works_in_every_timed_run(key, dtype):
 def test_a_cache_fails_where_a_slight_change_is_no_use(x, compute, options):
     problem = problem_of(x, compute, **options)
     honest = problem.benchmark(lambda x, y: np.copyto(y, compute(x)), **QUICK)
-    assert honest.warnings == ()
+    assert all("one constant would pass" in warning for warning in honest.warnings)
     assert "a cached answer" in str(failure_of(problem, caching(lambda x: 0, compute)))
 
 

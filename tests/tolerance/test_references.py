@@ -131,6 +131,17 @@ def test_a_reference_that_can_be_neither_traced_nor_varied_falls_back():
     assert "refuses changed inputs" in report.warnings[0]
 
 
+def test_an_array_of_records():
+    records = np.rec.fromarrays([A, A[::-1]], names="a,b").view(np.ndarray)
+    report = assert_tells_apart(
+        lambda r: np.cumsum(r["a"] * r["b"], 1)[:, -1],
+        lambda r: (tf32(r["a"]) * r["b"]).sum(1),
+        lambda r: (r["a"] * r["b"]).sum(1),
+        (records,),
+    )
+    assert not report.warnings
+
+
 def test_a_reference_with_no_array_input():
     def wave(count, dtype=float, phase=0):
         return np.cos((np.arange(count) / count).astype(dtype) * 6 + phase)
