@@ -20,6 +20,7 @@ from refcheck.tolerance.noise import (
     Operation,
     are_short,
 )
+from refcheck.tolerance.operations import Kind
 
 
 def opaque(noise: Noise, op: Operation, result: Any) -> Any:
@@ -32,7 +33,10 @@ def opaque(noise: Noise, op: Operation, result: Any) -> Any:
     # It may insist on its operands, as on a probability or a definite matrix.
     with contextlib.suppress(Exception):
         length = spread_of(op.function, given, result)
-        result = op.function(*each(lambda v: perturbed(noise, v, length, kept), given))
+        # A rounded coordinate moves a weight by as many roundoffs as its axis is long.
+        sides = max(max(v.shape[-2:], default=1) for v in floating([*given, *floating(result)]))
+        spread, gain = (sides**2, OPERATION) if op.kind is Kind.RESAMPLING else (length, 1.0)
+        result = op.function(*each(lambda v: perturbed(noise, v, spread, kept, gain), given))
     op.history.depth = 1
     return each(lambda y: noise.scaled(y, _error(noise, y, length, kept)), result)
 
@@ -44,10 +48,10 @@ def _error(noise: Noise, array: Array, length: float, kept: Format) -> float:
     return noise.next_gain() * (noise.operation_error(array) + error + stored)
 
 
-def perturbed(noise: Noise, array: Array, length: float, kept: Format) -> Array:
+def perturbed(noise: Noise, array: Array, length: float, kept: Format, gain: float = 1) -> Array:
     """An operand. Work that mixes elements is accurate in norm, so small ones move further."""
-    relative, sizes = _error(noise, array, length, kept), abs(wide(array))
-    if length > 2 and (typical := arrays.typical_size(array) / 2):
+    relative, sizes = gain * _error(noise, array, length, kept), abs(wide(array))
+    if length > 2 and (typical := 3 * arrays.typical_size(array, 0.1)):
         sizes = sizes.clip(min=typical) * (sizes > 0)
     scattered = (arrays.positions(array) + 1 + noise.grid) ** 2
     return noise.moved(array, sizes * relative, scattered, 52)

@@ -23,6 +23,7 @@ class Kind(Enum):
     MATMUL = auto()
     CONVOLUTION = auto()
     CONTRACTION = auto()  # any other sum of products
+    RESAMPLING = auto()  # an interpolation that has no decomposition
     OPAQUE = auto()
 
 
@@ -81,5 +82,9 @@ _NAMES = {
     Kind.MATMUL: "bmm dot inner matmul mm mv vdot",
     Kind.CONVOLUTION: "conv_general_dilated convolution convolution_backward convolve correlate",
     Kind.CONTRACTION: "addbmm dot_general einsum matvec tensordot vecdot vecmat",
+    Kind.RESAMPLING: """
+        grid_sampler_3d grid_sampler_3d_backward upsample_bicubic2d_aa upsample_bilinear2d_aa
+        upsample_bicubic2d_aa_backward upsample_bilinear2d_aa_backward
+    """,
 }
 KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}

@@ -209,5 +209,5 @@ _RULES: dict[Kind, Callable[[Noise, Operation], Any]] = {
     Kind.MODULO: _modulo,
     Kind.RAMP: _ramp,
     Kind.PRODUCT: _product,
-    Kind.OPAQUE: _opaque,
+    **dict.fromkeys((Kind.OPAQUE, Kind.RESAMPLING), _opaque),
 }
