@@ -1,4 +1,4 @@
-"""The resident memory of this process during a sweep of 10,000 cases on the CPU executor."""
+"""The resident memory of this process during a sweep of 10,000 cases on the emulator."""
 
 import itertools
 import os

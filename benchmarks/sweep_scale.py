@@ -30,7 +30,7 @@ def waiting(seconds, rng, n):
 WORK = {
     "no work": (skipped, {"n": list(range(300))}),
     "a 100 ms wait": (partial(waiting, 0.1), {"n": list(range(60))}),
-    "row sums on the executor": (right_rows, {"m": list(range(500, 700)), "k": [1000]}),
+    "row sums on the emulator": (right_rows, {"m": list(range(500, 700)), "k": [1000]}),
 }
 
 

@@ -96,7 +96,7 @@ class Problem:
     ) -> Benchmark:
         """Validate a kernel, time it, and validate it again on rescaled inputs.
 
-        A wrong kernel raises ValidationError, and a right one that ran on the CPU executor
+        A wrong kernel raises ValidationError, and a right one that ran on the emulator
         UnsupportedError: neither gets a time.
 
         Args:
@@ -146,9 +146,9 @@ class Problem:
     def _check_on_both(self, kernel: Any) -> Report:
         if not can_move_to_host(kernel, self._arguments):
             report, _ = self._check_on(kernel, "cuda")
-            warning = "device='both', but only Numba kernels run on the CPU executor"
+            warning = "device='both', but only Numba kernels run on the emulator"
             return replace(report, warnings=(*report.warnings, warning))
-        # The executor goes first: after a fault, inputs on the GPU cannot be read.
+        # The emulator goes first: after a fault, inputs on the GPU cannot be read.
         with self._runner(kernel, argument_names(kernel, self._arguments), "cpu") as runner:
             tracked = runner.run(FIRST)
         return joined(*self._check_on(kernel, "cuda"), tracked, self._not_checked(tracked))

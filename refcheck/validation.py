@@ -6,7 +6,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from refcheck import executor, harness
+from refcheck import emulator, harness
 from refcheck.gpu import driver
 from refcheck.options import Options, Settings, settings_from, with_options
 from refcheck.plan.arguments import Arguments, plan_arguments
@@ -18,7 +18,7 @@ from refcheck.run.target import can_move_to_host, takes_device_arrays
 def _with_default_device(settings: Settings, kernel: Any, arguments: Arguments) -> Settings:
     """Apply the test runner's choice to a call that leaves the device open."""
     runner = harness.current()
-    if settings.device != "auto" or executor.is_hosting():
+    if settings.device != "auto" or emulator.is_hosting():
         return settings
     if runner.gpu_required_by and (runner.device != "auto" or takes_device_arrays(kernel)):
         driver.require_gpu(runner.gpu_required_by)
@@ -67,8 +67,8 @@ def validate(
         strategy: What counts as close: one strategy, or one for each output. The default is
             `Auto()`, which allows each element the error that rounding can explain.
         guard: An `InvalidRegion`. The default checks bands around each array.
-        device: "cuda", "cpu" for the CPU executor, "both" for values on the GPU and races and
-            bounds on the executor, or "auto", the default: a GPU if there is one.
+        device: "cuda", "cpu" for the emulator, "both" for values on the GPU and races and
+            bounds on the emulator, or "auto", the default: a GPU if there is one.
         widen: Give the reference its floating arrays in 64 bits. True by default.
         to_numpy: Give the reference NumPy arrays, whatever the inputs are.
         isolate: Run the kernel in a worker process, where a crash is only a finding.

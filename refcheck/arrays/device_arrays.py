@@ -1,10 +1,10 @@
-"""Numba device arrays: real ones, and those that stand in for them on the CPU executor."""
+"""Numba device arrays: real ones, and those that stand in for them on the emulator."""
 
 from typing import Any
 
 import numpy as np
 
-from refcheck import executor
+from refcheck import emulator
 from refcheck.arrays.numpy_arrays import NumPyArrays
 from refcheck.arrays.view import View, dense_strides
 from refcheck.cuda_target import device_array_at, is_device_array
@@ -32,13 +32,13 @@ class DeviceArrays(NumPyArrays):
     name = "Numba"
 
     def owns(self, value: object) -> bool:
-        return is_device_array(value) or executor.host_array_of(value) is not None
+        return is_device_array(value) or emulator.host_array_of(value) is not None
 
     def view(self, array: Any, name: str) -> View:
-        host = executor.host_array_of(array)
+        host = emulator.host_array_of(array)
         return view_of_interface(array, name) if host is None else View.of(host)
 
     def wrap(self, view: View, within: View | None = None) -> Any:
         if view.device is None:
-            return executor.simulated_array(view.numpy())
+            return emulator.simulated_array(view.numpy())
         return device_array_at(view.address, view.shape, view.strides, view.dtype, view.owner)

@@ -21,7 +21,7 @@ from refcheck.report.html.page import body_of
 from refcheck.run.target import takes_device_arrays
 from refcheck.timing.baseline import BaselineError
 from refcheck.timing.result import Benchmark
-from refcheck.timing.stage import ExecutorHasNoTime
+from refcheck.timing.stage import EmulatorHasNoTime
 from refcheck.timing.table import Line, TextTable, to_page
 from refcheck.validation import prepare
 
@@ -85,9 +85,9 @@ def _benchmark(plugin: Plugin, workload: Workload, options: argparse.Namespace) 
 
 
 def _require_cpu_callable(plugin: Plugin, options: argparse.Namespace) -> None:
-    """With no GPU, a workload would keep the executor busy for hours, and then get no time."""
+    """With no GPU, a workload would keep the emulator busy for hours, and then get no time."""
     if takes_device_arrays(plugin.kernel):
-        raise ExecutorHasNoTime
+        raise EmulatorHasNoTime
     # Only a run shows whether a plain function launches a Numba kernel.
     for case in [case for case in plugin.cases if not case.large][:1]:
         problem = _problem(
@@ -110,7 +110,7 @@ def _measure(
         body = body_of(error.report) if options.html else ""
         line = line._replace(status="failed", reason=str(error.report), body=body)
         return line, {"report": json.loads(error.report.to_json())}
-    except ExecutorHasNoTime:
+    except EmulatorHasNoTime:
         line = line._replace(status="skipped", reason="a Numba kernel is timed only on a GPU")
     except Exception as error:
         # One plugin's mistake must not hide the times of the others.

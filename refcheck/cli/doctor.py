@@ -74,9 +74,9 @@ def _doctor(options: argparse.Namespace) -> int:
         show(package, _version(package))
 
     healthy, text = _try_device("cpu")
-    show("CPU executor", text)
+    show("emulator", text)
     if reason := driver.why_no_gpu():
-        show("GPU", f"none: {reason}; Numba kernels run on the CPU executor")
+        show("GPU", f"none: {reason}; Numba kernels run on the emulator")
     else:
         works, text = _try_device("cuda")
         healthy &= works

@@ -31,7 +31,7 @@ def add_command(commands: Any) -> None:
         "--device",
         choices=get_args(DeviceChoice),
         default="auto",
-        help="cpu is the CPU executor; auto, the default, takes a GPU if there is one",
+        help="cpu is the emulator; auto, the default, takes a GPU if there is one",
     )
     parser.add_argument(
         "--scheduler",
@@ -60,7 +60,7 @@ def _run_case(
 ) -> _Verdict:
     title = f"{plugin.name}: {case.name}"
     if case.large and not (device in ("auto", "cuda") and driver.why_no_gpu() is None):
-        return _without_report(title, "skipped", "too large for the CPU executor")
+        return _without_report(title, "skipped", "too large for the emulator")
     try:
         inputs = case.inputs(np.random.default_rng(0))
         settings: Options = {"strategy": case.strategy, "device": device, "isolate": isolate}

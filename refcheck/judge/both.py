@@ -1,4 +1,4 @@
-"""Join what the CPU executor found to the report from a GPU."""
+"""Join what the emulator found to the report from a GPU."""
 
 from dataclasses import replace
 
@@ -6,34 +6,34 @@ from refcheck.report.data import Report
 from refcheck.run.outcome import Outcome
 
 
-def _on_gpu_alone(on_gpu: Outcome, on_executor: Outcome) -> str:
+def _on_gpu_alone(on_gpu: Outcome, on_emulator: Outcome) -> str:
     """A host function may pick other kernels there. Numba's own, as for a copy, do not count."""
-    names = sorted(on_gpu.kernels - on_executor.kernels)
+    names = sorted(on_gpu.kernels - on_emulator.kernels)
     return ", ".join(name for name in names if not name.startswith("numba."))
 
 
 def joined(
-    report: Report, on_gpu: Outcome, on_executor: Outcome, not_checked: tuple[str, ...]
+    report: Report, on_gpu: Outcome, on_emulator: Outcome, not_checked: tuple[str, ...]
 ) -> Report:
-    """Where both found a fault, the executor's account stays: it has the line and the thread."""
-    if not on_executor.tracked and on_executor.outputs is not None:
-        warning = "device='both', but no Numba kernel ran on the CPU executor"
+    """Where both found a fault, the emulator's account stays: it has the line and the thread."""
+    if not on_emulator.tracked and on_emulator.outputs is not None:
+        warning = "device='both', but no Numba kernel ran on the emulator"
         return replace(report, warnings=(*report.warnings, warning))
-    located = {(finding.kind, finding.argument) for finding in on_executor.findings}
+    located = {(finding.kind, finding.argument) for finding in on_emulator.findings}
     others = [f for f in report.findings if (f.kind, f.argument) not in located]
-    warnings = [*on_executor.warnings, *report.warnings]
-    if on_executor.outputs is None:
-        not_checked = ("races and bounds, since the kernel did not finish on the CPU executor",)
-    elif untracked := _on_gpu_alone(on_gpu, on_executor):
-        warnings.append(f"device='both', but the CPU executor ran other kernels than {untracked}")
+    warnings = [*on_emulator.warnings, *report.warnings]
+    if on_emulator.outputs is None:
+        not_checked = ("races and bounds, since the kernel did not finish on the emulator",)
+    elif untracked := _on_gpu_alone(on_gpu, on_emulator):
+        warnings.append(f"device='both', but the emulator ran other kernels than {untracked}")
         not_checked = (*not_checked, f"races and stray reads in {untracked}")
     if not report.outputs:
         not_checked = (*not_checked, *report.not_checked)
     return replace(
         report,
-        findings=(*on_executor.findings, *others),
+        findings=(*on_emulator.findings, *others),
         warnings=tuple(dict.fromkeys(warnings)),
         device="both",
-        ran_on=f"{report.ran_on} and {on_executor.ran_on}",
+        ran_on=f"{report.ran_on} and {on_emulator.ran_on}",
         not_checked=not_checked,
     )

@@ -124,7 +124,7 @@ class Trial:
         if runs == 1 and any(goal.may_be_unwritten(view) for goal, view in outputs):
             runs = 2
         if self.first.tracked and self.findings:
-            # The executor has followed every access, so what it found needs no explaining.
+            # The emulator has followed every access, so what it found needs no explaining.
             self._settled = {goal.key for goal in goals}
         for repeat in range(1, runs):
             later = self._run(SECOND if repeat % 2 else FIRST)

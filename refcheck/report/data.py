@@ -87,7 +87,7 @@ class Report:
     device: Device
     # The kernel's name; None for a comparison of arrays.
     kernel: str | None = None
-    # Such as "on the CPU executor".
+    # Such as "on the emulator".
     ran_on: str = ""
     # The checks that this device or these options leave out.
     not_checked: tuple[str, ...] = ()

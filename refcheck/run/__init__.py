@@ -1,1 +1,1 @@
-"""Run a kernel on guarded memory: on a GPU, on the CPU executor, or as a plain call."""
+"""Run a kernel on guarded memory: on a GPU, on the emulator, or as a plain call."""

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
-from refcheck import executor
+from refcheck import emulator
 from refcheck.cuda_target import launch_of
 from refcheck.memory.guard import InvalidRegion, paged_sides
 from refcheck.run.job import Job
@@ -16,9 +16,9 @@ from refcheck.run.target import choose_target
 
 @contextlib.contextmanager
 def runner_for(job: Job, *, isolate: bool, timeout: float | None) -> Iterator[Runner]:
-    on_executor = choose_target(job.kernel, job.arguments, job.device).on_executor
-    if on_executor and launch_of(job.kernel) and paged_sides(job.guard):
-        # The executor checks every index itself, and pages would add nothing.
+    on_emulator = choose_target(job.kernel, job.arguments, job.device).on_emulator
+    if on_emulator and launch_of(job.kernel) and paged_sides(job.guard):
+        # The emulator checks every index itself, and pages would add nothing.
         job = replace(job, guard=InvalidRegion())
     if not (isolate or timeout or paged_sides(job.guard)):
         yield LocalRunner(job)
@@ -26,7 +26,7 @@ def runner_for(job: Job, *, isolate: bool, timeout: float | None) -> Iterator[Ru
 
     from refcheck.run.isolation.remote import RemoteRunner
 
-    if on_executor and executor.is_hosting():
+    if on_emulator and emulator.is_hosting():
         job = replace(job, device="cpu")
     with RemoteRunner(job, timeout) as remote:
         yield PagedRunner(remote, job) if paged_sides(job.guard) else remote

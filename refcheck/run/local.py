@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-from refcheck import executor
+from refcheck import emulator
 from refcheck.arrays.reading import NUMBA, NUMPY, values_of
 from refcheck.arrays.torch_tensors import lacked_gradients
 from refcheck.arrays.trees import label, leaves
@@ -29,7 +29,7 @@ from refcheck.run.outcome import Outcome
 from refcheck.run.target import choose_target, takes_device_arrays
 from refcheck.triton_kernels import triton_function, watching_tf32
 
-_ON_EXECUTOR = "on the CPU executor"
+_ON_EMULATOR = "on the emulator"
 
 
 class LocalRunner:
@@ -40,7 +40,7 @@ class LocalRunner:
     ) -> None:
         self._job, self._clock = job, clock
         self._launch = launch_of(job.kernel)
-        self._on_executor, self._devices = choose_target(job.kernel, job.arguments, job.device)
+        self._on_emulator, self._devices = choose_target(job.kernel, job.arguments, job.device)
         self._placement = Placement(job.arguments, self._devices, job.guard)
         # Tensors come detached, unless the kernel turns out to use autograd.
         self._with_gradients = False
@@ -48,8 +48,8 @@ class LocalRunner:
     def run(self, fill: Fill) -> Outcome:
         job = self._job
         buffers = self._placement.fresh(fill)
-        if self._on_executor:
-            outcome, returned = self._call_on_executor(buffers, fill)
+        if self._on_emulator:
+            outcome, returned = self._call_on_emulator(buffers, fill)
         else:
             outcome, returned = self._call_natively(buffers, fill)
         if outcome.outputs is None:
@@ -93,15 +93,15 @@ class LocalRunner:
         def wrap(number: int) -> Any:
             library = job.arguments.arrays[number].library
             if takes_device_arrays(job.kernel):
-                library = NUMPY if self._launch and self._on_executor else NUMBA
+                library = NUMPY if self._launch and self._on_emulator else NUMBA
             array = library.wrap(*views[number])
             needs_gradient = self._with_gradients and job.arguments.arrays[number].requires_grad
             return array.requires_grad_() if needs_gradient else array
 
         return job.arguments.filled(wrap)
 
-    def _call_on_executor(self, buffers: list[Buffer], fill: Fill) -> tuple[Outcome, Any]:
-        job, session = self._job, executor.Session()
+    def _call_on_emulator(self, buffers: list[Buffer], fill: Fill) -> tuple[Outcome, Any]:
+        job, session = self._job, emulator.Session()
         for number, (view, _) in self._views(buffers).items():
             written = job.arguments.arrays[number].has_values
             session.track(job.names[number], view.numpy(), written=written)
@@ -115,7 +115,7 @@ class LocalRunner:
             with self._clock():
                 session.launch(self._launch, inputs)
         tracked = bool(self._launch or session.launches)
-        outcome = Outcome("cpu", _ON_EXECUTOR if tracked else "on the CPU", tracked=tracked)
+        outcome = Outcome("cpu", _ON_EMULATOR if tracked else "on the CPU", tracked=tracked)
         outcome.kernels = session.kernels
         outcome.switches = self._switches()
         outcome.is_deterministic = self._launch is not None
@@ -145,8 +145,8 @@ class LocalRunner:
             raise was_ruined
         if failure and failure.lacked_driver and not had_target and not held:
             # The wrapper imports Numba's CUDA target itself, so only now can that be hosted.
-            self._on_executor = True
-            return self._call_on_executor(buffers, fill)
+            self._on_emulator = True
+            return self._call_on_emulator(buffers, fill)
 
         if current is not None and (launches or (not had_target and "numba.cuda" in sys.modules)):
             held.add(current)

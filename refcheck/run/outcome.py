@@ -20,7 +20,7 @@ class Outcome:
     outputs: dict[int | Path, View] | None = None
     findings: list[Finding] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # Whether the executor followed the accesses of the Numba kernels.
+    # Whether the emulator followed the accesses of the Numba kernels.
     tracked: bool = False
     # The full names of the Numba kernels that were launched.
     kernels: set[str] = field(default_factory=set)

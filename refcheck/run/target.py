@@ -3,7 +3,7 @@
 import sys
 from typing import Any, NamedTuple
 
-from refcheck import executor
+from refcheck import emulator
 from refcheck.arrays.reading import NUMBA
 from refcheck.cuda_target import is_unconfigured, launch_of
 from refcheck.dtypes import is_from_ml_dtypes, name_of
@@ -15,7 +15,7 @@ from refcheck.triton_kernels import is_triton_kernel
 
 
 class Target(NamedTuple):
-    on_executor: bool
+    on_emulator: bool
     # For each array, a GPU's ordinal or None for the host.
     devices: list[int | None]
 
@@ -61,7 +61,7 @@ def takes_device_arrays(kernel: Any) -> bool:
 
 def has_gpu() -> bool:
     """Whether `device="auto"` runs a Numba kernel on a GPU."""
-    return not executor.is_hosting() and driver.why_no_gpu() is None
+    return not emulator.is_hosting() and driver.why_no_gpu() is None
 
 
 def _pinned_to_gpu(arguments: Arguments) -> list[Argument]:
@@ -84,7 +84,7 @@ def choose_target(kernel: Any, arguments: Arguments, device: str) -> Target:
     if device == "cpu" and pinned:
         raise UsageError(
             f"device='cpu', but {place_of(pinned[0].path)} is on a GPU, and only Numba kernels "
-            "run on the CPU executor; leave device out, or give arrays on the CPU"
+            "run on the emulator; leave device out, or give arrays on the CPU"
         )
     # A callable in a process that never loaded the CUDA target launches no Numba kernel.
     may_launch = "numba.cuda" in sys.modules and not pinned

@@ -31,7 +31,7 @@ from refcheck.validation import check
 Status = Literal["passed", "failed", "skipped", "error"]
 # How a case failed: a finding's kind and argument, and for a crash, its cause.
 Way = tuple[str, str | None, str]
-# The CPU executor takes over `numba.cuda` for every thread, so no GPU run may overlap with it.
+# The emulator takes over `numba.cuda` for every thread, so no GPU run may overlap with it.
 _on_both = threading.Lock()
 # pytest's and unittest's, which would pass over the whole sweep, and any failure that it has found.
 _SKIPS = ("Skipped", "XFailed", "SkipTest")

@@ -119,7 +119,7 @@ class Pool:
         return self
 
     def __exit__(self, kind: Any, *rest: object) -> None:
-        # A case that still runs on a thread would keep `numba.cuda` on the CPU executor.
+        # A case that still runs on a thread would keep `numba.cuda` on the emulator.
         if kind is not KeyboardInterrupt:
             wait(self._dropped, _PATIENCE_SECONDS)
 

@@ -20,7 +20,7 @@ from refcheck.timing.rescaling import Rescaler, Rescaling
 from refcheck.timing.result import Benchmark
 from refcheck.timing.rounds import Rounds
 from refcheck.timing.samples import Contender
-from refcheck.timing.stage import ExecutorHasNoTime, RunFailed, Stage
+from refcheck.timing.stage import EmulatorHasNoTime, RunFailed, Stage
 
 
 class _NeedsItsSigns(Exception):
@@ -48,8 +48,8 @@ class Benchmarking:
         name = kernel_name(self._job.kernel)
         try:
             return self._run(name, Stage(self._job))
-        except ExecutorHasNoTime as error:
-            raise ExecutorHasNoTime(f"{name} passed, but is not timed: {error}") from None
+        except EmulatorHasNoTime as error:
+            raise EmulatorHasNoTime(f"{name} passed, but is not timed: {error}") from None
         except RunFailed as error:
             if error.stage.job is not self._job:
                 raise baseline_error(error) from error.__cause__

@@ -5,7 +5,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from refcheck import executor
+from refcheck import emulator
 from refcheck.arrays.reading import JAX, NUMBA, library_of, resolved
 from refcheck.arrays.torch_tensors import lacked_gradients
 from refcheck.arrays.trees import leaves
@@ -35,22 +35,22 @@ class RunFailed(Exception):
         self.stage, self.finding = stage, finding
 
 
-class ExecutorHasNoTime(UnsupportedError):
+class EmulatorHasNoTime(UnsupportedError):
     def __init__(self, message: str = "") -> None:
         super().__init__(
             message
-            or "it runs on the CPU executor, whose time says nothing of a kernel's speed; "
-            f"timing needs a GPU, and {why_on_executor()}"
+            or "it runs on the emulator, whose time says nothing of a kernel's speed; "
+            f"timing needs a GPU, and {why_on_emulator()}"
         )
 
 
-def why_on_executor() -> str:
+def why_on_emulator() -> str:
     return driver.why_no_gpu() or "device='cpu' or simulate() keeps the kernel from this one"
 
 
-class _NoLaunches(executor.Session):
+class _NoLaunches(emulator.Session):
     def launch(self, launch: Launch, args: tuple[Any, ...]) -> None:
-        raise ExecutorHasNoTime
+        raise EmulatorHasNoTime
 
 
 class Stage:
@@ -60,7 +60,7 @@ class Stage:
         self.job = job
         self._is_hosted, devices = choose_target(job.kernel, job.arguments, job.device)
         if self._is_hosted and takes_device_arrays(job.kernel):
-            raise ExecutorHasNoTime
+            raise EmulatorHasNoTime
         self._given = self._loaded = Placement(job.arguments, devices, job.guard)
         self._buffers = self._given.fresh(FIRST)
         self.views = {n: view for buffer in self._buffers for n, view in buffer.members.items()}
@@ -145,7 +145,7 @@ class Stage:
             raise
         except (Exception, SystemExit) as error:
             if is_missing_driver_error(error):
-                raise ExecutorHasNoTime from None
+                raise EmulatorHasNoTime from None
             raise RunFailed(self, raised(error, self.job.kernel)) from error
 
     def _wait(self) -> None:

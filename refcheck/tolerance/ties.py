@@ -26,7 +26,7 @@ class Ties:
         self._calls, self._axis, self._shape = calls, axis, output.shape
         self._keys, indices = _rows(rankings[calls])
         rows = self._arranged(output)
-        self._columns = np.broadcast_to(np.arange(len(indices.T)), indices.shape)
+        self._columns = np.broadcast_to(np.arange(indices[0].size), indices.shape)
         if rows.shape != indices.shape:
             # A slice of a sort, perhaps reversed.
             places = np.zeros(self._keys.shape, np.int64)

@@ -13,7 +13,7 @@ from refcheck_kernels.attention.portable import multiply_adds
 from refcheck_kernels.driving import announcing
 from refcheck_kernels.driving.recording import Recording
 
-# Of the portable kernel on the CPU executor, with the second run of a check counted in.
+# Of the portable kernel on the emulator, with the second run of a check counted in.
 _MULTIPLY_ADDS_A_SECOND = 1.2e7
 # The original's rule divides by abs(want) plus this.
 _FLOOR = 1e-6

@@ -9,12 +9,12 @@ from refcheck_kernels import driving
 from refcheck_kernels.beam_search.decode import Checked, Decode
 from refcheck_kernels.beam_search.operands import MOST_SCORES
 from refcheck_kernels.beam_search.stages import END_ID, STAGES, START_ID, USUAL_SIZES, Size, Stage
-from refcheck_kernels.driving.options import on_executor, require_signature, whole_number
+from refcheck_kernels.driving.options import on_emulator, require_signature, whole_number
 
 SMALL_SIZE = Size(4, 4, 1031)
 # For each score: Auto's float64 copies on the host, and the guarded buffers on the device.
 HOST_BYTES, DEVICE_BYTES = 100, 32
-# Scores a second through one step on the CPU executor. A beam costs as much as so many more.
+# Scores a second through one step on the emulator. A beam costs as much as so many more.
 SCORES_PER_SECOND, SCORES_PER_BEAM = 1e6, 1000
 
 
@@ -24,7 +24,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="B K V",
         help=f"batches, beams and words; by default {USUAL_SIZES[0]} on a GPU, "
-        f"and {SMALL_SIZE} on the CPU executor",
+        f"and {SMALL_SIZE} on the emulator",
     )
     parser.add_argument(
         "--steps", type=whole_number(1), default=6, help="steps to decode, 6 by default"
@@ -53,7 +53,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _size(options: argparse.Namespace) -> Size:
     if not options.size:
-        return SMALL_SIZE if on_executor(options) else USUAL_SIZES[0]
+        return SMALL_SIZE if on_emulator(options) else USUAL_SIZES[0]
     sizes = driving.parse_shape("x".join(options.size), "the size")
     if len(sizes) != len(Size._fields):
         raise refcheck.UsageError(f"give three sizes, B K V, not {len(sizes)}")

@@ -12,7 +12,7 @@ from refcheck_kernels.contraction.kernel import TILE
 from refcheck_kernels.contraction.problem import GEMM, Problem
 from refcheck_kernels.contraction.type_sets import TYPE_SETS, TypeSet
 
-_MOST_TERMS_ON_EXECUTOR = 2**22
+_MOST_TERMS_ON_EMULATOR = 2**22
 
 
 def _contraction_inputs(problem: Problem, rng: np.random.Generator) -> tuple[Any, ...]:
@@ -26,7 +26,7 @@ def _contraction(
     return refcheck.Case(
         ", ".join(filter(None, [str(problem), note])),
         partial(_contraction_inputs, problem),
-        large=problem.terms > _MOST_TERMS_ON_EXECUTOR,
+        large=problem.terms > _MOST_TERMS_ON_EMULATOR,
     )
 
 
@@ -78,7 +78,7 @@ def _convolution(
     return refcheck.Case(
         f"{shapes} {dtype}, stride {stride}, padding {padding}, dilation {dilation}",
         partial(_convolution_inputs, image, filters, dtype, (stride, padding, dilation)),
-        large=bool(np.prod(image) * np.prod(filters) // image[1] > _MOST_TERMS_ON_EXECUTOR),
+        large=bool(np.prod(image) * np.prod(filters) // image[1] > _MOST_TERMS_ON_EMULATOR),
     )
 
 

@@ -28,7 +28,7 @@ from refcheck_kernels.driving.options import chosen_rule, require_signature
 from refcheck_kernels.driving.timing import Times
 
 # Measured with the built-in kernel, for both runs of a check.
-TERMS_A_SECOND_ON_EXECUTOR = 1e7
+TERMS_A_SECOND_ON_EMULATOR = 1e7
 # Only a kernel that was checked gets a time, even where the flags ask for no comparison.
 _SAMPLES_BEFORE_TIMING = 256
 _FAILURES = ("FAILED", "FAILED_CONV")
@@ -123,7 +123,7 @@ class _Bench:
         self._strategy.forget()
         # A sum shorter than a tile costs as much as one that fills it.
         work = max(problem.terms, TILE * math.prod(problem.shape("d")))
-        with driving.announcing(settings, work, TERMS_A_SECOND_ON_EXECUTOR, str(problem)):
+        with driving.announcing(settings, work, TERMS_A_SECOND_ON_EMULATOR, str(problem)):
             report = self._prepared.check(kernel)
         times = None
         if report and is_convolution_right and settings.num_benchmarks and driving.on_gpu(settings):

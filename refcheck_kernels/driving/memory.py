@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import refcheck
-from refcheck_kernels.driving.options import on_executor, on_gpu
+from refcheck_kernels.driving.options import on_emulator, on_gpu
 
 # For each version of cgroups: the mount, the limit, the use, and the part of it that is file cache.
 _CGROUP_V2 = ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file")
@@ -77,8 +77,8 @@ def _require(needed: int, free: int, place: str) -> None:
 
 
 def require_memory(options: argparse.Namespace, host_bytes: int, device_bytes: int = 0) -> None:
-    """Raise UsageError unless both fit. On the CPU executor, device memory is the host's too."""
-    _require(host_bytes + device_bytes * on_executor(options), free_host_bytes(), "host")
+    """Raise UsageError unless both fit. On the emulator, device memory is the host's too."""
+    _require(host_bytes + device_bytes * on_emulator(options), free_host_bytes(), "host")
     if device_bytes and on_gpu(options):
         from numba import cuda
 

@@ -36,7 +36,7 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
         "--device",
         choices=("auto", "cuda", "cpu", "both"),
         default="auto",
-        help="cpu is the CPU executor; auto, the default, takes a GPU if there is one",
+        help="cpu is the emulator; auto, the default, takes a GPU if there is one",
     )
     parser.add_argument(
         "--json", type=_report_path, metavar="FILE", help="also write the reports there"
@@ -103,12 +103,12 @@ def on_gpu(options: argparse.Namespace) -> bool:
     if options.device != "auto" and not refcheck.has_gpu():
         raise refcheck.UnsupportedError(
             f"--device {options.device} needs a GPU, and there is none (refcheck doctor says why); "
-            "leave --device out to use the CPU executor"
+            "leave --device out to use the emulator"
         )
     return refcheck.has_gpu()
 
 
-def on_executor(options: argparse.Namespace) -> bool:
+def on_emulator(options: argparse.Namespace) -> bool:
     return not on_gpu(options) or options.device == "both"
 
 

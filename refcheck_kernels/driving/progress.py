@@ -1,4 +1,4 @@
-"""Keep a long run on the CPU executor from looking like a hang."""
+"""Keep a long run on the emulator from looking like a hang."""
 
 import argparse
 import contextlib
@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from refcheck_kernels.driving.options import on_executor
+from refcheck_kernels.driving.options import on_emulator
 
 LONG_SECONDS = 20.0
 
@@ -29,16 +29,16 @@ def _say(text: str) -> None:
 
 @contextlib.contextmanager
 def announcing(options: argparse.Namespace, work: float, rate: float, what: str) -> Iterator[None]:
-    """If `work` at `rate` a second is long on the CPU executor, say so, and show progress.
+    """If `work` at `rate` a second is long on the emulator, say so, and show progress.
 
     `what` is a noun, such as "attention of 8x1024x12x64". The progress is by the clock.
     """
     estimate = work / rate
-    if estimate < LONG_SECONDS or not on_executor(options):
+    if estimate < LONG_SECONDS or not on_emulator(options):
         yield
         return
     _say(
-        f"{what} will take about {_duration(estimate)} on the CPU executor, which checks every "
+        f"{what} will take about {_duration(estimate)} on the emulator, which checks every "
         "access; a smaller size or a GPU is quicker"
     )
     start, finished = time.monotonic(), threading.Event()

@@ -21,7 +21,7 @@ WARMUPS = 10
 RULES = {"float32": refcheck.Auto(), "float16": refcheck.Auto(accumulate="float16")}
 # For each element of a, b and c: Auto's float64 copies on the host, and the device's buffers.
 HOST_BYTES, DEVICE_BYTES = 64, 24
-# On the CPU executor, with the sizes rounded up to whole tiles.
+# On the emulator, with the sizes rounded up to whole tiles.
 MULTIPLY_ADDS_PER_SECOND = 1e7
 
 Figures = dict[str, float | None]

@@ -30,7 +30,7 @@ _TYPES = {
 }
 _OPERATIONS = {1: "prod", 2: "sum"}
 _TITLE = "Forward Reduce Calculation"
-# Of the portable kernel on the CPU executor, with the second run of a check counted in.
+# Of the portable kernel on the emulator, with the second run of a check counted in.
 _ELEMENTS_A_SECOND = 6e6
 # For each element of the input and of the result. Auto may study the reference.
 _HOST_BYTES, _DEVICE_BYTES = {"original": 32, "auto": 64}, 16
@@ -207,7 +207,7 @@ def _run(dtype_name: str, options: argparse.Namespace) -> int:
             reports[name] = problem().check(kernel)
         _print_verdict(options, reports[name], recorded, rule)
     elif not on_gpu:
-        print("not verified: -V 0, so the CPU executor ran nothing")
+        print("not verified: -V 0, so the emulator ran nothing")
     else:
         print("not verified: -V 0" + ", except that only a right kernel is timed" * options.time)
 

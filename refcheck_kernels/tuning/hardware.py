@@ -11,7 +11,7 @@ AMPERE, HOPPER = (8, 0), (9, 0)
 
 
 def capability() -> tuple[int, int]:
-    """The GPU's compute capability; (0, 0) on the CPU executor, which runs the portable kernels."""
+    """The GPU's compute capability; (0, 0) on the emulator, which runs the portable kernels."""
     if not refcheck.has_gpu():
         return 0, 0
     major, minor = cuda.get_current_device().compute_capability

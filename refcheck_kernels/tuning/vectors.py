@@ -1,4 +1,4 @@
-"""Loads and stores of up to 16 bytes at once, in plain LLVM IR, which the CPU executor runs too.
+"""Loads and stores of up to 16 bytes at once, in plain LLVM IR, which the emulator runs too.
 
     load(registers, first, memory, offset, count)
     store(memory, offset, registers, first, count)

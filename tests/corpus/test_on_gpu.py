@@ -1,4 +1,4 @@
-"""The kernels are right on real hardware too, and the executor computes what a GPU does."""
+"""The kernels are right on real hardware too, and the emulator computes what a GPU does."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ class Rejecting:
         return Verdict(passed=False)
 
 
-def executor_values(case):
+def emulator_values(case):
     report = check(case.kernel, case.reference, case.inputs, strategy=Rejecting(), device="cpu")
     assert {finding.kind for finding in report.findings} == {"mismatch"}, report
     return [np.array(output.actual) for output in report.outputs]
@@ -43,9 +43,9 @@ def test_passes(name):
     assert not report.warnings, report
 
 
-def test_gives_the_values_of_the_executor(name):
+def test_gives_the_values_of_the_emulator(name):
     case = BUILDERS[name]()
-    values = executor_values(case)
+    values = emulator_values(case)
     strategies = [agreement(case, array) for array in values]
     expected = values[0] if len(values) == 1 else tuple(values)
     report = validate(

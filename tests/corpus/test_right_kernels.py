@@ -7,7 +7,7 @@ from tests.corpus.catalogue import BUILDERS
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-def test_passes_on_the_executor(name):
+def test_passes_on_the_emulator(name):
     case = BUILDERS[name]()
     report = validate(
         case.kernel, case.reference, case.inputs, strategy=case.strategy, device="cpu"

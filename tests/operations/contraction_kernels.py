@@ -96,7 +96,7 @@ spoils_two_elements = _then("d", _spoil_two)
 
 
 def fills_gaps_from_the_host(spec, a, b, c, d, alpha, beta):
-    """Only the guard's pattern can show these writes, on the executor too."""
+    """Only the guard's pattern can show these writes, on the emulator too."""
     contract(spec, a, b, c, d, alpha, beta)
     for offset in (5, 6, 12):
         refcheck.memory_of(d)[offset : offset + 1].copy_to_device(np.ones(1, d.dtype))

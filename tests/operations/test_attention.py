@@ -91,7 +91,7 @@ def test_the_reference_refuses_bad_arguments():
 @pytest.mark.parametrize("case", plugin.cases, ids=lambda case: case.name)
 def test_the_plugin_s_cases(case, device):
     if case.large and device == "cpu":
-        pytest.skip("too large for the CPU executor")
+        pytest.skip("too large for the emulator")
     inputs = case.inputs(np.random.default_rng(1))
     report = refcheck.validate(local_attention, reference, inputs, device=device)
     assert (report.device, report.warnings) == (device, ())

@@ -224,7 +224,7 @@ def test_a_kernel_that_raises_exits_1(attention, tmp_path):
     assert (code, "no such tile" in output) == (1, True)
 
 
-def test_a_long_run_on_the_executor_is_announced(monkeypatch, capsys):
+def test_a_long_run_on_the_emulator_is_announced(monkeypatch, capsys):
     def stop(*arguments, **options):
         raise KeyboardInterrupt
 

@@ -154,7 +154,7 @@ def test_half_sums_pass_auto_only_without_high_precision():
 
 
 def test_tensiles_rule_can_fail_a_right_kernel_that_auto_passes():
-    # On the CPU executor only. A GPU fuses this kernel's products and sums, and it then passes.
+    # On the emulator only. A GPU fuses this kernel's products and sums, and it then passes.
     flags = f"-p 64,64,1,1024 --init-a TrigSin {KERNEL}plain"
     assert drive(flags).words == ["FAILED"]
     assert drive(f"{flags} --rule auto").words == ["PASSED"]

@@ -101,7 +101,7 @@ def test_free_memory_honours_cgroups(tmp_path, files, free):
     assert memory.free_host_bytes(tmp_path) == free
 
 
-def test_on_the_executor_device_memory_is_the_host_s(monkeypatch):
+def test_on_the_emulator_device_memory_is_the_host_s(monkeypatch):
     monkeypatch.setattr(memory, "free_host_bytes", lambda: 3 * GIB)
     driving.require_memory(flags("--device", "cpu"), 2 * GIB, GIB)
     with pytest.raises(refcheck.UsageError, match=r"needs 4.0 GiB of host memory, and 3.0 GiB is"):
@@ -128,7 +128,7 @@ def test_a_long_run_is_announced_and_shows_progress(monkeypatch):
     with driving.announcing(flags("--device", "cpu"), 10, 1, "a short job"):
         assert not lines
     with driving.announcing(flags("--device", "cpu"), 600, 2, "a long job"):
-        assert lines[0].startswith("a long job will take about 5 min on the CPU executor")
+        assert lines[0].startswith("a long job will take about 5 min on the emulator")
         assert has_progress.wait(60)
     assert lines[-1].startswith("a long job: done in")
 

@@ -33,7 +33,7 @@ def test_a_package_installed_by_pip_is_listed_and_run(tmp_path):
     assert {"saxpy", "attention"} <= {line.split()[0] for line in listed.stdout.splitlines()}
     run = refcheck("run", "saxpy", "--device", "cpu")
     assert (run.returncode, run.stdout.splitlines()[-1]) == (0, "4 passed, 0 failed, 1 skipped")
-    assert "PASSED  saxpy: size 129, on the CPU executor" in run.stdout
+    assert "PASSED  saxpy: size 129, on the emulator" in run.stdout
     assert refcheck("saxpy", 1000).stdout.startswith("PASSED")
     refused = refcheck("saxpy", 0)
     assert (refused.returncode, refused.stderr) == (

@@ -119,7 +119,7 @@ def test_the_kernel_compiles_and_assembles(layouts):
     assert programs.assemble(ptx, (9, 0)).startswith(b"\x7fELF")
 
 
-def test_the_driver_on_the_executor(run):
+def test_the_driver_on_the_emulator(run):
     code, out, document = run(*SIZE, "--device", "cpu")
     assert code == 0, out
     assert 0 < document["reference_error"] < 0.02

@@ -183,7 +183,7 @@ def test_a_write_past_the_workspace_fails_though_the_values_are_right(driver, de
     assert re.search("out-of-bounds-write.*workspace", output)
 
 
-def test_the_executor_s_time_is_never_shown(driver, monkeypatch):
+def test_the_emulator_s_time_is_never_shown(driver, monkeypatch):
     monkeypatch.setattr(refcheck, "has_gpu", lambda: False)
     code, output = driver("-X 5x6x7 -t 1 -w 1", device="auto")
     assert (code, output.splitlines()[-1], "Elapsed" in output) == (0, "not timed: no GPU", False)

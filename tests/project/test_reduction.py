@@ -38,7 +38,7 @@ def test_the_reference_at_its_edges():
 @pytest.mark.parametrize("case", reduction.plugin.cases, ids=lambda case: case.name)
 def test_the_plugin_s_cases(case, device):
     if case.large and device == "cpu":
-        pytest.skip("too large for the CPU executor")
+        pytest.skip("too large for the emulator")
     inputs = case.inputs(np.random.default_rng(1))
     report = refcheck.validate(
         reduction.reduce, reduce, inputs, strategy=case.strategy, device=device

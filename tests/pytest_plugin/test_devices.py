@@ -98,11 +98,11 @@ def test_cpu_keeps_numba_kernels_off_a_gpu(project):
     project.write("conftest.py", CLAIM_A_GPU)
     result, _, tests = project.report("--refcheck-device=cpu")
     assert result.returncode == 0, result.stdout
-    assert [test["reports"][0]["ran_on"] for test in tests.values()] == ["on the CPU executor"] * 4
+    assert [test["reports"][0]["ran_on"] for test in tests.values()] == ["on the emulator"] * 4
 
 
 @pytest.mark.slow
-def test_a_gpu_job_does_not_fall_back_to_the_executor(project):
+def test_a_gpu_job_does_not_fall_back_to_the_emulator(project):
     project.tests(NUMBA)
     result, _, tests = project.report("--refcheck-require-gpu", "-k", "not prepared")
     assert statuses(tests) == {

@@ -1,4 +1,4 @@
-"""A sweep for each bundled plugin: small sizes for the CPU executor, larger ones for a GPU.
+"""A sweep for each bundled plugin: small sizes for the emulator, larger ones for a GPU.
 
 Tuned kernels need aligned rows, so the builds can round sizes up to reach them.
 """

@@ -15,7 +15,7 @@ import pytest
 
 import refcheck
 from refcheck.cli import main
-from refcheck.executor.compiler import program
+from refcheck.emulator.compiler import program
 from refcheck.gpu.driver import why_no_gpu
 from refcheck.sweeping import pool
 from tests.support import kinds, python
@@ -88,7 +88,7 @@ def test_threads(is_hosted):
 
     with ThreadPoolExecutor(4) as executor:
         assert_as_serial(executor, build, **ON_EXECUTOR)
-        assert not refcheck.executor.is_hosting()
+        assert not refcheck.emulator.is_hosting()
 
 
 def test_threads_need_nothing_pickled_and_a_closed_executor_is_a_mistake():

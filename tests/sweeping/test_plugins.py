@@ -17,7 +17,7 @@ def test_every_registered_plugin_has_a_sweep():
 def test_on_the_executor(name):
     build, sizes, _ = SWEEPS[name]
     report = refcheck.sweep(build, sizes, cases=25, device="cpu")
-    assert (report.cases, report.ran_on) == (25, "on the CPU executor, in 25 cases")
+    assert (report.cases, report.ran_on) == (25, "on the emulator, in 25 cases")
 
 
 @pytest.mark.gpu

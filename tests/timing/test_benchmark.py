@@ -213,10 +213,10 @@ def wrapper(x, y):
 
 
 @pytest.mark.parametrize("kernel", [negate[1, 32], wrapper, refcheck.launcher(wrapper)], ids=type)
-def test_the_executor_s_time_is_never_shown(kernel):
+def test_the_emulator_s_time_is_never_shown(kernel):
     inputs = normal(32), refcheck.out(32, "float32")
     problem = refcheck.prepare(np.negative, inputs, device="cpu")
-    with pytest.raises(refcheck.UnsupportedError, match=r"passed, but is not timed.*CPU executor"):
+    with pytest.raises(refcheck.UnsupportedError, match=r"passed, but is not timed.*emulator"):
         problem.benchmark(kernel)
     assert problem.benchmark(np.negative, baseline=kernel, **QUICK).speedup is None
     with pytest.raises(refcheck.ValidationError):

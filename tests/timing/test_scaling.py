@@ -9,7 +9,7 @@ from refcheck.arrays.transfer import clone, to_numpy
 from refcheck.arrays.view import View
 from refcheck.cuda_target import has_numba_cuda, launch_of
 from refcheck.dtypes import part_type
-from refcheck.executor import Session
+from refcheck.emulator import Session
 from refcheck.gpu import programs
 from refcheck.timing import scale_kernel, scaling
 from tests.support import normal
@@ -46,7 +46,7 @@ def kernel_on_the_cpu():
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-def test_the_kernel_on_the_executor(kernel_on_the_cpu, dtype):
+def test_the_kernel_on_the_emulator(kernel_on_the_cpu, dtype):
     source, memory, wanted = case(dtype)
     part = part_type(source.dtype)
     to, at = (View.of(x).as_words(part.itemsize) for x in (memory[:, ::2], source))

@@ -1,4 +1,4 @@
-"""Vector accesses, unrolled loops and inline PTX, and what the executor finds in the first."""
+"""Vector accesses, unrolled loops and inline PTX, and what the emulator finds in the first."""
 
 import numpy as np
 import pytest

@@ -140,7 +140,7 @@ class Case(NamedTuple):
     # The kind that the report must name; None if the kernel is right.
     finding: str | None = None
     # Whether the fault may leave no trace in a GPU's global memory.
-    needs_executor: bool = False
+    needs_emulator: bool = False
 
 
 def twice(x):

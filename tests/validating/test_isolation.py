@@ -99,7 +99,7 @@ def test_a_hang_that_holds_the_interpreter_lock_times_out():
     assert check(twice, twice, (X,), timeout=30)
 
 
-def test_an_endless_kernel_times_out_on_the_executor():
+def test_an_endless_kernel_times_out_on_the_emulator():
     @cuda.jit
     def spins(x, y):
         while cuda.atomic.add(y, 0, 0) != 1:

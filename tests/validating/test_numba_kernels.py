@@ -1,4 +1,4 @@
-"""The same calls on the CPU executor and on a GPU."""
+"""The same calls on the emulator and on a GPU."""
 
 import itertools
 
@@ -22,7 +22,7 @@ FITTING = Pointwise(rtol=1e-5, atol=1e-4)
 @pytest.mark.parametrize("name", CASES)
 def test_case(name, strategy, device):
     case = CASES[name]
-    where = "both" if device == "cuda" and case.needs_executor else device
+    where = "both" if device == "cuda" and case.needs_emulator else device
     report = check(case.kernel, case.reference, case.inputs, strategy=strategy, device=where)
     assert report.device == where
     if case.finding is None:
@@ -38,7 +38,7 @@ def test_auto_says_which_device_ran():
     report = validate(double.forall(1000), twice, VECTOR)
     has_gpu = why_no_gpu() is None
     assert report.device == ("cuda" if has_gpu else "cpu")
-    assert ("on the GPU" if has_gpu else "on the CPU executor") in str(report)
+    assert ("on the GPU" if has_gpu else "on the emulator") in str(report)
     assert ("races" in str(report)) == has_gpu
 
 
@@ -59,7 +59,7 @@ def double_by_adding(x, y):
 @pytest.mark.gpu
 @pytest.mark.parametrize("isolate", [False, True])
 @pytest.mark.parametrize("switches", [False, True])
-def test_both_says_if_the_executor_ran_another_kernel(switches, isolate):
+def test_both_says_if_the_emulator_ran_another_kernel(switches, isolate):
     @refcheck.launcher
     def pick(x, y):
         (double_by_adding if switches and refcheck.has_gpu() else double)[8, 128](x, y)
@@ -72,8 +72,8 @@ def test_both_says_if_the_executor_ran_another_kernel(switches, isolate):
 @pytest.mark.parametrize(("on_gpu", "is_said"), [("mine.slow", False), ("mine.fast", True)])
 def test_what_only_the_gpu_ran_is_not_called_checked(on_gpu, is_said):
     gpu = Outcome("cuda", "on the GPU", {}, kernels={on_gpu, "numba.cuda.kernels.transpose"})
-    executor = Outcome("cpu", "on the CPU executor", {}, tracked=True, kernels={"mine.slow"})
-    report = joined(refcheck.compare(1.0, 1.0), gpu, executor, ())
+    emulator = Outcome("cpu", "on the emulator", {}, tracked=True, kernels={"mine.slow"})
+    report = joined(refcheck.compare(1.0, 1.0), gpu, emulator, ())
     assert report.not_checked == ("races and stray reads in mine.fast",) * is_said
 
 

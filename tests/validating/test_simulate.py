@@ -31,7 +31,7 @@ def test_a_faulty_launch_raises_and_the_next_one_runs():
     assert kinds(raised.value.report) == {"out-of-bounds-write"}
 
 
-def test_the_executor_s_warnings_are_issued():
+def test_the_emulator_s_warnings_are_issued():
     @cuda.jit
     def last(x):
         x[-1] = 1
@@ -45,4 +45,4 @@ def test_validate_inside_takes_simulated_arrays(isolate):
     with refcheck.simulate():
         inputs = cuda.to_device(normal(8)), refcheck.out(8, "f4")
         report = refcheck.validate(lambda x, y: double[1, 8](x, y), twice, inputs, isolate=isolate)
-    assert report.ran_on == "on the CPU executor"
+    assert report.ran_on == "on the emulator"

@@ -1,0 +1,175 @@
+"""The global memory of a session: which bytes belong to an array, and which were written."""
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from refcheck.emulator.runtime.state import GAP, UNWRITTEN, WRITTEN
+
+
+class _Bytes:
+    """Gives NumPy a view of raw memory."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "u1",
+        }
+
+
+@dataclass(frozen=True)
+class Tracked:
+    """The geometry of a named array. It does not keep the memory alive."""
+
+    name: str | None
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+    @classmethod
+    def of(cls, name: str | None, array: np.ndarray) -> "Tracked":
+        return cls(name, array.ctypes.data, array.shape, array.strides, array.itemsize)
+
+    def index_of(self, address: int) -> tuple[int, ...] | None:
+        """The element that holds this byte, if one does."""
+        if 0 in self.shape:
+            return None
+        axes = list(zip(self.shape, self.strides, strict=True))
+        rest = address - self.address - sum((n - 1) * step for n, step in axes if step < 0)
+        index = [0] * len(axes)
+        for axis, (length, step) in sorted(enumerate(axes), key=lambda a: -abs(a[1][1])):
+            count = min(max(rest // abs(step), 0), length - 1) if step else 0
+            rest -= count * abs(step)
+            index[axis] = length - 1 - count if step < 0 else count
+        return tuple(index) if 0 <= rest < self.itemsize else None
+
+
+@dataclass(eq=False)
+class Span:
+    """The bytes from the first to the last of some overlapping arrays."""
+
+    start: int
+    end: int
+    marks: np.ndarray | None = None  # None: every byte is WRITTEN.
+    original: np.ndarray | None = None  # The bytes while unwritten, where the host may write.
+    arrays: list[Tracked] = field(default_factory=list)
+
+    def bytes(self) -> np.ndarray:
+        return np.asarray(_Bytes(self.start, self.end - self.start))
+
+    def part(self, values: np.ndarray, array: np.ndarray) -> np.ndarray:
+        """The entries of `values`, one for each byte here, that belong to each element."""
+        shape, strides = (*array.shape, array.itemsize), (*array.strides, 1)
+        return np.ndarray(shape, np.uint8, values.data, array.ctypes.data - self.start, strides)
+
+    def marks_of(self, array: np.ndarray) -> np.ndarray:
+        if self.marks is None:
+            self.marks = np.full(self.end - self.start, WRITTEN, np.uint8)
+        return self.part(self.marks, array)
+
+
+def _is_dense(array: np.ndarray) -> bool:
+    return array.flags.c_contiguous or array.flags.f_contiguous
+
+
+class Memory:
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self.empty: list[Tracked] = []
+
+    def add(self, name: str | None, array: np.ndarray, written: bool, watch: bool = False) -> Span:
+        """With `watch`, a byte whose value changes counts as written, whoever changed it."""
+        tracked = Tracked.of(name, array)
+        if not array.nbytes:
+            self.empty.append(tracked)
+            return Span(tracked.address, tracked.address)
+        low, high = byte_bounds(array)
+        overlapping = [span for span in self.spans if span.start < high and low < span.end]
+        span = _joined(low, high, overlapping)
+        span.arrays.append(tracked)
+        if overlapping or not written or not _is_dense(array):
+            span.marks = _joined_marks(span, overlapping)
+            marks = span.marks_of(array)
+            # Memory that any argument gives a value has one.
+            marks[...] = WRITTEN if written else marks == WRITTEN
+        if (watch and not written) or any(old.original is not None for old in overlapping):
+            span.original = span.bytes().copy()
+            for old in overlapping:
+                if old.original is not None:
+                    span.original[old.start - span.start : old.end - span.start] = old.original
+        self.spans = [old for old in self.spans if old not in overlapping] + [span]
+        return span
+
+    def add_while_alive(self, name: str | None, array: np.ndarray, written: bool) -> None:
+        """For memory of the emulator's own, which overlaps nothing."""
+        if array.nbytes:
+            span = self.add(name, array, written)
+            weakref.finalize(array, _forget, weakref.ref(self), span.start).atexit = False
+
+    def span_of(self, array: np.ndarray) -> Span | None:
+        low, high = byte_bounds(array)
+        spans = (span for span in self.spans if span.start <= low and high <= span.end)
+        return next(spans, None) if array.nbytes else None
+
+    def name_of(self, array: np.ndarray) -> str | None:
+        """The name of the tracked array that this is the whole of."""
+        span = self.span_of(array)
+        same = [a.name for a in (span.arrays if span else []) if a == Tracked.of(a.name, array)]
+        return same[0] if same else None
+
+    def unwritten(self, array: np.ndarray) -> np.ndarray | None:
+        """Which elements hold nothing yet; None if all are written."""
+        span = self.span_of(array)
+        if span is None or span.marks is None or span.marks_of(array).all():
+            return None
+        blank = span.marks_of(array) == UNWRITTEN
+        if span.original is not None:
+            blank &= span.part(span.original, array) == span.part(span.bytes(), array)
+        return np.asarray(blank.all(axis=-1))
+
+    def mark(self, array: np.ndarray, unwritten: np.ndarray | None = None) -> None:
+        """Notes that the host has filled `array`, but for some elements."""
+        span = self.span_of(array)
+        if span is None or (span.marks is None and unwritten is None):
+            return
+        span.marks_of(array)[...] = WRITTEN if unwritten is None else ~unwritten[..., None]
+
+    def view_for(self, arguments: Iterable[tuple[str | None, np.ndarray]]) -> "Memory":
+        """The memory that one launch may touch. An unknown array counts as written."""
+        view = Memory()
+        view.spans, view.empty = list(self.spans), list(self.empty)
+        arguments = list(arguments)
+        for name, array in arguments:
+            if view.span_of(array) is None:
+                view.add(name, array, written=True)
+        used = {view.span_of(array) for _, array in arguments}
+        view.spans.sort(key=lambda span: span not in used)
+        return view
+
+
+def _forget(memory: "weakref.ref[Memory]", start: int) -> None:
+    if (alive := memory()) is not None:
+        alive.spans = [span for span in alive.spans if not span.start <= start < span.end]
+
+
+def _joined(low: int, high: int, spans: list[Span]) -> Span:
+    return Span(
+        min([low, *(span.start for span in spans)]),
+        max([high, *(span.end for span in spans)]),
+        arrays=[array for span in spans for array in span.arrays],
+    )
+
+
+def _joined_marks(span: Span, parts: list[Span]) -> np.ndarray:
+    marks = np.full(span.end - span.start, GAP, np.uint8)
+    for part in parts:
+        marks[part.start - span.start : part.end - span.start] = (
+            WRITTEN if part.marks is None else part.marks
+        )
+    return marks

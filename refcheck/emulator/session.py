@@ -1,0 +1,73 @@
+"""One check's launches on the emulator, and all that they found."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from refcheck.cuda_target import Launch
+from refcheck.emulator.memory import Memory
+from refcheck.findings import Finding
+
+
+def _identity(finding: Finding) -> tuple[object, ...]:
+    """Findings that agree in this are repeats of one fault."""
+    lines = frozenset((access.file, access.line) for access in finding.accesses)
+    return finding.kind, finding.argument, lines or finding.message
+
+
+class Session:
+    """`on_fault` is called after each launch that found something."""
+
+    def __init__(self, on_fault: Callable[["Session"], None] | None = None) -> None:
+        self.findings: list[Finding] = []
+        self.warnings: list[str] = []
+        self.launches = 0
+        self.kernels: set[str] = set()
+        self.memory = Memory()
+        self._on_fault = on_fault
+        self._tracked: list[np.ndarray] = []
+        self._topics: set[object] = set()
+
+    def track(self, name: str, array: np.ndarray, *, written: bool) -> None:
+        """Names an argument's memory. Unless it is `written`, reading it first is a fault."""
+        self._tracked.append(array)
+        self.memory.add(name, array, written, watch=True)
+
+    def launch(self, launch: Launch, args: tuple[Any, ...]) -> None:
+        """Runs a kernel in place. Its faults become findings; they are never raised."""
+        from refcheck.emulator.execution import execute
+
+        verdicts = execute(launch, args, self.memory)
+        self.launches += 1
+        self.kernels.add(launch.full_name)
+        for verdict in verdicts:
+            if isinstance(verdict, Finding):
+                self._add(verdict)
+            else:
+                self.warn(*verdict)
+        if self._on_fault and any(isinstance(verdict, Finding) for verdict in verdicts):
+            self._on_fault(self)
+
+    def warn(self, topic: object, message: str) -> None:
+        """Adds a warning, unless there is one on this topic."""
+        if topic not in self._topics:
+            self._topics.add(topic)
+            self.warnings.append(message)
+
+    def _add(self, finding: Finding) -> None:
+        for position, known in enumerate(self.findings):
+            if _identity(known) == _identity(finding):
+                self.findings[position] = replace(known, count=known.count + finding.count)
+                return
+        self.findings.append(finding)
+
+    @contextlib.contextmanager
+    def hosting(self) -> Iterator[None]:
+        """Inside the block, host code that uses `numba.cuda` runs on this session."""
+        from refcheck.emulator.host.activation import hosted
+
+        with hosted(self):
+            yield

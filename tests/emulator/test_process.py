@@ -1,0 +1,135 @@
+"""The emulator as a guest in someone else's process."""
+
+import signal
+import subprocess
+import sys
+import textwrap
+
+import llvmlite.binding as llvm
+import pytest
+
+from refcheck.emulator.runtime.fibers import switch_definition
+from refcheck.errors import UnsupportedError
+from tests.emulator.harness import needs_numba_cuda
+
+PRELUDE = """
+import numpy as np
+from refcheck.cuda_target import compile_ptx, restore_row_stack
+restore_row_stack()
+from numba import cuda, types
+from refcheck.emulator import Session
+"""
+
+
+def python(code, prelude=PRELUDE):
+    return [sys.executable, "-W", "ignore", "-c", prelude + textwrap.dedent(code)]
+
+
+def test_the_import_loads_neither_numba_nor_llvm():
+    code = """
+        import sys, refcheck.emulator
+        refcheck.emulator.Session()
+        assert not {"numba", "llvmlite"} & set(sys.modules)
+    """
+    subprocess.run(python(code, prelude=""), check=True)
+
+
+@needs_numba_cuda
+def test_the_real_target_and_the_emulator_take_turns_undisturbed():
+    code = """
+        import math, numba, re
+
+        # The emulator's symbols, and not a folder that has the project's name.
+        ours = re.compile("refcheck[._][a-z]")
+
+        @numba.njit
+        def pick(x, i):
+            return x[i]
+
+        @cuda.jit(device=True)
+        def root(x, i):
+            return math.sqrt(pick(x, i)) + x[i] * x[i]
+
+        def kernel(x):
+            x[0] = root(x, cuda.grid(1)) + types.float16(cuda.warpsize)
+
+        for dtype in ("float16", "float32"):
+            for _ in range(2):
+                with (session := Session()).hosting():
+                    x = np.full(1, 4, dtype)
+                    cuda.jit(kernel)[1, 2](x)
+                assert x[0] == 32, x
+                assert "out-of-bounds-read" in [f.kind for f in session.findings]
+                ptx = compile_ptx(kernel, (getattr(types, dtype)[::1],), (9, 0))
+                assert not ours.search(ptx)
+        assert pick(np.arange(3), -1) == 2
+        assert not ours.search(pick.inspect_llvm(pick.signatures[0]))
+    """
+    subprocess.run(python(code), check=True)
+
+
+def test_ctrl_c_stops_an_endless_kernel_and_the_next_one_runs():
+    code = """
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        @cuda.jit
+        def kernel(x):
+            if cuda.grid(1) == 0:
+                print("started")
+            while x[0] == 0:
+                pass
+
+        with (session := Session()).hosting():
+            try:
+                kernel[4, 64](np.zeros(1))
+            except KeyboardInterrupt:
+                kernel[4, 64](np.ones(1))
+        print(session.launches, session.findings)
+    """
+    command = python(code)
+    command.insert(1, "-u")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline() == "started\n"
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=120)[0].endswith("1 []\n")
+        finally:
+            process.kill()
+
+
+def test_memory_does_not_grow_with_fences_or_launches():
+    code = """
+        import resource
+
+        @cuda.jit
+        def kernel(rounds, lock, total):
+            for _ in range(rounds):
+                while cuda.atomic.cas(lock, 0, 0, 1) != 0:
+                    pass
+                total[0] += 1
+                cuda.threadfence()
+                cuda.atomic.exch(lock, 0, 0)
+                cuda.syncthreads()
+
+        def peak_after(launches, rounds):
+            with (session := Session()).hosting():
+                for _ in range(launches):
+                    kernel[4, 64](rounds, np.zeros(1, "i4"), np.zeros(1, "i4"))
+            assert not session.findings
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+        before = peak_after(2, 2)
+        assert max(peak_after(1, 1000), peak_after(200, 2)) < 1.05 * before
+    """
+    subprocess.run(python(code), check=True)
+
+
+@pytest.mark.parametrize("processor", ["x86_64", "aarch64"])
+def test_the_stack_switch_is_valid_llvm(processor):
+    llvm.parse_assembly(switch_definition(processor)).verify()
+
+
+def test_another_processor_is_unsupported():
+    with pytest.raises(UnsupportedError, match="riscv64"):
+        switch_definition("riscv64")
