@@ -4,22 +4,21 @@ PYTEST_DONT_REWRITE
 """
 
 from refcheck import fills, presets, references
+from refcheck.api import assert_close, check, compare, prepare, simulate, validate
 from refcheck.arrays.files import load
 from refcheck.arrays.flat import memory_of
-from refcheck.comparison import assert_close, compare
-from refcheck.cuda_target import restore_row_stack as _restore_row_stack
+from refcheck.backends.base import has_gpu
+from refcheck.backends.redzones import InvalidRegion
 from refcheck.errors import UnsupportedError, UsageError, ValidationError, WeakCheckWarning
 from refcheck.findings import Finding
-from refcheck.memory.guard import InvalidRegion
-from refcheck.plan.launcher import launcher
-from refcheck.plan.marks import bits, inout, out, scratch
+from refcheck.gpu.numba_target import finish_loading as _finish_loading
+from refcheck.kernels.callable import launcher
+from refcheck.plan.arguments import bits, inout, out, scratch
 from refcheck.plugins import Case, Command, Plugin, Workload, find_kernel
 from refcheck.problem import Problem
 from refcheck.report.data import Report
 from refcheck.report.hints.hint import Hint
 from refcheck.report.html import html_page
-from refcheck.run.target import has_gpu
-from refcheck.simulation import simulate
 from refcheck.strategies.pair import Pair
 from refcheck.strategies.pointwise import Exact, Pointwise
 from refcheck.strategies.protocol import Strategy, Verdict
@@ -30,7 +29,6 @@ from refcheck.strategies.unordered import Unordered
 from refcheck.sweeping.sweep import sweep
 from refcheck.timing.result import Benchmark
 from refcheck.tolerance.auto import Auto
-from refcheck.validation import check, prepare, validate
 from refcheck.version import __version__
 
 __all__ = [
@@ -81,4 +79,4 @@ __all__ = [
     "validate",
 ]
 
-_restore_row_stack()
+_finish_loading()

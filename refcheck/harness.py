@@ -1,9 +1,10 @@
-"""What a test runner sets for the whole process: a default device, and who hears of each report."""
+"""What a test runner sets: a default device, and who hears of each report."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
 from refcheck.errors import ValidationError
@@ -19,31 +20,42 @@ class Harness:
     # The option that forbids falling back to the CPU, as the user spelled it.
     gpu_required_by: str | None = None
     observer: Callable[[Any], None] | None = None
-    # An item for each sweep under way. Not per thread, since a sweep's cases may run on others.
-    batches: list[None] = field(default_factory=list)
 
 
-_harnesses = [Harness()]
+# Threads that a test starts inherit no context, so the runner's own choice is the process's.
+_default = Harness()
+_installed: ContextVar[Harness] = ContextVar("harness")
 
 
 def current() -> Harness:
-    return _harnesses[-1]
+    return _installed.get(_default)
 
 
 @contextlib.contextmanager
 def installed(harness: Harness) -> Iterator[None]:
-    _harnesses.append(harness)
+    """For this thread."""
+    token = _installed.set(harness)
     try:
         yield
     finally:
-        _harnesses.pop()
+        _installed.reset(token)
+
+
+@contextlib.contextmanager
+def as_default(harness: Harness) -> Iterator[None]:
+    """For every thread that has none installed."""
+    global _default
+    outer, _default = _default, harness
+    try:
+        yield
+    finally:
+        _default = outer
 
 
 def announce(report: _Report) -> _Report:
     """Show a report to the observer, and hand it back."""
-    harness = current()
-    if harness.observer and not harness.batches:
-        harness.observer(report)
+    if observer := current().observer:
+        observer(report)
     return report
 
 
@@ -53,16 +65,15 @@ def as_one_check(function: Callable[_Parameters, _Report]) -> Callable[_Paramete
     @functools.wraps(function)
     def announcing(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Report:
         __tracebackhide__ = True
-        batches, report = current().batches, None
-        batches.append(None)
+        report = None
         try:
-            report = function(*args, **kwargs)
+            with installed(replace(current(), observer=None)):
+                report = function(*args, **kwargs)
             return report
         except ValidationError as error:
             report = error.report
             raise
         finally:
-            batches.pop()
             if report is not None:
                 announce(report)
 

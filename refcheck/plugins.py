@@ -9,7 +9,7 @@ from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
 from refcheck.errors import UsageError
-from refcheck.judge.choice import Strategies
+from refcheck.plan.expectation import Strategies
 
 if TYPE_CHECKING:
     import argparse
@@ -114,13 +114,16 @@ def find_kernel(name: str) -> Any:
             return registry.plugins[name].kernel
         known = f"give module:name, or one of {', '.join(registry.plugins)}"
         raise UsageError(f"no kernel is named {name!r}: {dict(registry.broken).get(name, known)}")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    folder = os.getcwd()
+    sys.path.append(folder)
     try:
         found = pkgutil.resolve_name(name)
     except (Exception, SystemExit) as error:
         reason = f"{type(error).__name__}: {error}"
         raise UsageError(f"the kernel {name} could not be loaded: {reason}") from error
+    finally:
+        # The last one, since the caller may have had it on the path too.
+        del sys.path[max(n for n, entry in enumerate(sys.path) if entry == folder)]
     if isinstance(found, Plugin):
         return found.kernel
     if not callable(found):

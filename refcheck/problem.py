@@ -1,41 +1,110 @@
-"""A reference's work, done once, for any number of kernels."""
+"""The options of a check, and the reference's work, done once for any number of kernels."""
 
-from contextlib import AbstractContextManager
-from dataclasses import replace
+import difflib
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NoReturn
+from numbers import Integral, Real
+from typing import Any, Literal, NoReturn, TypeVar, get_args
 from warnings import warn
 
-from refcheck.arrays.trees import label
-from refcheck.cuda_target import launch_of
+from typing_extensions import TypedDict
+
+from refcheck.backends.base import Job
+from refcheck.backends.redzones import InvalidRegion
+from refcheck.check import check_on_both, check_on_one
 from refcheck.errors import UsageError, ValidationError, WeakCheckWarning
 from refcheck.gpu import driver
 from refcheck.harness import announce
-from refcheck.judge.both import joined
-from refcheck.judge.choice import strategy_for_each
-from refcheck.judge.structure import unmatched
-from refcheck.judge.trial import Goal, Trial, for_run
-from refcheck.memory.patterns import FIRST
-from refcheck.options import Settings
+from refcheck.kernels import adapt
+from refcheck.kernels.base import Kernel
 from refcheck.plan.arguments import Arguments
-from refcheck.plan.names import argument_names, kernel_name, require_fit
-from refcheck.plan.sampling import expect_for
+from refcheck.plan.expectation import (
+    ExpectedOutput,
+    Strategies,
+    expect,
+    expected_outputs,
+    require_strategies,
+)
 from refcheck.report.data import Report
-from refcheck.run.choice import runner_for
-from refcheck.run.job import Job
-from refcheck.run.outcome import Outcome, Runner
-from refcheck.run.target import can_move_to_host, require_kernel, require_launchable
 from refcheck.timing.benchmarking import Benchmarking
 from refcheck.timing.request import Request, refuse_options
 from refcheck.timing.rescaling import GoalsFor, Rescaler
 from refcheck.timing.result import Benchmark
 
+DeviceChoice = Literal["auto", "cuda", "cpu", "both"]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-def require_runnable(kernel: Any, arguments: Arguments) -> None:
-    require_kernel(kernel)
-    if launch_of(kernel):
-        require_launchable(arguments)
-    require_fit(kernel, arguments)
+
+class Options(TypedDict, total=False):
+    kwargs: Mapping[str, Any] | None
+    strategy: Strategies
+    guard: InvalidRegion | None
+    device: DeviceChoice
+    widen: bool
+    to_numpy: bool
+    isolate: bool
+    timeout: float | None
+    runs: int
+
+
+@dataclass(frozen=True)
+class Settings:
+    kwargs: Mapping[str, Any] | None = None
+    strategy: Strategies = None
+    guard: InvalidRegion = field(default_factory=InvalidRegion)
+    device: DeviceChoice = "auto"
+    widen: bool = True
+    to_numpy: bool = False
+    isolate: bool = False
+    timeout: float | None = None
+    runs: int = 2
+
+
+def with_options(function: _Function) -> _Function:
+    """Spell `**options` out in the function's signature, for help() and for completion."""
+    signature = inspect.signature(function)
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    defaults = vars(Settings()) | {"guard": None}
+    options = [inspect.Parameter(name, keyword, default=value) for name, value in defaults.items()]
+    parameters = [*list(signature.parameters.values())[:-1], *options]
+    vars(function)["__signature__"] = signature.replace(parameters=parameters)
+    return function
+
+
+def _unknown(name: str) -> UsageError:
+    known = list(Options.__annotations__)
+    if name in ("rtol", "atol", "equal_nan"):
+        remedy = f"give strategy=refcheck.Pointwise({name}=...)"
+    elif near := difflib.get_close_matches(name, known, 1):
+        remedy = f"did you mean {near[0]}?"
+    else:
+        remedy = f"the options are {', '.join(known)}; the kernel's own go in kwargs={{...}}"
+    return UsageError(f"{name} is not an option; {remedy}")
+
+
+def settings_from(options: Mapping[str, Any]) -> Settings:
+    for name in options:
+        if name not in Options.__annotations__:
+            raise _unknown(name)
+    settings = Settings(**{name: value for name, value in options.items() if value is not None})
+    require_strategies(settings.strategy)
+    if not isinstance(settings.guard, InvalidRegion):
+        raise UsageError(
+            f"guard={settings.guard!r} must be an InvalidRegion, such as InvalidRegion('off')"
+        )
+    if settings.device not in get_args(DeviceChoice):
+        choices = ", ".join(map(repr, get_args(DeviceChoice)))
+        raise UsageError(f"device={settings.device!r} must be one of {choices}")
+    if settings.device in ("cuda", "both"):
+        driver.require_gpu(f"device={settings.device!r}")
+    timeout = settings.timeout
+    if timeout is not None and not (isinstance(timeout, Real) and timeout > 0):
+        raise UsageError(f"timeout={timeout!r} must be a number of seconds, more than 0")
+    if not isinstance(settings.runs, Integral) or settings.runs < 1:
+        raise UsageError(f"runs={settings.runs!r} must be a whole number, 1 or more")
+    return settings
 
 
 def require_pass(report: Report) -> Report:
@@ -49,7 +118,7 @@ def require_pass(report: Report) -> Report:
 
 
 def _pose(reference: Any, settings: Settings, arguments: Arguments) -> GoalsFor:
-    return Problem(reference, arguments, settings)._goals
+    return Problem(reference, arguments, settings)._expected
 
 
 class Problem:
@@ -57,7 +126,7 @@ class Problem:
 
     def __init__(self, reference: Any, arguments: Arguments, settings: Settings) -> None:
         self._arguments, self._settings = arguments, settings
-        self._expectation = expect_for(
+        self._expectation = expect(
             settings.strategy,
             reference,
             arguments,
@@ -69,11 +138,7 @@ class Problem:
 
     def check(self, kernel: Any) -> Report:
         """Run a kernel on fresh buffers, and return the report whatever it does."""
-        require_runnable(kernel, self._arguments)
-        with driver.explaining_errors():
-            if self._settings.device == "both":
-                return announce(self._check_on_both(kernel))
-            return announce(self._check_on(kernel, self._settings.device)[0])
+        return self._check(self._adapted(kernel))
 
     def validate(self, kernel: Any) -> Report:
         """`check`, raising ValidationError on a failure."""
@@ -114,20 +179,52 @@ class Problem:
         __tracebackhide__ = True
         refuse_options(unknown)
         request = Request(baseline, baseline_name, bytes, flops, runs, warmups, cold, rescale)
-        report = self.validate(kernel)
-        names = argument_names(kernel, self._arguments)
-        device = "cuda" if self._settings.device == "both" else self._settings.device
-        job = self._job(kernel, names, device)
+        adapted = self._adapted(kernel)
+        report, job = require_pass(self._check(adapted)), self._job(adapted)
         with driver.explaining_errors():
-            return Benchmarking(job, report, self._goals(names), self._rescaler, request).run()
+            return Benchmarking(
+                job, report, self._expected(job.names), self._rescaler, request
+            ).run()
 
-    def _job(self, kernel: Any, names: list[str], device: str) -> Job:
-        guard = self._settings.guard
-        return Job(kernel, self._arguments, names, guard, device, self._result_sizes())
+    def _adapted(self, kernel: object) -> Kernel:
+        adapted = adapt(kernel)
+        adapted.require_fit(self._arguments)
+        return adapted
 
-    def _runner(self, kernel: Any, names: list[str], device: str) -> AbstractContextManager[Runner]:
-        settings, job = self._settings, self._job(kernel, names, device)
-        return runner_for(job, isolate=settings.isolate, timeout=settings.timeout)
+    def _check(self, kernel: Kernel) -> Report:
+        job, runs = self._job(kernel), self._settings.runs
+        expected = self._expected(job.names)
+        with driver.explaining_errors():
+            check = check_on_both if self._settings.device == "both" else check_on_one
+            return announce(self._with_kwargs_noted(check(job, expected, runs)))
+
+    def _job(self, kernel: Kernel) -> Job:
+        settings, arguments = self._settings, self._arguments
+        return Job(
+            kernel,
+            arguments,
+            kernel.argument_names(arguments),
+            settings.guard,
+            "cuda" if settings.device == "both" else settings.device,
+            self._result_sizes(),
+            settings.isolate,
+            settings.timeout,
+        )
+
+    def _expected(self, names: list[str]) -> list[ExpectedOutput]:
+        return expected_outputs(self._expectation, self._arguments, self._settings.strategy, names)
+
+    def _with_kwargs_noted(self, report: Report) -> Report:
+        arguments = self._arguments
+        names = [name for name, value in arguments.kwargs.items() if arguments.is_given(value)]
+        has_mismatch = any(finding.kind == "mismatch" for finding in report.findings)
+        if not (names and has_mismatch and self._expectation.source):
+            return report
+        warning = (
+            f"kwargs go to the kernel alone, so the reference did not get {', '.join(names)}; "
+            "if that changes the result, bind it to the reference with functools.partial"
+        )
+        return replace(report, warnings=(*report.warnings, warning))
 
     def _result_sizes(self) -> list[int]:
         if self._arguments.outputs:
@@ -142,94 +239,3 @@ class Problem:
                 if view.size
             }
         )
-
-    def _check_on_both(self, kernel: Any) -> Report:
-        if not can_move_to_host(kernel, self._arguments):
-            report, _ = self._check_on(kernel, "cuda")
-            warning = "device='both', but only Numba kernels run on the emulator"
-            return replace(report, warnings=(*report.warnings, warning))
-        # The emulator goes first: after a fault, inputs on the GPU cannot be read.
-        with self._runner(kernel, argument_names(kernel, self._arguments), "cpu") as runner:
-            tracked = runner.run(FIRST)
-        return joined(*self._check_on(kernel, "cuda"), tracked, self._not_checked(tracked))
-
-    def _check_on(self, kernel: Any, device: str) -> tuple[Report, Outcome]:
-        """The report, and the run that it judges."""
-        arguments = self._arguments
-        names = argument_names(kernel, arguments)
-        goals = self._goals(names)
-        with self._runner(kernel, names, device) as runner:
-            trial = Trial(runner, arguments, names)
-            first = trial.first
-            if first.outputs is not None:
-                if not arguments.outputs:
-                    trial.findings += self._unmatched(first)
-                trial.judge(goals, self._settings.runs)
-        warnings = first.warnings + [w for judged in trial.judged for w in judged.warnings]
-        if device == "cuda" and first.device != "cuda" and first.outputs is not None:
-            warnings.append(
-                "device='cuda', but no array was on a GPU and no Numba kernel ran there"
-            )
-        report = Report(
-            findings=tuple(trial.findings),
-            warnings=tuple(warnings),
-            outputs=tuple(judged.output for judged in trial.judged),
-            device=first.device,
-            kernel=kernel_name(kernel),
-            ran_on=first.ran_on,
-            not_checked=self._not_checked(first),
-            _weaknesses=tuple(w for judged in trial.judged for w in judged.weaknesses),
-            _run=for_run(goals, first)[0].run,
-        )
-        return report, first
-
-    def _goals(self, names: list[str]) -> list[Goal]:
-        arguments, expectation = self._arguments, self._expectation
-        paths, marked = list(expectation.values), arguments.outputs
-        keys: list[Any] = [path[-1] if path else None for path in paths]
-        if marked:
-            marked_names = [names[number] for number in marked]
-            # A dict whose keys are the parameters' names needs no order.
-            if set(keys) == set(marked_names):
-                paths = [paths[keys.index(name)] for name in marked_names]
-            keys = marked_names
-        goals = []
-        for i, strategy in enumerate(strategy_for_each(self._settings.strategy, keys)):
-            array = arguments.arrays[marked[i]] if marked else None
-            goal = Goal(
-                key=marked[i] if marked else paths[i],
-                name=keys[i] if marked else label("result", paths[i]),
-                expected=expectation.values[paths[i]],
-                where=array.where if array else None,
-                strategy=strategy,
-                source=expectation.source,
-                position=list(expectation.values).index(paths[i]),
-                is_marked=bool(marked),
-                is_poisoned=array is not None and array.role == "out",
-                before=array.view if array and array.role == "inout" else None,
-            )
-            goals.append(goal)
-        return goals
-
-    def _unmatched(self, outcome: Outcome) -> list[Any]:
-        returned: Any = outcome.outputs
-        wanted = self._expectation.values
-        if len(returned) > len(wanted):
-            raise UsageError(
-                f"the kernel returned {len(returned)} values and the reference {len(wanted)}; "
-                "it must give one for each"
-            )
-        return unmatched("result", returned, wanted)
-
-    def _not_checked(self, outcome: Outcome) -> tuple[str, ...]:
-        if outcome.outputs is None:
-            return ("values and memory, since the kernel did not finish",)
-        skipped = []
-        if not outcome.tracked:
-            reads = "" if self._settings.guard.mode == "pages" else " and stray reads"
-            skipped.append(f"races{reads} that leave the result right")
-            if self._settings.guard.mode == "off":
-                skipped.append("stray writes, since the guard is off")
-        if not self._arguments.outputs:
-            skipped.append("poison and guards of the result, which the kernel allocates itself")
-        return tuple(skipped)

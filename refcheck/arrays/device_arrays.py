@@ -7,9 +7,9 @@ import numpy as np
 from refcheck import emulator
 from refcheck.arrays.numpy_arrays import NumPyArrays
 from refcheck.arrays.view import View, dense_strides
-from refcheck.cuda_target import device_array_at, is_device_array
 from refcheck.errors import UsageError
 from refcheck.gpu import driver
+from refcheck.gpu.numba_target import device_array_at, is_device_array
 
 
 def view_of_interface(array: Any, name: str) -> View:

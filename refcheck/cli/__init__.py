@@ -8,8 +8,8 @@ from typing import NoReturn
 
 from refcheck.cli import benching, comparing, doctor, listing, running
 from refcheck.cli.selection import report_broken
-from refcheck.cuda_target import ignore_small_grids
 from refcheck.errors import UsageError, ValidationError
+from refcheck.gpu.numba_target import ignore_small_grids
 from refcheck.plugins import load_registry
 from refcheck.version import __version__
 

@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from refcheck.api import prepare
 from refcheck.cli.outputs import add_output_arguments, require_writable, write_json, write_output
 from refcheck.cli.selection import select_plugins
 from refcheck.errors import UsageError, ValidationError
 from refcheck.gpu import driver
-from refcheck.plan.names import function_of
+from refcheck.kernels import adapt
+from refcheck.kernels.callable import function_of
 from refcheck.plugins import Plugin, Workload
 from refcheck.problem import Problem
 from refcheck.report.html.page import body_of
-from refcheck.run.target import takes_device_arrays
 from refcheck.timing.baseline import BaselineError
 from refcheck.timing.result import Benchmark
 from refcheck.timing.stage import EmulatorHasNoTime
 from refcheck.timing.table import Line, TextTable, to_page
-from refcheck.validation import prepare
 
 FORMAT_VERSION = 1
 # Its plugins declare all that is worth timing; the cases of the others would swamp the table.
@@ -86,7 +86,7 @@ def _benchmark(plugin: Plugin, workload: Workload, options: argparse.Namespace) 
 
 def _require_cpu_callable(plugin: Plugin, options: argparse.Namespace) -> None:
     """With no GPU, a workload would keep the emulator busy for hours, and then get no time."""
-    if takes_device_arrays(plugin.kernel):
+    if adapt(plugin.kernel).takes_device_arrays:
         raise EmulatorHasNoTime
     # Only a run shows whether a plain function launches a Numba kernel.
     for case in [case for case in plugin.cases if not case.large][:1]:

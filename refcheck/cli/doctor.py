@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from refcheck.api import check
 from refcheck.errors import UnsupportedError
 from refcheck.gpu import driver
-from refcheck.options import DeviceChoice
-from refcheck.plan.marks import out
+from refcheck.plan.arguments import out
 from refcheck.plugins import load_registry
+from refcheck.problem import DeviceChoice
 from refcheck.strategies.pointwise import Exact
-from refcheck.validation import check
 from refcheck.version import __version__
 
 

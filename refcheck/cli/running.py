@@ -11,15 +11,15 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
+from refcheck.api import check
 from refcheck.cli.outputs import add_output_arguments, require_writable, write_json, write_output
 from refcheck.cli.selection import select_plugins
 from refcheck.gpu import driver
-from refcheck.options import DeviceChoice, Options
 from refcheck.plugins import Case, Plugin, load_registry
+from refcheck.problem import DeviceChoice, Options
 from refcheck.report.html.page import Entry, summary_page
 from refcheck.sweeping.cluster import connected
 from refcheck.sweeping.pool import Pool, WorkKillsWorker
-from refcheck.validation import check
 
 FORMAT_VERSION = 1
 

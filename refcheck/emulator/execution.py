@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from refcheck.cuda_target import Launch
 from refcheck.emulator import launcher, limits
 from refcheck.emulator.arguments import Arguments, LaunchError
 from refcheck.emulator.compiler.layout import CompileError
@@ -14,6 +13,7 @@ from refcheck.emulator.numba_internals import is_library_file
 from refcheck.emulator.verdicts import Caution, Judge, Verdict
 from refcheck.errors import UnsupportedError
 from refcheck.findings import Finding
+from refcheck.gpu.numba_target import Launch
 
 
 def execute(launch: Launch, given: tuple[Any, ...], memory: Memory) -> list[Verdict]:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from refcheck.cuda_target import Launch
 from refcheck.emulator.compiler.layout import ACTIONS, size_of
 from refcheck.emulator.compiler.program import Program
 from refcheck.emulator.limits import resident_blocks
@@ -22,6 +21,7 @@ from refcheck.emulator.runtime.library import runtime
 from refcheck.emulator.runtime.order import KEY_BITS
 from refcheck.emulator.runtime.state import Fiber, Machine, Region, machine
 from refcheck.errors import UnsupportedError
+from refcheck.gpu.numba_target import Launch
 
 # A fault can make a loop endless, so a launch that has failed is not waited for much longer.
 PATIENCE_SECONDS = 5.0

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from refcheck.cuda_target import Launch
 from refcheck.emulator.arguments import LaunchError
 from refcheck.emulator.compiler.layout import CompileError, Layout, size_of
 from refcheck.emulator.compiler.origins import Origin
+from refcheck.gpu.numba_target import Launch
 
 MAX_THREADS = 1024
 MAX_BLOCK = (1024, 1024, 64)

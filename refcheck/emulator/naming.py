@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from refcheck.cuda_target import Launch
 from refcheck.emulator.compiler.layout import ACTIONS, Layout
 from refcheck.emulator.compiler.origins import Declaration
 from refcheck.emulator.launcher import Fault, three
@@ -11,6 +10,7 @@ from refcheck.emulator.runtime.regions import LOCAL_KEY
 from refcheck.emulator.runtime.scheduler import FIRST_SHARED_KEY
 from refcheck.emulator.runtime.state import BLOCK_SPAN
 from refcheck.findings import Access
+from refcheck.gpu.numba_target import Launch
 
 _ACTIONS = ("read", "write", "atomic")
 

@@ -16,28 +16,26 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
+from llvmlite import ir
+from numba import cuda
+from numba.core import types
 
 from refcheck.compiling import jit_enabled
-from refcheck.cuda_target import restore_row_stack
+from refcheck.emulator.compiler import markers
+from refcheck.emulator.compiler.origins import Declaration, facts_of, origin_of
+from refcheck.emulator.compiler.statements import NotingBuilder
+from refcheck.emulator.patching import Patch, patched
 from refcheck.errors import UnsupportedError
-
-restore_row_stack()
-
-import numba  # noqa: E402
-from llvmlite import ir  # noqa: E402
-from numba import cuda  # noqa: E402
-from numba.core import types  # noqa: E402
-
-from refcheck.emulator.compiler import markers  # noqa: E402
-from refcheck.emulator.compiler.origins import Declaration, facts_of, origin_of  # noqa: E402
-from refcheck.emulator.compiler.statements import NotingBuilder  # noqa: E402
-from refcheck.emulator.patching import Patch, patched  # noqa: E402
+from refcheck.gpu.numba_target import finish_loading
 
 if numba.config.ENABLE_CUDASIM:
     raise UnsupportedError(
         "The emulator cannot run under Numba's simulator. Unset NUMBA_ENABLE_CUDASIM."
     )
+
+finish_loading()
 
 IS_NUMBA_CUDA = getattr(cuda, "implementation", "") == "NVIDIA"
 COMPUTE_CAPABILITY = (9, 0)

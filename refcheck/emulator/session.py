@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from refcheck.cuda_target import Launch
 from refcheck.emulator.memory import Memory
 from refcheck.findings import Finding
+from refcheck.gpu.numba_target import Launch
 
 
 def _identity(finding: Finding) -> tuple[object, ...]:

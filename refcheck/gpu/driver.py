@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from refcheck.cuda_target import has_numba_cuda
 from refcheck.errors import UnsupportedError
+from refcheck.gpu.numba_target import has_numba_cuda
 
 INSTALL_HINT = "install refcheck with its extra 'cuda'"
 

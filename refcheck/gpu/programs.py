@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from refcheck.compiling import jit_enabled, source_digest
-from refcheck.cuda_target import compile_ptx
 from refcheck.gpu.driver import Context, api, checked
+from refcheck.gpu.numba_target import compile_ptx
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 

@@ -1,1 +1,1 @@
-"""Turn the arguments of a call into a problem: what to run, and what to expect."""
+"""The parts of a problem: the arguments to run a kernel on, and the results to expect."""

@@ -1,19 +1,26 @@
 """Run the reference, or read a stored result, and line its values up with the outputs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+import inspect
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from refcheck.arrays.reading import TORCH, is_plain, values_of
-from refcheck.arrays.transfer import clone, to_numpy
+from refcheck.arrays.transfer import clone, constant, to_numpy
 from refcheck.arrays.trees import Path, label, leaves
-from refcheck.arrays.view import View
-from refcheck.cuda_target import is_unconfigured, launch_of
-from refcheck.dtypes import native
+from refcheck.arrays.view import Array, View
+from refcheck.dtypes import is_inexact, native
 from refcheck.errors import UsageError
+from refcheck.gpu.numba_target import finish_loading, is_unconfigured, launch_of
 from refcheck.plan.arguments import Arguments
 from refcheck.plan.reference import ReferenceCaller
-from refcheck.strategies.source import Source, Tracer
+from refcheck.strategies.pair import Pair
+from refcheck.strategies.protocol import Strategy, require_strategy
+from refcheck.strategies.source import Run, Source, Tracer
+from refcheck.strategies.strided import SampledSource, Strided
+from refcheck.tolerance.auto import Auto
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +60,11 @@ def _as_array(leaf: Any, view: View) -> Any:
     return TORCH.wrap(view) if is_tensor else to_numpy(view)
 
 
-def expect(reference: Any, arguments: Arguments, *, widen: bool, as_numpy: bool) -> Expectation:
+def _evaluated(reference: Any, arguments: Arguments, *, widen: bool, as_numpy: bool) -> Expectation:
     if is_unconfigured(reference) or launch_of(reference):
         raise UsageError("reference is a CUDA kernel; the order is kernel, reference, inputs")
+    # It may launch kernels of its own.
+    finish_loading()
 
     def read(found: Mapping[Path, Any], name: str) -> dict[Path, View]:
         views = {at: values_of(leaf, label(name, at), expected=True) for at, leaf in found.items()}
@@ -84,3 +93,144 @@ def expect(reference: Any, arguments: Arguments, *, widen: bool, as_numpy: bool)
     given = [array.view for array in arguments.arrays if array.has_values] + caller.weights
     source = Source(caller.arguments, lambda *call: evaluate(*call)[1], results, widen, given)
     return Expectation(values, source)
+
+
+KEYWORD = "sample_at"
+
+
+def _takes_samples(reference: Any) -> bool:
+    try:
+        return KEYWORD in inspect.signature(reference, follow_wrapped=False).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def _wanted(reference: Any, arguments: Arguments, strategy: Any) -> Array | None:
+    """The samples' flat indices; None if the whole result is needed."""
+    if isinstance(strategy, Mapping | tuple | list) and len(strategy) == 1:
+        (strategy,) = strategy.values() if isinstance(strategy, Mapping) else strategy
+    # Only a marked output has a layout to sample before any kernel has run.
+    if isinstance(strategy, Strided) and len(arguments.outputs) == 1 and _takes_samples(reference):
+        output = arguments.arrays[arguments.outputs[0]].view
+        return strategy.indices_in(output) if output.shape else None
+    return None
+
+
+def _scattered(samples: View, flat: Array, shape: tuple[int, ...]) -> View:
+    """The samples in their places, with NaN, or an integer 0, for what was not computed."""
+    blank = np.array(np.nan if is_inexact(samples.dtype) else 0).astype(samples.dtype)
+    if not flat.size:
+        return constant(blank, shape, None)
+    whole = np.full(shape, blank)
+    whole.reshape(-1)[flat] = to_numpy(samples)
+    return View.of(whole)
+
+
+def expect(
+    strategy: Any, reference: Any, arguments: Arguments, *, widen: bool, as_numpy: bool
+) -> Expectation:
+    """The expected results, but no more of them than `strategy` will look at."""
+    flat = _wanted(reference, arguments, strategy)
+    if flat is None:
+        return _evaluated(reference, arguments, widen=widen, as_numpy=as_numpy)
+    shape = arguments.arrays[arguments.outputs[0]].view.shape
+
+    def at_samples(*given: Any) -> Any:
+        return reference(*given, **{KEYWORD: np.unravel_index(flat, shape)})
+
+    sampled = _evaluated(at_samples, arguments, widen=widen, as_numpy=as_numpy)
+    ((path, samples),) = sampled.values.items()
+    if samples.shape != flat.shape:
+        raise UsageError(
+            f"the reference returned shape {samples.shape} for {flat.size} samples; "
+            f"given {KEYWORD}, it must return just result[{KEYWORD}]"
+        )
+
+    source = SampledSource(**vars(sampled.source))
+    return replace(sampled, values={path: _scattered(samples, flat, shape)}, source=source)
+
+
+Strategies: TypeAlias = Strategy | Sequence[Strategy | None] | Mapping[Any, Strategy | None] | None
+
+
+def require_strategies(given: Any) -> None:
+    if isinstance(given, Mapping | tuple | list) and not hasattr(given, "judge"):
+        for key, strategy in given.items() if isinstance(given, Mapping) else enumerate(given):
+            if strategy is not None:
+                require_strategy(strategy, f"strategy[{key!r}]")
+    elif given is not None:
+        require_strategy(given, "strategy")
+
+
+def strategy_for_each(given: Any, keys: Sequence[Hashable]) -> list[Strategy | None]:
+    """None stands for the default. A dict names outputs by their key or their parameter."""
+    if given is None or hasattr(given, "judge"):
+        return [given] * len(keys)
+    if isinstance(given, Mapping):
+        if unknown := [key for key in given if key not in keys]:
+            raise UsageError(f"strategy names {unknown[0]!r}, but the outputs are {list(keys)}")
+        return [given.get(key) for key in keys]
+    if len(given) != len(keys):
+        raise UsageError(
+            f"strategy has {len(given)} entries for {len(keys)} outputs; give one, or one for each"
+        )
+    return list(given)
+
+
+@dataclass(frozen=True, eq=False)
+class ExpectedOutput:
+    """What one output should be."""
+
+    # Its key in `Outcome.outputs`.
+    key: int | Path
+    name: str
+    expected: View
+    where: View | None
+    strategy: Strategy | None
+    source: Source | None
+    position: int
+    # Whether the user declared its type.
+    is_marked: bool
+    is_poisoned: bool
+    # What an `inout` holds before the kernel runs.
+    before: View | None = None
+    run: Run = field(default_factory=Run)
+
+    def pair(self, actual: View) -> Pair:
+        return Pair(
+            actual, self.expected, self.where, self.source, self.position, self.run, self.before
+        )
+
+    def strategy_for(self, actual: View) -> Strategy:
+        return Auto() if self.strategy is None else self.strategy
+
+
+def expected_outputs(
+    expectation: Expectation, arguments: Arguments, strategies: Strategies, names: list[str]
+) -> list[ExpectedOutput]:
+    """One for each output of a kernel that calls its arrays by these names."""
+    paths, marked = list(expectation.values), arguments.outputs
+    keys: list[Any] = [path[-1] if path else None for path in paths]
+    if marked:
+        marked_names = [names[number] for number in marked]
+        # A dict whose keys are the parameters' names needs no order.
+        if set(keys) == set(marked_names):
+            paths = [paths[keys.index(name)] for name in marked_names]
+        keys = marked_names
+    outputs = []
+    for i, strategy in enumerate(strategy_for_each(strategies, keys)):
+        array = arguments.arrays[marked[i]] if marked else None
+        output = ExpectedOutput(
+            key=marked[i] if marked else paths[i],
+            name=keys[i] if marked else label("result", paths[i]),
+            expected=expectation.values[paths[i]],
+            where=array.where if array else None,
+            strategy=strategy,
+            source=expectation.source,
+            position=list(expectation.values).index(paths[i]),
+            is_marked=bool(marked),
+            is_poisoned=array is not None and array.role == "out",
+            before=array.view if array and array.role == "inout" else None,
+        )
+        outputs.append(output)
+    return outputs

@@ -14,19 +14,19 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from refcheck import harness
+from refcheck.api import check
+from refcheck.backends.cuda import is_device_fault
+from refcheck.backends.redzones import InvalidRegion, paged_sides
 from refcheck.dtypes import as_dtype, float_info
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding
-from refcheck.memory.guard import InvalidRegion, paged_sides
 from refcheck.report.data import Output, Report
 from refcheck.report.html.page import body_of
-from refcheck.run.failures import is_device_fault
 from refcheck.strategies.top_k import TopK
 from refcheck.sweeping.kernels import Kernels
 from refcheck.sweeping.space import Point, Space
 from refcheck.sweeping.spelling import describe, stable_text
 from refcheck.sweeping.varying import AS_BUILT, Variation
-from refcheck.validation import check
 
 Status = Literal["passed", "failed", "skipped", "error"]
 # How a case failed: a finding's kind and argument, and for a crash, its cause.
@@ -137,7 +137,7 @@ class Recipe:
 
     def __call__(self, request: Request, isolate: bool, is_remote: bool) -> Result:
         try:
-            with harness.installed(self.runner) if is_remote else contextlib.nullcontext():
+            with harness.installed(self.runner):
                 return self._run(request, isolate, is_remote)
         except (UsageError, MemoryError) as error:
             kind = UsageError if type(error) is UsageError else UnsupportedError

@@ -6,10 +6,10 @@ import threading
 import weakref
 from typing import Any
 
-from refcheck.cuda_target import is_unconfigured, launch_of, relauncher
-from refcheck.plan.names import function_of
-from refcheck.run.isolation.pickling import dumps
-from refcheck.run.isolation.surroundings import Surroundings
+from refcheck.backends.worker.pickling import dumps
+from refcheck.backends.worker.state import users_constants
+from refcheck.gpu.numba_target import is_unconfigured, launch_of, relauncher
+from refcheck.kernels.callable import function_of
 
 _MOST_KEPT = 64
 
@@ -21,7 +21,7 @@ def _digest(dispatcher: Any) -> bytes | None:
     except Exception:
         return None
     # A module is pickled by name, and `build` may have set a constant in it.
-    constants = repr(Surroundings.of_this_process().constants).encode(errors="replace")
+    constants = repr(users_constants()).encode(errors="replace")
     return hashlib.sha256(pickled + constants).digest()
 
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from refcheck.cuda_target import ignore_small_grids
+from refcheck.backends.worker.pickling import dumps
+from refcheck.backends.worker.process import WorkerLost, return_worker, take_worker
 from refcheck.errors import UnsupportedError, UsageError
-from refcheck.run.isolation.pickling import dumps
-from refcheck.run.isolation.process import WorkerLost, return_worker, take_worker
+from refcheck.gpu.numba_target import ignore_small_grids
 
 # Takes an item, whether to isolate the kernel, and whether the result will leave this process.
 Work = Callable[[Any, bool, bool], Any]

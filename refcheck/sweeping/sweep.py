@@ -11,9 +11,9 @@ from typing import Any
 from typing_extensions import Unpack
 
 from refcheck import harness
-from refcheck.cuda_target import ignore_small_grids
 from refcheck.errors import UsageError, ValidationError
-from refcheck.options import Options, settings_from, with_options
+from refcheck.gpu.numba_target import ignore_small_grids
+from refcheck.problem import Options, settings_from, with_options
 from refcheck.sweeping.cases import Recipe
 from refcheck.sweeping.picture import points_around
 from refcheck.sweeping.pool import Pool

@@ -14,8 +14,7 @@ from refcheck.arrays.trees import Path, map_leaves
 from refcheck.arrays.view import Array, View, dense_strides
 from refcheck.dtypes import float_info, is_inexact, widened
 from refcheck.errors import UsageError
-from refcheck.plan.arguments import place_of
-from refcheck.plan.marks import Mark
+from refcheck.plan.arguments import Mark, place_of
 
 AS_BUILT = "as built"
 LAYOUTS = {

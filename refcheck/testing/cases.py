@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from typing_extensions import Unpack
 
+from refcheck.api import validate
 from refcheck.errors import UsageError
-from refcheck.options import Options
 from refcheck.plugins import GROUP, Case, Plugin, load_registry
-from refcheck.validation import validate
+from refcheck.problem import Options
 
 
 def _chosen(wanted: Sequence[str | Plugin]) -> tuple[list[Plugin], list[tuple[str, str]]]:

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import pytest
 
 from refcheck import harness
-from refcheck.options import DeviceChoice
+from refcheck.problem import DeviceChoice
 from refcheck.testing.gpu import GpuRequirement
 from refcheck.testing.recording import Recorder
 from refcheck.testing.run_report import RunReport
@@ -54,7 +54,7 @@ def configure(config: pytest.Config) -> None:
     settings, files = _harness(config), _files(config)
     cleanups = contextlib.ExitStack()
     config.add_cleanup(cleanups.close)
-    cleanups.enter_context(harness.installed(settings))
+    cleanups.enter_context(harness.as_default(settings))
     requirement = None
     if settings.gpu_required_by:
         requirement = GpuRequirement(settings.gpu_required_by)

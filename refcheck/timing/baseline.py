@@ -9,8 +9,8 @@ from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.trees import leaves
 from refcheck.arrays.view import View
 from refcheck.errors import UsageError
-from refcheck.judge.trial import Goal
 from refcheck.plan.arguments import Arguments
+from refcheck.plan.expectation import ExpectedOutput
 from refcheck.report.data import Report
 from refcheck.timing.rescaling import BEYOND_ROUNDING, quick_verdict
 from refcheck.timing.stage import RunFailed, Stage
@@ -34,7 +34,7 @@ def _forms(arguments: Arguments) -> Iterator[Arguments]:
         yield replace(arguments, inputs=given, kwargs={})
 
 
-def prime_baseline(stage: Stage, goals: Sequence[Goal], report: Report) -> list[str]:
+def prime_baseline(stage: Stage, goals: Sequence[ExpectedOutput], report: Report) -> list[str]:
     """Settle the form of its calls, and return warnings. `report` is the kernel's.
 
     A form may run and yet be wrong, as when an `out` lands in the place of an optional bias.
@@ -62,7 +62,7 @@ def prime_baseline(stage: Stage, goals: Sequence[Goal], report: Report) -> list[
     ) from telling.__cause__
 
 
-def _outputs(stage: Stage, result: Any, goals: Sequence[Goal]) -> list[View] | None:
+def _outputs(stage: Stage, result: Any, goals: Sequence[ExpectedOutput]) -> list[View] | None:
     found: dict[Any, Any] = leaves(result)
     marked = stage.job.arguments.outputs
     if all(goal.key in found for goal in goals):
@@ -78,7 +78,9 @@ def _outputs(stage: Stage, result: Any, goals: Sequence[Goal]) -> list[View] | N
     return [stage.views[number] for number in marked]
 
 
-def _doubts(stage: Stage, result: Any, goals: Sequence[Goal], report: Report) -> Iterator[str]:
+def _doubts(
+    stage: Stage, result: Any, goals: Sequence[ExpectedOutput], report: Report
+) -> Iterator[str]:
     outputs = _outputs(stage, result, goals)
     if outputs is None:
         yield "the baseline's result does not match the outputs in number or size, so is unchecked"

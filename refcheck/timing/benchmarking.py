@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from refcheck.backends.base import Job
+from refcheck.backends.bitwise import identical
 from refcheck.errors import UnsupportedError, ValidationError
 from refcheck.harness import announce
-from refcheck.judge.trial import Goal
-from refcheck.memory.bitwise import identical
-from refcheck.plan.names import kernel_name
+from refcheck.kernels import adapt
+from refcheck.plan.expectation import ExpectedOutput
 from refcheck.report.data import Report
-from refcheck.run.job import Job
 from refcheck.timing import text
 from refcheck.timing.baseline import baseline_error, prime_baseline
 from refcheck.timing.changes import Change, slight_changes
@@ -37,7 +37,12 @@ class Benchmarking:
     """`report` is the kernel's pass, on the inputs as given, for which it had these `goals`."""
 
     def __init__(
-        self, job: Job, report: Report, goals: list[Goal], rescaler: Rescaler, request: Request
+        self,
+        job: Job,
+        report: Report,
+        goals: list[ExpectedOutput],
+        rescaler: Rescaler,
+        request: Request,
     ) -> None:
         self._job, self._report, self._goals = job, report, goals
         self._rescaler, self._request = rescaler, request
@@ -45,7 +50,7 @@ class Benchmarking:
 
     def run(self) -> Benchmark:
         __tracebackhide__ = True
-        name = kernel_name(self._job.kernel)
+        name = self._job.kernel.name
         try:
             return self._run(name, Stage(self._job))
         except EmulatorHasNoTime as error:
@@ -89,8 +94,10 @@ class Benchmarking:
             if change and change.factor < 0 and _are_new(stale, last, timed):
                 raise _NeedsItsSigns(f"the kernel fails with {change.described(self._job.names)}")
             raise ValidationError(announce(failed))
-        if damage := stage.damage():
-            raise ValidationError(announce(failure(self._report, damage, "after the timed runs")))
+        if corruption := stage.corruption():
+            raise ValidationError(
+                announce(failure(self._report, corruption, "after the timed runs"))
+            )
         self._warnings += recheck.warnings
         if change and all(identical(view, last[key]) for key, view in stale.items()):
             self._warnings.append(
@@ -125,10 +132,10 @@ class Benchmarking:
         return slight_changes(self._job.arguments, rescaling.tolerated)
 
     def _baseline(self) -> list[Contender]:
-        baseline = self._request.baseline
-        if baseline is None:
+        if self._request.baseline is None:
             return []
-        name = self._request.baseline_name or kernel_name(baseline)
+        baseline = adapt(self._request.baseline)
+        name = self._request.baseline_name or baseline.name
         name = "the baseline" if name == "the kernel" else str(name)
         try:
             stage = Stage(replace(self._job, kernel=baseline))

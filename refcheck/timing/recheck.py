@@ -6,14 +6,11 @@ from typing import Any
 from refcheck.arrays.reading import values_of
 from refcheck.arrays.trees import label, leaves
 from refcheck.arrays.view import View
+from refcheck.backends.bitwise import identical
 from refcheck.dtypes import is_inexact
 from refcheck.findings import Finding
-from refcheck.judge.structure import unmatched
-from refcheck.judge.trial import Goal
-from refcheck.judge.unwritten import find_unwritten
-from refcheck.judge.values import Judged, judge_values
-from refcheck.memory.bitwise import identical
-from refcheck.plan.expectation import private_copy
+from refcheck.judge import Judged, find_unwritten, judge_values, unmatched
+from refcheck.plan.expectation import ExpectedOutput, private_copy
 from refcheck.report.data import Output, Report
 from refcheck.timing.rescaling import BEYOND_ROUNDING, Rescaling, is_auto
 from refcheck.timing.stage import Stage
@@ -29,7 +26,7 @@ def outputs_of(stage: Stage, result: Any) -> Outputs:
     return {key: private_copy(view) for key, view in views.items()}
 
 
-def missing_from(outputs: Outputs, goals: list[Goal]) -> list[Finding]:
+def missing_from(outputs: Outputs, goals: list[ExpectedOutput]) -> list[Finding]:
     keys: list[Any] = [goal.key for goal in goals]
     return unmatched("result", outputs, keys)
 
@@ -39,13 +36,13 @@ def failure(validated: Report, findings: list[Finding], when: str, cause: str = 
     return replace(validated, findings=tuple(told), outputs=(), warnings=())
 
 
-def _is_rounded_anew(goal: Goal, actual: View, now: Output, before: Output) -> bool:
+def _is_rounded_anew(goal: ExpectedOutput, actual: View, now: Output, before: Output) -> bool:
     """A fixed tolerance that was just met can be just missed on other values."""
     is_close = 0 < now.max_abs_error <= BEYOND_ROUNDING / 2 * before.max_abs_error
     return is_close and is_inexact(actual.dtype) and not is_auto(goal)
 
 
-def _judged(goal: Goal, actual: View) -> Judged:
+def _judged(goal: ExpectedOutput, actual: View) -> Judged:
     strategy = goal.strategy_for(actual)
     judged = judge_values(goal.name, goal.pair(actual), strategy, any_kind=goal.is_marked)
     number: Any = goal.key
@@ -61,7 +58,7 @@ class Recheck:
     """`validated` and `goals` are for the inputs as given."""
 
     def __init__(
-        self, validated: Report, goals: list[Goal], rescaling: Rescaling, names: list[str]
+        self, validated: Report, goals: list[ExpectedOutput], rescaling: Rescaling, names: list[str]
     ) -> None:
         self._validated, self._change, self._names = validated, rescaling.change, names
         self._goals = rescaling.goals_for(names) if rescaling.goals_for else goals

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from refcheck.errors import UsageError
-from refcheck.run.target import require_kernel
+from refcheck.kernels import adapt
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Request:
             if not callable(self.baseline):
                 kind = type(self.baseline).__name__
                 raise UsageError(f"baseline is {kind}; give a kernel or a function to time")
-            require_kernel(self.baseline)
+            adapt(self.baseline)
 
 
 def refuse_options(unknown: Iterable[str]) -> None:

@@ -11,8 +11,8 @@ from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.view import View
 from refcheck.dtypes import DType, float_info, is_inexact
 from refcheck.errors import UsageError
-from refcheck.judge.trial import Goal
 from refcheck.plan.arguments import Arguments
+from refcheck.plan.expectation import ExpectedOutput
 from refcheck.report.data import Report
 from refcheck.strategies.pair import ANY_FINITE, Pair
 from refcheck.strategies.protocol import Verdict, verdict_of
@@ -21,7 +21,7 @@ from refcheck.timing.changes import Change, candidates
 from refcheck.tolerance.auto import Auto
 
 # What the outputs should be, given the names of a kernel's arrays.
-GoalsFor = Callable[[list[str]], list[Goal]]
+GoalsFor = Callable[[list[str]], list[ExpectedOutput]]
 # Runs the reference on these arguments.
 Pose = Callable[[Arguments], GoalsFor]
 # An error of more than this many times the validated kernel's is no matter of rounding.
@@ -45,16 +45,16 @@ class Rescaling:
     gentler: "Rescaling | None" = None
 
 
-def is_auto(goal: Goal) -> bool:
+def is_auto(goal: ExpectedOutput) -> bool:
     return goal.strategy is None or isinstance(goal.strategy, Auto)
 
 
-def quick_verdict(goal: Goal, actual: View) -> Verdict:
+def quick_verdict(goal: ExpectedOutput, actual: View) -> Verdict:
     """By the goal's strategy, but with no reference for `Auto` to spend many runs on."""
     return verdict_of(goal.strategy_for(actual), replace(goal.pair(actual), source=None))
 
 
-def _beyond_range(goal: Goal, dtype: DType) -> int:
+def _beyond_range(goal: ExpectedOutput, dtype: DType) -> int:
     if is_inexact(dtype):
         largest = float(float_info(dtype).max)
     else:
@@ -63,7 +63,7 @@ def _beyond_range(goal: Goal, dtype: DType) -> int:
     return zeros.scan(Tolerance(atol=largest)).mismatches
 
 
-def _is_fair(old: Goal, new: Goal, dtype: DType) -> bool:
+def _is_fair(old: ExpectedOutput, new: ExpectedOutput, dtype: DType) -> bool:
     """Whether a kernel that is right about `old` can be expected to pass `new`."""
     if old.expected.shape == new.expected.shape:
         both = Pair(new.expected, old.expected, old.where)
@@ -79,7 +79,7 @@ def _is_fair(old: Goal, new: Goal, dtype: DType) -> bool:
     return quick_verdict(new, View.of(to_numpy(new.expected).astype(dtype))).passed
 
 
-def _fails_stale(old: Goal, new: Goal, stale: View, rounding: float) -> bool:
+def _fails_stale(old: ExpectedOutput, new: ExpectedOutput, stale: View, rounding: float) -> bool:
     if stale.shape != new.expected.shape or stale.shape != old.expected.shape:
         return True
     verdict = quick_verdict(new, stale)
@@ -93,7 +93,7 @@ def _fails_stale(old: Goal, new: Goal, stale: View, rounding: float) -> bool:
 
 
 def _unmoved(
-    old: list[Goal], new: list[Goal], stale: Mapping[Any, View], report: Report
+    old: list[ExpectedOutput], new: list[ExpectedOutput], stale: Mapping[Any, View], report: Report
 ) -> tuple[Any, ...]:
     return tuple(
         before.key
@@ -110,14 +110,14 @@ class Rescaler:
         self._chosen: Rescaling | None = None
 
     def choose(
-        self, old: list[Goal], names: list[str], stale: Mapping[Any, View], report: Report
+        self, old: list[ExpectedOutput], names: list[str], stale: Mapping[Any, View], report: Report
     ) -> Rescaling:
         """The goals, outputs and report are those of a right kernel on the inputs as given."""
         self._chosen = self._chosen or self._search(old, names, stale, report)
         return self._chosen
 
     def _search(
-        self, old: list[Goal], names: list[str], stale: Mapping[Any, View], report: Report
+        self, old: list[ExpectedOutput], names: list[str], stale: Mapping[Any, View], report: Report
     ) -> Rescaling:
         as_given = Rescaling(self._arguments)
         if self._pose is None:
@@ -165,7 +165,7 @@ class Rescaler:
         pose: Pose,
         change: Change,
         names: list[str],
-        old: Sequence[Goal],
+        old: Sequence[ExpectedOutput],
         stale: Mapping[Any, View],
     ) -> Rescaling | None:
         arguments = change.applied_to(self._arguments)

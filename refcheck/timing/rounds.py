@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 
-from refcheck.memory.buffers import Placement
+from refcheck.backends.redzones import Placement
 from refcheck.timing.changes import Change
 from refcheck.timing.clock import Clock
 from refcheck.timing.recheck import Outputs, outputs_of

@@ -1,27 +1,23 @@
 """One kernel on one set of buffers, run again and again."""
 
 import contextlib
-import sys
 from functools import partial
 from typing import Any
 
 from refcheck import emulator
-from refcheck.arrays.reading import JAX, NUMBA, library_of, resolved
-from refcheck.arrays.torch_tensors import lacked_gradients
+from refcheck.arrays.reading import JAX, library_of, resolved
 from refcheck.arrays.trees import leaves
-from refcheck.cuda_target import Launch, is_missing_driver_error, watching_launches
-from refcheck.dtypes import bits_type
+from refcheck.backends import choose_backend
+from refcheck.backends.base import Job, why_not_on_gpu
+from refcheck.backends.cuda import device_fault, wait_for
+from refcheck.backends.poison import FIRST, poison_allocators
+from refcheck.backends.redzones import Placement, find_corruption
 from refcheck.errors import UnsupportedError
 from refcheck.findings import Finding
 from refcheck.gpu import driver
-from refcheck.memory.buffers import Placement
-from refcheck.memory.damage import find_damage
-from refcheck.memory.patterns import FIRST
-from refcheck.memory.recycled import poison_recycled
+from refcheck.gpu.numba_target import Launch, watching_launches
+from refcheck.kernels import needs_gpu
 from refcheck.plan.arguments import Arguments
-from refcheck.run.failures import device_fault, raised
-from refcheck.run.job import Job
-from refcheck.run.target import choose_target, takes_device_arrays
 from refcheck.timing import meters
 from refcheck.timing.changes import Change
 from refcheck.timing.clock import Clock, Reading
@@ -40,12 +36,8 @@ class EmulatorHasNoTime(UnsupportedError):
         super().__init__(
             message
             or "it runs on the emulator, whose time says nothing of a kernel's speed; "
-            f"timing needs a GPU, and {why_on_emulator()}"
+            f"timing needs a GPU, and {why_not_on_gpu()}"
         )
-
-
-def why_on_emulator() -> str:
-    return driver.why_no_gpu() or "device='cpu' or simulate() keeps the kernel from this one"
 
 
 class _NoLaunches(emulator.Session):
@@ -58,13 +50,14 @@ class Stage:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self._is_hosted, devices = choose_target(job.kernel, job.arguments, job.device)
-        if self._is_hosted and takes_device_arrays(job.kernel):
+        target = choose_backend(job)
+        self._is_hosted, devices = target.is_emulated, target.devices
+        if self._is_hosted and job.kernel.takes_device_arrays:
             raise EmulatorHasNoTime
         self._given = self._loaded = Placement(job.arguments, devices, job.guard)
         self._buffers = self._given.fresh(FIRST)
         self.views = {n: view for buffer in self._buffers for n, view in buffer.members.items()}
-        self._memory = {n: buffer.memory for buffer in self._buffers for n in buffer.members}
+        self._buffer_of = {n: buffer for buffer in self._buffers for n in buffer.members}
         self._arrays: dict[int, Any] = {}
         self._with_gradients = False
         self._gpus = {device for device in devices if device is not None}
@@ -93,27 +86,26 @@ class Stage:
         """What a kernel allocates for its result may hold an earlier one."""
         if self.job.result_sizes:
             held = self._gpus if self.has_device_arrays else set()
-            poison_recycled(self.job.result_sizes, held, FIRST)
+            poison_allocators(self.job.result_sizes, held, FIRST)
 
-    def damage(self) -> list[Finding]:
-        """To the guards, in any run so far; to the inputs, in the last, which had a placement."""
-        return find_damage(self._loaded, self._buffers, self.job.names)
+    def corruption(self) -> list[Finding]:
+        """Of the redzones, in any run so far; of the inputs, in the last, which had a placement."""
+        return find_corruption(self._loaded, self._buffers, self.job.names)
 
     def prime(self) -> Any:
         """An untimed run on the inputs as given. It shows where the kernel works."""
-        had_target = "numba.cuda" in sys.modules
         self.load()
         try:
             with watching_launches() as launches:
                 result, _ = self.run(self.meter.wall_clock())
         except RunFailed as failure:
-            if self._with_gradients or not lacked_gradients(failure.finding.message):
+            if self._with_gradients or not self.job.wants_gradients(failure.__cause__):
                 raise
             self._with_gradients = True
             self._arrays.clear()
             return self.prime()
         current = driver.device_in_use()
-        if current is not None and (launches or (not had_target and "numba.cuda" in sys.modules)):
+        if current is not None and launches:
             self._gpus.add(current)
         for leaf in leaves(result).values():
             if library := library_of(leaf):
@@ -126,7 +118,7 @@ class Stage:
     def run(self, clock: Clock, *, cold: bool = False) -> tuple[Any, Reading]:
         """On what `load` wrote."""
         inputs, kwargs = self.passed.filled(self._array)
-        call = self.finisher.whole(partial(self.job.kernel, *inputs, **kwargs))
+        call = self.finisher.whole(partial(self.job.kernel.given, *inputs, **kwargs))
         with _NoLaunches().hosting() if self._is_hosted else contextlib.nullcontext():
             if cold:
                 self.meter.flush_cache()
@@ -144,28 +136,21 @@ class Stage:
         except UnsupportedError:
             raise
         except (Exception, SystemExit) as error:
-            if is_missing_driver_error(error):
+            if needs_gpu(error) and (self._is_hosted or driver.why_no_gpu()):
                 raise EmulatorHasNoTime from None
-            raise RunFailed(self, raised(error, self.job.kernel)) from error
+            raise RunFailed(self, self.job.kernel.finding_for(error)) from error
 
     def _wait(self) -> None:
-        try:
-            for gpu in self._gpus:
-                driver.context(gpu).synchronize()
-        except driver.DriverError as fault:
-            raise RunFailed(self, device_fault(fault)) from None
+        if fault := wait_for(self._gpus):
+            raise RunFailed(self, device_fault(fault))
 
     def _array(self, number: int) -> Any:
         if number in self._arrays:
             return self._arrays[number]
-        argument, view = self.job.arguments.arrays[number], self.views[number]
-        library = NUMBA if takes_device_arrays(self.job.kernel) else argument.library
-        seen = view.as_type(bits_type(view.dtype)) if argument.as_bits else view
-        array = library.wrap(seen, self._memory[number])
+        array = self.job.array(number, self._buffer_of[number], self._with_gradients)
         # JAX's array is a copy, and a tensor would sum the gradients of all runs: neither is kept.
-        if library is JAX:
+        if JAX.owns(array):
             return array.block_until_ready()
-        if self._with_gradients and argument.requires_grad:
-            return array.requires_grad_()
-        self._arrays[number] = array
+        if not getattr(array, "requires_grad", False):
+            self._arrays[number] = array
         return array

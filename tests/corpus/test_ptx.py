@@ -5,8 +5,8 @@ import pytest
 from numba import float32, from_dtype, int32, int64
 from numba.cuda.random import xoroshiro128p_dtype
 
-from refcheck.cuda_target import compile_ptx, has_numba_cuda, launch_of, restore_row_stack
-from refcheck.plan.marks import Mark
+from refcheck.gpu.numba_target import compile_ptx, finish_loading, has_numba_cuda, launch_of
+from refcheck.plan.arguments import Mark
 from tests.corpus import hosts
 from tests.corpus.catalogue import BUILDERS
 from tests.corpus.mutation import device_functions
@@ -46,7 +46,7 @@ def kernels_of(builder):
 
 @pytest.mark.parametrize("name", BUILDERS)
 def test_compiles(name):
-    restore_row_stack()
+    finish_loading()
     kernels = kernels_of(BUILDERS[name])
     assert kernels
     for function, signature in kernels:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from refcheck.cuda_target import has_numba_cuda, launch_of, restore_row_stack
 from refcheck.emulator import Session
+from refcheck.gpu.numba_target import finish_loading, has_numba_cuda, launch_of
 
-restore_row_stack()
+finish_loading()
 
 FULL = 0xFFFFFFFF
 needs_numba_cuda = pytest.mark.skipif(not has_numba_cuda(), reason="needs numba-cuda")

@@ -14,9 +14,9 @@ from tests.emulator.harness import needs_numba_cuda
 
 PRELUDE = """
 import numpy as np
-from refcheck.cuda_target import compile_ptx, restore_row_stack
-restore_row_stack()
+from refcheck.gpu.numba_target import compile_ptx, finish_loading
 from numba import cuda, types
+finish_loading()
 from refcheck.emulator import Session
 """
 

@@ -3,8 +3,8 @@
 import numpy as np
 from numba import cuda, float32
 
-from refcheck.cuda_target import launch_of
 from refcheck.emulator import Session
+from refcheck.gpu.numba_target import launch_of
 from tests.emulator.harness import Out, clean, fault, ramp, run, source
 
 

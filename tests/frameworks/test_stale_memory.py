@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import refcheck
+from tests.support import run_script
 
 
 def maker(name):
@@ -43,3 +44,17 @@ def test_a_result_that_was_left_partly_unwritten(name, size):
         assert not problem.check(writing(size - 1))
         assert problem.check(writing(size))
         assert not problem.check(library.empty_like)
+
+
+@pytest.mark.gpu
+def test_pytorch_s_asynchronous_allocator():
+    pytest.importorskip("torch")
+    script = """
+        import torch, refcheck
+        x = torch.randn(1000, device="cuda")
+        problem = refcheck.prepare(lambda x: x + x, (x,), widen=False)
+        passed = [problem.check(kernel).passed for kernel in (lambda x: 2 * x, torch.empty_like)]
+        print(torch.cuda.get_allocator_backend(), *passed)
+    """
+    printed = run_script(script, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
+    assert printed.split() == ["cudaMallocAsync", "True", "False"]

@@ -124,12 +124,17 @@ def test_a_comparison_on_the_gpu_takes_no_memory():
     assert torch.cuda.max_memory_allocated() == before
 
 
-def test_pytorch_s_settings_reach_the_worker():
-    torch.set_default_dtype(torch.float64)
-    try:
-        assert validate(lambda x: x @ torch.eye(3), lambda x: x, (torch.ones(3),), isolate=True)
-    finally:
-        torch.set_default_dtype(torch.float32)
+class Reshapes(torch.nn.Module):
+    def forward(self, x):
+        return x.view(7)
+
+
+@pytest.mark.parametrize("module", [Reshapes(), torch.nn.Sequential(Reshapes())])
+def test_a_crash_in_a_module_has_its_line(module):
+    report = check(module, torch.relu, (torch.ones(8),))
+    found = finding(report, "crash")
+    assert (found.file, found.line) == (__file__, Reshapes.forward.__code__.co_firstlineno + 1)
+    assert report.kernel == type(module).__name__
 
 
 def test_a_tolerance_may_be_a_tensor():

@@ -8,8 +8,8 @@ import pytest
 from numba import types
 
 import refcheck
-from refcheck.cuda_target import compile_ptx, has_numba_cuda
 from refcheck.gpu import programs
+from refcheck.gpu.numba_target import compile_ptx, has_numba_cuda
 from refcheck.references import local_attention as reference
 from refcheck_kernels.attention import local_attention, plugin
 from refcheck_kernels.attention.portable import attention_kernel

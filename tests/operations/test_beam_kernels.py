@@ -5,8 +5,8 @@ import pytest
 from numba import types
 
 import refcheck
-from refcheck.cuda_target import compile_ptx, has_numba_cuda
 from refcheck.gpu import programs
+from refcheck.gpu.numba_target import compile_ptx, has_numba_cuda
 from refcheck_kernels.beam_search import plugins, scores, selection, stages, state
 from tests.operations import broken_beam_search as broken
 from tests.support import finding, normal

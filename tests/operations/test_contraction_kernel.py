@@ -5,8 +5,8 @@ from numba import typeof
 
 import refcheck
 from refcheck import fills, out
-from refcheck.cuda_target import compile_ptx, has_numba_cuda
 from refcheck.gpu import programs
+from refcheck.gpu.numba_target import compile_ptx, has_numba_cuda
 from refcheck.references import contraction
 from refcheck_kernels.contraction import kernel, plugins
 from refcheck_kernels.contraction.convolution import convolution_kernel

@@ -9,8 +9,8 @@ from numba import types
 
 import refcheck
 from refcheck.cli import main
-from refcheck.cuda_target import compile_ptx, has_numba_cuda
 from refcheck.gpu import programs
+from refcheck.gpu.numba_target import compile_ptx, has_numba_cuda
 from refcheck_kernels import driving
 from refcheck_kernels.driving import progress
 from refcheck_kernels.driving.timing import Times

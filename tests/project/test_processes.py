@@ -2,13 +2,14 @@
 
 import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import refcheck
-from refcheck.cuda_target import has_numba_cuda
+from refcheck.gpu.numba_target import has_numba_cuda
 from tests.support import ROOT, run_script
 
 FIRST_CALL = """
@@ -78,14 +79,33 @@ def test_a_forked_child_compares_too():
 
 
 @pytest.mark.skipif(not has_numba_cuda(), reason="needs the extra 'cuda'")
-@pytest.mark.parametrize("imports", ["refcheck, numba.cuda", "numba.cuda, refcheck"])
-def test_numba_cuda_compiles_without_row_stack_in_either_order(imports):
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import numba.cuda, refcheck",
+        "import refcheck, numba.cuda; refcheck.prepare(lambda: 1, ())",
+        "import refcheck_kernels.reduction",
+    ],
+)
+def test_numba_cuda_compiles_without_row_stack_and_numpy_is_left_as_it_was(start):
     script = f"""
         import numpy
         vars(numpy).pop("row_stack", None)
-        import {imports}
+        {start}
+        import numba.cuda
         def kernel(x):
             x[0] = 1
         print(numba.cuda.compile_ptx(kernel, (numba.float32[:],), cc=(9, 0))[0])
+        assert "row_stack" not in vars(numpy)
     """
     assert ".entry" in run_script(script)
+
+
+def test_finding_a_kernel_leaves_the_import_path_alone(tmp_path, monkeypatch):
+    (tmp_path / "in_this_folder").mkdir()
+    (tmp_path / "in_this_folder" / "__init__.py").write_text("def kernel(): return 1")
+    monkeypatch.chdir(tmp_path)
+    before = list(sys.path)
+    assert refcheck.check(refcheck.find_kernel("in_this_folder:kernel"), 1, (), isolate=True)
+    assert sys.path == before

@@ -4,8 +4,8 @@ import pytest
 from numba import types
 
 from refcheck.arrays.transfer import COPY
-from refcheck.cuda_target import compile_ptx, has_numba_cuda
 from refcheck.gpu import programs
+from refcheck.gpu.numba_target import compile_ptx, has_numba_cuda
 from refcheck.strategies.passes import formats
 from refcheck.strategies.passes.gpu import MERGE, direct_program, general_program
 from refcheck_kernels.reduction import reduction_kernel

@@ -55,7 +55,7 @@ def test_errors_in_groups_and_in_unittest_lose_them_and_others_do_not(project):
             except refcheck.UsageError as error:
                 raise ExceptionGroup("several", [error]) from None
         def test_bug(monkeypatch):
-            monkeypatch.setattr("refcheck.comparison.leaves", None)
+            monkeypatch.setattr("refcheck.api.leaves", None)
             refcheck.compare(x, x)
         """
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import refcheck
-from refcheck.run.failures import device_fault
+from refcheck.backends.cuda import device_fault
 from refcheck.sweeping import cases
 from tests.support import kinds, run_script
 from tests.sweeping import kernels

@@ -2,7 +2,8 @@
 
 import contextlib
 
-from refcheck.run.target import Target
+from refcheck.backends.base import Target
+from refcheck.backends.host import HostBackend
 from refcheck.timing import meters, stage
 from refcheck.timing.clock import Reading
 
@@ -15,10 +16,10 @@ class PretendedGpu:
     def __init__(self, monkeypatch, reading=lambda result: Reading(2e-5)):
         self.events, self._reading = [], reading
         monkeypatch.setattr(meters, "meter_for", lambda ordinal: self)
-        monkeypatch.setattr(stage, "choose_target", self._on_host)
+        monkeypatch.setattr(stage, "choose_backend", self._on_host)
 
-    def _on_host(self, kernel, arguments, device):
-        return Target(False, [None] * len(arguments.arrays))
+    def _on_host(self, job):
+        return Target(HostBackend, [None] * len(job.arguments.arrays))
 
     def wall_clock(self):
         return meters.WallClock()

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from refcheck.cuda_target import has_numba_cuda
 from refcheck.gpu import driver, programs
+from refcheck.gpu.numba_target import has_numba_cuda
 from refcheck.timing.cupti import Activity, Tracer, TracingError
 from refcheck.timing.device import READ, device_clock
 from refcheck.timing.event_clock import event_clock

@@ -7,10 +7,10 @@ from numba import cuda
 from refcheck.arrays.layout import axis_table, joint_axes
 from refcheck.arrays.transfer import clone, to_numpy
 from refcheck.arrays.view import View
-from refcheck.cuda_target import has_numba_cuda, launch_of
 from refcheck.dtypes import part_type
 from refcheck.emulator import Session
 from refcheck.gpu import programs
+from refcheck.gpu.numba_target import has_numba_cuda, launch_of
 from refcheck.timing import scale_kernel, scaling
 from tests.support import normal
 

@@ -4,8 +4,8 @@ import numpy as np
 from numba import cuda
 
 import refcheck
-from refcheck.cuda_target import compile_ptx
-from refcheck.plan.marks import Mark
+from refcheck.gpu.numba_target import compile_ptx
+from refcheck.plan.arguments import Mark
 
 
 def count_launches(monkeypatch, tuned):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import refcheck
-from refcheck.cuda_target import compile_ptx
+from refcheck.gpu.numba_target import compile_ptx
 from refcheck.gpu.programs import assemble
 from refcheck_kernels.attention import plugin
 from refcheck_kernels.tuning import hardware

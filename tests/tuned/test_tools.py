@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import refcheck
-from refcheck.cuda_target import compile_ptx
+from refcheck.gpu.numba_target import compile_ptx
 
 pytest.importorskip("numba_cuda")
 from numba import cuda, float32, types, uint32

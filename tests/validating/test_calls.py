@@ -126,6 +126,48 @@ def test_wrong_shapes_and_kinds_are_findings():
     assert kinds(check(double_into, lambda x: 2 * x + 0j, (X, out(6, "f4")))) == {"dtype"}
 
 
+@pytest.mark.parametrize("isolate", [False, True])
+@pytest.mark.parametrize(
+    ("kernel", "kind", "words"),
+    [
+        (lambda x: None, "shape", "returned nothing"),
+        (lambda x: {}, "shape", "returned nothing"),
+        (lambda x: (2 * x, x), "shape", "result[0], result[1]"),
+        (lambda x: "ok", "dtype", "result is str"),
+        (lambda x: np.array(["ok"]), "dtype", "holds no numbers"),
+        (lambda x: np.ma.masked_less(x, 0), "dtype", "masked"),
+    ],
+)
+def test_a_bad_result_is_the_kernel_s_failure(kernel, kind, words, isolate):
+    (found,) = check(kernel, twice, (X,), isolate=isolate).findings
+    assert found.kind == kind
+    assert words in found.message
+
+
+def test_a_mismatch_says_which_kwargs_the_reference_did_not_get():
+    def scale(x, y=None, factor=2):
+        y[:] = factor * x
+
+    def run(factor):
+        return check(scale, twice, (X,), kwargs={"y": out(6, "f4"), "factor": factor})
+
+    assert "the reference did not get factor;" in str(run(3))
+    assert run(2).warnings == ()
+
+
+class Raises:
+    def __call__(self, x, extra=None):
+        raise ValueError
+
+
+@pytest.mark.parametrize(
+    "kernel", [Raises(), Raises().__call__, functools.partial(Raises(), extra=1)]
+)
+def test_a_crash_in_a_callable_object_has_its_line(kernel):
+    found = finding(check(kernel, twice, (X,)), "crash")
+    assert (found.file, found.line) == (__file__, Raises.__call__.__code__.co_firstlineno + 1)
+
+
 def test_a_declared_type_is_compared_by_value():
     def rounds(x, y):
         y[:] = np.rint(x)
@@ -192,13 +234,11 @@ class Foreign:
         (lambda: check(double[1, 6], twice, (out(6, "f4"),)), "missing a required argument: 'y'"),
         (lambda: check(double[1, 6], twice, (X, out(6, "f4")), kwargs={"a": 1}), "kwargs cannot"),
         (lambda: check(double_into, twice, (X,)), "do not fit"),
-        (lambda: check(lambda x: None, twice, (X,)), "returned nothing"),
         (lambda: check(twice, lambda x: None, (X,)), "the reference returned nothing"),
         (lambda: check(twice, lambda x: 1 / 0, (X,)), "reference raised ZeroDivisionError"),
         (lambda: check(twice, lambda x: sys.intern(x), (X,)), "reference raised TypeError"),
         (lambda: check(double_into, double_into, (X, out(6, "f4"))), "without out and scratch"),
         (lambda: check(double_into, twice, (inout(X), out(6, "f4"))), "1 value, but inputs mark 2"),
-        (lambda: check(lambda x: (x, x), twice, (X,)), "returned 2 values and the reference 1"),
         (lambda: check(twice, twice, X), r"as in \(x,\)"),
         (lambda: check(twice, twice, (Foreign(),)), r"inputs\[0\] is a Foreign"),
         (lambda: check(twice, twice, (np.ma.masked_less(X, 0),)), r"inputs\[0\] is a masked"),

@@ -1,6 +1,7 @@
 """Crashes and hangs in a worker process. Hangs are tried on the CPU only."""
 
 import ctypes
+import functools
 import os
 import signal
 import subprocess
@@ -56,11 +57,51 @@ def test_verdicts_are_those_of_a_local_run():
     assert remote.to_json() == local.to_json()
 
 
-def test_the_worker_is_reused_until_it_dies():
+def test_a_kernel_keeps_its_worker_until_that_dies():
     first = worker_id()
     assert first == worker_id() != os.getpid()
     os.kill(first, signal.SIGKILL)
     assert worker_id() != first
+
+
+def test_no_kernel_meets_what_another_left():
+    def doubling(patch):
+        def kernel(x):
+            if patch:
+                np.add = np.subtract
+            return np.add(x, x)
+
+        return check(kernel, twice, (X,), isolate=True).passed
+
+    assert [doubling(patch) for patch in (False, True, False)] == [True, False, True]
+
+
+def test_a_server_that_died_is_replaced():
+    def server_id():
+        return int(check(lambda: os.getppid(), -1, (), isolate=True).outputs[0].actual)
+
+    first = server_id()
+    assert first != os.getpid()
+    os.kill(first, signal.SIGKILL)
+    assert wait_until(lambda: not is_running(first))
+    assert "SIGSEGV" in finding(check(segfault, twice, (X,), isolate=True), "crash").message
+    assert server_id() != first
+
+
+@pytest.mark.gpu
+def test_the_server_stays_warm_and_its_workers_get_the_gpu():
+    from refcheck.backends.worker import process
+
+    for where in ("cpu", "cuda"):
+        assert check(double[8, 128], twice, VECTOR, isolate=True, device=where).device == where
+    assert process._pool.can_warm
+
+
+@pytest.mark.gpu
+def test_the_current_device_is_the_caller_s():
+    last = len(cuda.gpus) - 1
+    with cuda.gpus[last]:
+        assert check(lambda: cuda.get_current_device().id, last, (), isolate=True)
 
 
 def segfault(x):
@@ -110,17 +151,31 @@ def test_an_endless_kernel_times_out_on_the_emulator():
     assert kinds(report) == {"timeout"}
 
 
-@pytest.mark.parametrize("sleeper", ["CDLL", "PyDLL"], ids=["without the GIL", "holding the GIL"])
-def test_importing_does_not_count_against_the_timeout(tmp_path, monkeypatch, sleeper):
-    name = f"slow_to_import_{sleeper}"
-    (tmp_path / f"{name}.py").write_text(f"import ctypes; ctypes.{sleeper}(None).sleep(2)")
+@pytest.mark.parametrize("in_helper", [False, True])
+def test_importing_does_not_count_against_the_timeout(tmp_path, monkeypatch, in_helper):
+    (tmp_path / "slow_to_import.py").write_text("import ctypes; ctypes.PyDLL(None).sleep(1); N = 2")
     monkeypatch.syspath_prepend(tmp_path)
 
     def kernel(x):
-        __import__(name)
+        from slow_to_import import N
+
+        return N * x
+
+    assert check((lambda x: kernel(x)) if in_helper else kernel, twice, (X,), timeout=0.5)
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_the_clock_stops_for_numba_s_compiler_and_goes_on(hangs):
+    def kernel(x):
+        from numba.core.compiler_lock import global_compiler_lock
+
+        with global_compiler_lock, global_compiler_lock:
+            time.sleep(0.6)
+        time.sleep(100 * hangs)
         return 2 * x
 
-    assert check(kernel, twice, (X,), timeout=1)
+    found = check(kernel, twice, (X,), timeout=0.4, runs=1)
+    assert kinds(found) == ({"timeout"} if hangs else set())
 
 
 def test_a_hang_after_an_import_times_out(tmp_path, monkeypatch):
@@ -128,7 +183,8 @@ def test_a_hang_after_an_import_times_out(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
 
     def kernel(x):
-        __import__("quick_to_import")
+        import quick_to_import  # noqa: F401
+
         while True:
             pass
 
@@ -155,8 +211,8 @@ def test_what_cannot_travel_is_a_usage_error():
     lock = threading.Lock()
     with pytest.raises(UsageError, match=r"cannot be sent.*lock"):
         check(lambda x: lock and x, twice, (X,), isolate=True)
-    with pytest.raises(UsageError, match="returned nothing"):
-        check(lambda x: None, twice, (X,), isolate=True)
+    with pytest.raises(UsageError, match="do not fit"):
+        check(functools.wraps(twice)(lambda *given: twice(*given)), 0, (X, X), isolate=True)
     with pytest.raises(UsageError, match="timeout=0"):
         check(twice, twice, (X,), timeout=0)
 

@@ -7,7 +7,7 @@ import pytest
 
 from refcheck import Exact, InvalidRegion, Pointwise, TopK, Unordered, check, inout, out, scratch
 from refcheck.arrays.view import View
-from refcheck.memory.patterns import FIRST, poison
+from refcheck.backends.poison import FIRST, poison
 from tests.support import beyond, finding, kinds, normal
 
 TYPES = ["bool", "i1", "u1", "i2", "u4", "i8", "f2", "f4", "f8", "c8", "c16", "bfloat16"]

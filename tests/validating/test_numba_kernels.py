@@ -9,9 +9,9 @@ from numba import cuda
 
 import refcheck
 from refcheck import Exact, Pointwise, bits, check, inout, out, scratch, validate
+from refcheck.backends.base import Outcome
+from refcheck.check import joined
 from refcheck.gpu.driver import why_no_gpu
-from refcheck.judge.both import joined
-from refcheck.run.outcome import Outcome
 from tests.support import finding, kinds, normal, run_script
 from tests.validating.kernels import CASES, VECTOR, double, double_one_past, histogram, twice
 
@@ -186,6 +186,29 @@ def test_a_host_wrapper_that_moves_the_data_itself(device):
 
     assert validate(wrapper, lambda x, _: 2 * x, (normal(1000), 8), device=device).device == device
     assert not check(wrapper, lambda x, _: 2 * x, (normal(1000), 7), device=device)
+
+
+@pytest.mark.slow
+def test_a_wrapper_may_import_the_target_itself():
+    script = """
+        import numpy as np, refcheck
+        vars(np).pop("row_stack", None)
+
+        def wrapper(x):
+            from numba import cuda
+
+            @cuda.jit
+            def double(x):
+                x[cuda.grid(1)] *= 2
+
+            y = cuda.to_device(x)
+            double[1, 8](y)
+            return y.copy_to_host()
+
+        print(refcheck.validate(wrapper, lambda x: 2 * x, (np.arange(8.0),)).ran_on)
+        assert "row_stack" not in vars(np)
+    """
+    assert ("on the emulator" if why_no_gpu() else "on the GPU") in run_script(script)
 
 
 def test_forall_of_nothing_is_no_launch(device):

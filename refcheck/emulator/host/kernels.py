@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from refcheck.cuda_target import launch_of
 from refcheck.emulator import limits, numba_internals
 from refcheck.emulator.host.api import MappedArray, to_device, warn_if_scattered
 from refcheck.emulator.host.current import hosting_session
 from refcheck.emulator.host.devices import Stream
 from refcheck.emulator.numba_internals import Dispatcher, ForAll, LaunchConfiguration, cuda
 from refcheck.emulator.patching import Patch
+from refcheck.gpu.numba_target import launch_of
 
 
 class Overload:

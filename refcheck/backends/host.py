@@ -1,0 +1,25 @@
+"""A plain call on arrays in host memory."""
+
+from refcheck.backends.base import NoGpuError, Outcome
+from refcheck.backends.cuda import CudaBackend
+from refcheck.backends.emulator import EmulatorBackend
+from refcheck.backends.poison import Fill
+from refcheck.gpu import numba_target
+
+
+class HostBackend(CudaBackend):
+    """The callable may move its data to a GPU itself, so any GPU in use is waited for."""
+
+    _emulator: EmulatorBackend | None = None
+
+    def run(self, fill: Fill) -> Outcome:
+        if self._emulator is None:
+            try:
+                with numba_target.lending_row_stack():
+                    return super().run(fill)
+            except NoGpuError:
+                if not self.job.kernel.runs_on_emulator:
+                    raise
+            # It imported Numba's CUDA target itself: only now is there anything to emulate.
+            self._emulator = EmulatorBackend(self.job, self.placement.devices, self.clock)
+        return self._emulator.run(fill)

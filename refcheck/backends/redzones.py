@@ -1,0 +1,279 @@
+"""Fresh copies of a kernel's arrays between redzones, and the corruption that a run leaves."""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, get_args
+
+import numpy as np
+
+from refcheck.arrays.transfer import ALIGNMENT, allocate, constant, copy, on_device, to_numpy
+from refcheck.arrays.view import Array, View
+from refcheck.backends.bitwise import equal_mask, unequal_words
+from refcheck.backends.pages import FENCE, allocate_fenced
+from refcheck.backends.poison import Fill, Side, guard_pattern, poison
+from refcheck.errors import UsageError
+from refcheck.findings import Finding, Region
+from refcheck.plan.arguments import Argument, Arguments
+from refcheck.wording import count_of, first_true, listing, subscript
+
+Mode = Literal["bands", "page-front", "page-back", "pages", "off"]
+
+_SIDES: dict[str, tuple[Side, ...]] = {
+    "page-front": ("front",),
+    "page-back": ("back",),
+    "pages": ("back", "front"),
+}
+_ALIGNMENTS = [2**power for power in range(13)]
+
+
+@dataclass(frozen=True)
+class InvalidRegion:
+    """Given as `guard=`: nothing outside the arrays may be touched.
+
+    "bands" fills the memory before and after each array, and the gaps between its strides, and
+    checks it after the run. "page-front" and "page-back" also put that end of each array against
+    memory that faults, so that even a read shows; "pages" does both in turn. "off" checks nothing.
+
+    An array ends flush against a back page, unless its start must be a multiple of `align` bytes.
+    """
+
+    mode: Mode = "bands"
+    _: KW_ONLY
+    align: int = 1
+
+    def __post_init__(self) -> None:
+        if self.mode not in get_args(Mode):
+            choices = ", ".join(map(repr, get_args(Mode)))
+            raise UsageError(f"InvalidRegion's mode={self.mode!r} must be one of {choices}")
+        if self.align not in _ALIGNMENTS:
+            raise UsageError(f"align={self.align!r} must be a power of two, up to 4096")
+
+
+def paged_sides(guard: InvalidRegion) -> tuple[Side, ...]:
+    return _SIDES.get(guard.mode, ())
+
+
+# A band takes two steps of the slowest axis, so that one row too many lands in it.
+_LEAST_BAND, _LARGEST_BAND = 2**15, 2**24
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """One allocation: a band, then arrays that overlap each other or just one, then a band."""
+
+    memory: View
+    # By the argument's number, in order of address.
+    members: dict[int, View]
+    low: int
+    high: int
+    # Repeats through all the memory that is no element's, with a period that starts at `low`.
+    pattern: Array
+
+    @property
+    def has_gaps(self) -> bool:
+        return any(view.has_gaps for view in self.members.values())
+
+    def pattern_between(self, low: int, high: int) -> Array:
+        period = self.pattern.reshape(1).view(np.uint8)
+        phase = (low - self.low) % period.size
+        return np.tile(period, (high - low) // period.size + 2)[phase : phase + high - low]
+
+
+def _skew(first: Argument, device: int | None) -> int:
+    """How far past an aligned address the lowest byte goes: as far as it was in the original."""
+    low = first.view.bounds[0]
+    if not first.has_values:
+        # Zero, unless a sweep has offset the layout.
+        return first.view.address
+    if device is None or first.view.device is not None or first.offset_in_base is None:
+        return low % ALIGNMENT
+    # NumPy aligns an allocation to 16 bytes and a GPU to 256, so only a slice's offset counts.
+    address = first.view.address
+    offset = max(address, first.offset_in_base, key=lambda at: np.gcd(at, ALIGNMENT))
+    return (offset - (address - low)) % ALIGNMENT
+
+
+def _band(views: list[View], guard: InvalidRegion) -> int:
+    if guard.mode == "off":
+        return 0
+    steps = [abs(stride) for view in views for stride in view.strides]
+    size = min(max(_LEAST_BAND, 2 * max(steps, default=0)), _LARGEST_BAND)
+    return size + -size % ALIGNMENT
+
+
+def _paint(buffer: Buffer) -> None:
+    memory, itemsize = buffer.memory, buffer.pattern.itemsize
+    whole_items = (buffer.high - buffer.low) // itemsize
+    if buffer.has_gaps:
+        body = View(
+            buffer.low, (whole_items,), (itemsize,), buffer.pattern.dtype, memory.device, memory
+        )
+        copy(body, constant(buffer.pattern, body.shape, memory.device))
+    start, end = memory.bounds
+    for low, high in ((start, buffer.low), (buffer.low + whole_items * itemsize, end)):
+        copy(memory.bytes_between(low, high), View.of(buffer.pattern_between(low, high)))
+
+
+def _at_page_edge(
+    size: int, band: int, skew: int, align: int, side: Side, is_fenced: bool, device: int | None
+) -> tuple[View, int]:
+    """Memory with a fence, or else a band, at one end; and where the arrays start in it."""
+    # At the front a misaligned slice stays so, by as much as a vector load could notice.
+    before = skew % 16 // align * align if side == "front" else band
+    after = -size % align if side == "back" else band
+    # A band as wide as the fence that it replaces, and as much memory again at the other end: so
+    # an access that a fence would stop is always this fence's, and never faults without it.
+    beyond = 0 if is_fenced else FENCE
+    pages = allocate_fenced(FENCE + before + size + after + beyond, device)
+    start, end = pages.bounds
+    if side == "front":
+        return pages.bytes_between(start, start + beyond + before + size + after), beyond + before
+    return pages.bytes_between(end - beyond - after - size - before, end), before
+
+
+def _lay_out(
+    arguments: Arguments, group: list[int], device: int | None, guard: InvalidRegion, fill: Fill
+) -> Buffer:
+    first = arguments.arrays[group[0]]
+    views = [arguments.arrays[number].view for number in group]
+    low, high = first.view.bounds[0], max(view.bounds[1] for view in views)
+    band, skew = _band(views, guard), _skew(first, device)
+    if fill.side is None:
+        front = band + skew
+        memory = allocate(front + high - low + band, device)
+    else:
+        is_fenced = bool(fill.fenced >> group[0] & 1)
+        # Flush, the end is as aligned as the size is; arrays of several types need more.
+        align = max(guard.align, *(view.word_size for view in views))
+        memory, front = _at_page_edge(high - low, band, skew, align, fill.side, is_fenced, device)
+    members = {
+        number: view.moved(memory, front + view.address - low)
+        for number, view in zip(group, views, strict=True)
+    }
+    start = memory.address + front
+    pattern = guard_pattern(first.view.dtype, fill, group[0])
+    return Buffer(memory, members, start, start + high - low, pattern)
+
+
+class Placement:
+    """Makes the buffers of each run. `devices` has one entry for each array."""
+
+    def __init__(self, arguments: Arguments, devices: list[int | None], guard: InvalidRegion):
+        self.arguments = arguments
+        self.devices = devices
+        self.guard = guard
+        # Each input crosses to its device once, however many runs there are.
+        self.originals = {
+            number: on_device(array.view, device)
+            for number, (array, device) in enumerate(zip(arguments.arrays, devices, strict=True))
+            if array.has_values
+        }
+
+    def fresh(self, fill: Fill) -> list[Buffer]:
+        buffers = []
+        for group in self.arguments.groups:
+            device = self.devices[group[0]]
+            buffer = _lay_out(self.arguments, group, device, self.guard, fill)
+            _paint(buffer)
+            for number, view in buffer.members.items():
+                self.reset(number, view, fill)
+            buffers.append(buffer)
+        return buffers
+
+    def reset(self, number: int, view: View, fill: Fill) -> None:
+        """Give an argument what it holds before a run: its values, or else poison."""
+        source = self.originals.get(number)
+        copy(view, source or constant(poison(view.dtype, fill, number), view.shape, view.device))
+
+
+MOST_OFFSETS = 1024
+_PLACES = {
+    "before": "before the start of {}",
+    "gap": "in the gaps between the strides of {}",
+    "after": "past the end of {}",
+}
+
+
+def _bytes_of(member: View, flags: Array, low: int) -> Array:
+    """Of one flag for each byte from address `low` on, those of an array, along a new last axis."""
+    return member.moved(View.of(flags), member.address - low).as_words(1).numpy()
+
+
+def _stray_writes(buffer: Buffer, region: Region, names: list[str], owner: int) -> Finding | None:
+    start, end = buffer.memory.bounds
+    low, high = {
+        "before": (start, buffer.low),
+        "gap": (buffer.low, buffer.high),
+        "after": (buffer.high, end),
+    }[region]
+    changed = to_numpy(buffer.memory.bytes_between(low, high)) != buffer.pattern_between(low, high)
+    if region == "gap":
+        for member in buffer.members.values():
+            _bytes_of(member, changed, low)[...] = 0
+    if not changed.any():
+        return None
+    view = buffer.members[owner]
+    offsets = (np.flatnonzero(changed) + (low - view.address)) // view.dtype.itemsize
+    offsets = offsets[np.append(True, offsets[1:] != offsets[:-1])]
+    message = (
+        f"{count_of(offsets.size, 'element')} written {_PLACES[region].format(names[owner])}, "
+        f"at offset{'s' * (offsets.size > 1)} {listing(offsets)} from its first element"
+    )
+    return Finding(
+        "out-of-bounds-write",
+        message,
+        names[owner],
+        count=offsets.size,
+        region=region,
+        offsets=tuple(offsets[:MOST_OFFSETS].tolist()),
+    )
+
+
+def _corrupted_redzones(buffer: Buffer, writable: list[int], names: list[str]) -> Iterator[Finding]:
+    # Among arrays that overlap, a stray write is most likely meant for a writable one.
+    suspects = writable or list(buffer.members)
+    owners: dict[Region, int] = {
+        "before": min(suspects, key=lambda number: buffer.members[number].bounds[0]),
+        "gap": suspects[0],
+        "after": max(suspects, key=lambda number: buffer.members[number].bounds[1]),
+    }
+    for region, owner in owners.items():
+        if region != "gap" or buffer.has_gaps:
+            yield from filter(None, [_stray_writes(buffer, region, names, owner)])
+
+
+def _changed_input(
+    buffer: Buffer, number: int, original: View, writable: list[int], name: str
+) -> Finding | None:
+    view = buffer.members[number]
+    if not unequal_words(view, original)[0]:
+        return None
+    changed = ~equal_mask(view, original)
+    if writable:
+        may_change = np.zeros(buffer.high - buffer.low, np.uint8)
+        for other in writable:
+            _bytes_of(buffer.members[other], may_change, buffer.low)[...] = 1
+        changed &= ~_bytes_of(view, may_change, buffer.low).any(-1)
+    count = int(np.count_nonzero(changed))
+    if not count:
+        return None
+    index = first_true(changed)
+    message = (
+        f"{count:,} of {count_of(view.size, 'element')} of the input {name} changed, first "
+        f"{subscript(name, index)}; if that is meant, mark it with inout()"
+    )
+    return Finding("input-modified", message, name, count=count, index=index)
+
+
+def find_corruption(placement: Placement, buffers: list[Buffer], names: list[str]) -> list[Finding]:
+    findings: list[Finding] = []
+    for buffer in buffers:
+        writable = [n for n in buffer.members if placement.arguments.arrays[n].role != "in"]
+        if placement.guard.mode != "off":
+            findings += _corrupted_redzones(buffer, writable, names)
+        for number in buffer.members:
+            if number not in writable:
+                original = placement.originals[number]
+                changed = _changed_input(buffer, number, original, writable, names[number])
+                findings += filter(None, [changed])
+    return findings

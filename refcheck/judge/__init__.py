@@ -1,1 +1,0 @@
-"""Turn raw results into findings."""

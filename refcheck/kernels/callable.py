@@ -1,0 +1,155 @@
+"""Any Python callable, and the `launcher` mark for one that launches Numba kernels."""
+
+import contextlib
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+from refcheck.arrays.reading import NUMBA
+from refcheck.arrays.view import View
+from refcheck.errors import UsageError
+from refcheck.gpu import numba_target
+from refcheck.kernels.base import (
+    Inputs,
+    Kernel,
+    Keywords,
+    is_installed,
+    require_binding,
+    signature_of,
+)
+from refcheck.plan.arguments import Argument, Arguments
+from refcheck.precision import Switch, framework_switches
+
+
+def function_of(given: Any) -> Any:
+    """The function behind a partial or a decorator."""
+    return inspect.unwrap(getattr(given, "func", given))
+
+
+def _body_of(function: Any) -> Any:
+    """For an `nn.Module` or another callable object, the method that a call runs."""
+    if hasattr(function, "__code__"):
+        return function
+    is_module = isinstance(function, getattr(sys.modules.get("torch.nn"), "Module", ()))
+    return function_of(function.forward if is_module else type(function).__call__)
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def _import_ahead(function: Any, seen: set[object]) -> None:
+    """Run the import statements of a function, and of the user's functions that it names."""
+    function = getattr(function, "__func__", function)
+    if not isinstance(function, FunctionType) or function in seen:
+        return
+    seen.add(function)
+    named = []
+    for code in _codes(function.__code__):
+        named += [function.__globals__.get(name) for name in code.co_names]
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                with contextlib.suppress(Exception, SystemExit):
+                    __import__(step.argval, function.__globals__, None, names.argval, level.argval)
+    for cell in function.__closure__ or ():
+        # A cell is empty until its variable is assigned.
+        with contextlib.suppress(ValueError):
+            named.append(cell.cell_contents)
+    for other in named:
+        if isinstance(other, FunctionType) and not is_installed(other.__code__.co_filename):
+            _import_ahead(other, seen)
+
+
+class CallableKernel(Kernel):
+    """It gets arrays of the inputs' own library, on their own device."""
+
+    def __init__(self, given: Any) -> None:
+        if type(given).__name__ == "RawKernel":
+            raise UsageError(
+                "a RawKernel needs its launch shape; give lambda *args: kernel(grid, block, args)"
+            )
+        if not callable(given):
+            raise UsageError(
+                f"kernel is {type(given).__name__}, which cannot be called; to compare two "
+                "arrays, use refcheck.compare"
+            )
+        super().__init__(given, function_of(given))
+        self._outermost = given
+        self.function = _body_of(self.function)
+
+    @property
+    def runs_on_emulator(self) -> bool:
+        # Until the target is loaded no Numba kernel exists, and to load it takes over a second.
+        return numba_target.is_loaded()
+
+    def signature(self) -> inspect.Signature | None:
+        return signature_of(inspect.unwrap(self.given))
+
+    def require_fit(self, arguments: Arguments) -> None:
+        _require_fit(self._outermost, arguments)
+
+    def switches(self, arguments: Arguments) -> tuple[Switch, ...]:
+        places = {(a.library.name, a.view.device is not None) for a in arguments.arrays}
+        return tuple(switch for place in sorted(places) for switch in framework_switches(*place))
+
+    def compile(self, inputs: Inputs, kwargs: Keywords) -> None:
+        _import_ahead(self.function, set())
+
+    def require_inner_fit(self, arguments: Arguments) -> None:
+        _require_fit(inspect.unwrap(self.given), arguments)
+
+
+def _require_fit(function: Any, arguments: Arguments) -> None:
+    if not hasattr(function, "__signature__"):
+        require_binding(signature_of(function), arguments)
+
+
+class Launcher:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.function(*arguments, **keywords)
+
+
+def launcher(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a host function Numba device arrays, as a configured kernel gets, whatever the inputs.
+
+    Its kernels then work on the guarded memory itself, and the comparison stays on the device.
+    """
+    if not callable(function):
+        raise UsageError(f"launcher takes a function, not {type(function).__name__}")
+    # It may well be called outside any check.
+    numba_target.finish_loading()
+    return function if isinstance(function, Launcher) else Launcher(function)
+
+
+class LauncherKernel(CallableKernel):
+    takes_device_arrays = True
+
+    def __init__(self, given: Launcher) -> None:
+        super().__init__(given)
+        self._outermost = given.function
+
+    @classmethod
+    def accepts(cls, given: object) -> bool:
+        return isinstance(given, Launcher)
+
+    @property
+    def runs_on_emulator(self) -> bool:
+        return True
+
+    def switches(self, arguments: Arguments) -> tuple[Switch, ...]:
+        return ()
+
+    def wrap(self, argument: Argument, view: View, within: View) -> Any:
+        return NUMBA.wrap(view, within)

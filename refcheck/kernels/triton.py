@@ -1,0 +1,134 @@
+"""A Triton kernel with its grid, `k[grid]`. Importing this module does not load Triton."""
+
+import contextlib
+import gc
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from refcheck.errors import UsageError
+from refcheck.kernels.base import Inputs, Kernel, Keywords, Pausable, Recipe, modules_of
+
+_JIT = "triton.runtime.jit"
+_JIT_OPTIONS = (
+    *("do_not_specialize", "do_not_specialize_on_alignment"),
+    *("debug", "noinline", "launch_metadata"),
+)
+# Triton marks every dot so by default, but only float32 operands lose bits.
+_TF32_DOT = re.compile(r"tt\.dot .*inputPrecision = tf32\b.*xf32> \*")
+# By the name and the driver's handle of a compiled kernel.
+_has_tf32_dot: dict[tuple[str, int], bool] = {}
+
+
+def _is_a(value: object, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(_JIT), name, ()))
+
+
+def _parts(given: Any) -> dict[str, Any]:
+    """`k[grid]` is a closure over `self` and `grid`. Anything else has no parts."""
+    if getattr(given, "__module__", None) != _JIT or not getattr(given, "__closure__", None):
+        return {}
+    values = (cell.cell_contents for cell in given.__closure__)
+    return dict(zip(given.__code__.co_freevars, values, strict=True))
+
+
+def _runtime_knobs() -> Any:
+    """None unless Triton is loaded, and is recent enough to chain its hooks."""
+    runtime = getattr(sys.modules.get("triton.knobs"), "runtime", None)
+    return runtime if hasattr(getattr(runtime, "launch_enter_hook", None), "add") else None
+
+
+class TritonKernel(Kernel):
+    """Plain, autotuned or Gluon. Its launch is host code: a grid or a heuristic may be Python."""
+
+    def __init__(self, given: Any) -> None:
+        if _is_a(given, "KernelInterface"):
+            raise UsageError("the Triton kernel has no grid; give kernel[grid]")
+        function = _parts(given)["self"]
+        while _is_a(function, "KernelInterface"):
+            function = function.fn
+        super().__init__(given, function)
+
+    @classmethod
+    def accepts(cls, given: object) -> bool:
+        return _is_a(_parts(given).get("self", given), "KernelInterface")
+
+    def compile(self, inputs: Inputs, kwargs: Keywords) -> None:
+        parts = _parts(self.given)
+        # An autotuner compiles between launches, which must be timed.
+        if _is_a(parts["self"], "JITFunction"):
+            parts["self"].run(*inputs, grid=parts["grid"], warmup=True, **kwargs)._init_handles()
+
+    @classmethod
+    def needs_gpu(cls, error: BaseException) -> bool:
+        return modules_of(error)[-1] == "triton.runtime.driver"
+
+    @classmethod
+    @contextlib.contextmanager
+    def pausing_compiles(cls, clock: Pausable) -> Iterator[None]:
+        """From a miss in the kernel's cache to the next launch, which builds its launcher too."""
+        if (knobs := _runtime_knobs()) is None:
+            yield
+            return
+        users_hook, is_paused = knobs.jit_cache_hook, False
+
+        def before_compile(**details: Any) -> Any:
+            nonlocal is_paused
+            if not is_paused:
+                clock.pause()
+            is_paused = True
+            return users_hook and users_hook(**details)
+
+        def before_launch(metadata: object = None) -> None:
+            nonlocal is_paused
+            if is_paused:
+                clock.resume()
+            is_paused = False
+
+        knobs.jit_cache_hook = before_compile
+        knobs.launch_enter_hook.add(before_launch)
+        try:
+            yield
+        finally:
+            knobs.jit_cache_hook = users_hook
+            knobs.launch_enter_hook.remove(before_launch)
+            before_launch()
+
+    @classmethod
+    def reduce(cls, value: Any) -> Recipe | None:
+        # Without the compiled code, and the lock that guards it.
+        if _is_a(value, "JITFunction"):
+            options = {name: getattr(value, name) for name in _JIT_OPTIONS if hasattr(value, name)}
+            return partial(type(value), **options), (value.fn,)
+        return (type(value), (value.fn,)) if _is_a(value, "ConstexprFunction") else None
+
+
+@contextlib.contextmanager
+def watching_tf32() -> Iterator[Callable[[], bool]]:
+    """Gives a function that tells whether this thread launched a kernel with a TF32 `tl.dot`."""
+    knobs, thread = _runtime_knobs(), threading.get_ident()
+    launched: set[tuple[str, int]] = set()
+
+    def note(metadata: Any) -> None:
+        # Autograd runs a backward pass on a thread of its own, which Python did not start.
+        is_pythons = not isinstance(threading.current_thread(), threading._DummyThread)
+        if threading.get_ident() == thread or not is_pythons:
+            launched.add((metadata.data["name"], metadata.data["function"]))
+
+    def any_tf32() -> bool:
+        if launched - _has_tf32_dot.keys():
+            # The hook gets only the handle, and Triton keeps no list of its compiled kernels.
+            compiled = sys.modules["triton.compiler.compiler"].CompiledKernel
+            for kernel in gc.get_referrers(compiled):
+                if type(kernel) is compiled and (key := (kernel.name, kernel.function)) in launched:
+                    _has_tf32_dot[key] = bool(_TF32_DOT.search(kernel.asm.get("ttir", "")))
+        return any(_has_tf32_dot.get(key) for key in launched)
+
+    with contextlib.ExitStack() as stack:
+        if knobs is not None:
+            knobs.launch_enter_hook.add(note)
+            stack.callback(knobs.launch_enter_hook.remove, note)
+        yield any_tf32

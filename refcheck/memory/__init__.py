@@ -1,1 +1,0 @@
-"""Guarded memory for one run: poison, bands, and the checks afterwards."""

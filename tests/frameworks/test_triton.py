@@ -1,0 +1,87 @@
+"""Triton's objects at the door and on their way to a worker. Most of it needs no GPU."""
+
+import contextvars
+
+import pytest
+
+import refcheck
+from refcheck import check, out
+from refcheck.gpu.driver import why_no_gpu
+from refcheck.kernels import adapt
+from tests.support import kinds
+
+torch = pytest.importorskip("torch")
+triton = pytest.importorskip("triton")
+tl = triton.language
+gluon = pytest.importorskip("triton.experimental.gluon")
+from tests.frameworks.triton_kernels import twice  # noqa: E402
+
+KWARGS = {"n": 8, "fault": 0, "BLOCK": 8}
+
+
+@gluon.jit
+def in_gluon(x):
+    pass
+
+
+@triton.constexpr_function
+def doubled(n):
+    return 2 * n
+
+
+@triton.jit
+def with_helper(x, BLOCK: tl.constexpr):
+    tl.arange(0, doubled(BLOCK))
+
+
+@triton.autotune([triton.Config({"BLOCK": size}) for size in (8, 16)], key=[])
+@triton.jit
+def tuned_copy(x, y, BLOCK: tl.constexpr):
+    i = tl.arange(0, BLOCK)
+    tl.store(y + i, tl.load(x + i, mask=i < 8), mask=i < 8)
+
+
+@pytest.mark.parametrize("kernel", [twice, tuned_copy, in_gluon], ids=["jit", "tuned", "Gluon"])
+def test_the_adapter_finds_the_function(kernel):
+    adapted = adapt(kernel[(1,)])
+    assert adapted.name in ("twice", "tuned_copy", "in_gluon")
+    assert next(iter(adapted.signature().parameters)) == "x"
+    with pytest.raises(refcheck.UsageError, match="no grid"):
+        adapt(kernel)
+
+
+def test_gluon_and_constexpr_functions_reach_the_worker():
+    def arrived():
+        return [in_gluon.is_gluon(), with_helper.fn.__globals__["doubled"](2) == 4]
+
+    assert check(arrived, [True, True], (), timeout=30)
+
+
+def test_the_allocator_reaches_the_worker():
+    def allocated():
+        return triton.runtime._allocation._allocator.get()(16, 16, 0).numel()
+
+    def with_allocator():
+        triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8))
+        return check(allocated, 16, (), isolate=True)
+
+    assert contextvars.copy_context().run(with_allocator)
+    assert kinds(check(allocated, 16, (), isolate=True)) == {"crash"}
+
+
+@pytest.mark.skipif(why_no_gpu() is None, reason="this machine has a GPU")
+def test_with_no_gpu_a_launch_is_no_crash():
+    with pytest.raises(refcheck.UnsupportedError, match="needs a GPU"):
+        check(twice[(1,)], lambda x: 2 * x, (torch.ones(8), out(8, "f4")), kwargs=KWARGS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["configured", "wrapped", "tuned"])
+def test_compiling_does_not_count_against_the_timeout(form, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    inputs = torch.arange(8.0, device="cuda"), out(8, "f4")
+    if form == "tuned":
+        assert check(tuned_copy[(1,)], lambda x: x, inputs, timeout=3)
+        return
+    kernel = twice[(1,)] if form == "configured" else lambda *a, **k: twice[(1,)](*a, **k)
+    assert check(kernel, lambda x: 2 * x, inputs, kwargs=KWARGS, timeout=0.5)
