@@ -13,6 +13,12 @@ from refcheck.arrays.view import View
 
 ROOT = Path(__file__).parents[1]
 
+# The first line of a script that makes any NumPy look like 2.5 to numba-cuda.
+DROP_ROW_STACK = (
+    "import numba.np.arrayobj, numpy as np; vars(np).pop('row_stack', None); "
+    "np.__all__ = [name for name in np.__all__ if name != 'row_stack']"
+)
+
 
 def on(device, array):
     """The array on that device, with its strides. One in foreign byte order stays on the host."""

@@ -10,7 +10,7 @@ import pytest
 
 import refcheck
 from refcheck.gpu.numba_target import has_numba_cuda
-from tests.support import ROOT, run_script
+from tests.support import DROP_ROW_STACK, ROOT, run_script
 
 FIRST_CALL = """
     import refcheck
@@ -90,14 +90,13 @@ def test_a_forked_child_compares_too():
 )
 def test_numba_cuda_compiles_without_row_stack_and_numpy_is_left_as_it_was(start):
     script = f"""
-        import numpy
-        vars(numpy).pop("row_stack", None)
+        {DROP_ROW_STACK}
         {start}
         import numba.cuda
         def kernel(x):
             x[0] = 1
         print(numba.cuda.compile_ptx(kernel, (numba.float32[:],), cc=(9, 0))[0])
-        assert "row_stack" not in vars(numpy)
+        assert "row_stack" not in vars(np)
     """
     assert ".entry" in run_script(script)
 

@@ -12,7 +12,7 @@ from refcheck import Exact, Pointwise, bits, check, inout, out, scratch, validat
 from refcheck.backends.base import Outcome
 from refcheck.check import joined
 from refcheck.gpu.driver import why_no_gpu
-from tests.support import finding, kinds, normal, run_script
+from tests.support import DROP_ROW_STACK, finding, kinds, normal, run_script
 from tests.validating.kernels import CASES, VECTOR, double, double_one_past, histogram, twice
 
 FITTING = Pointwise(rtol=1e-5, atol=1e-4)
@@ -190,9 +190,9 @@ def test_a_host_wrapper_that_moves_the_data_itself(device):
 
 @pytest.mark.slow
 def test_a_wrapper_may_import_the_target_itself():
-    script = """
-        import numpy as np, refcheck
-        vars(np).pop("row_stack", None)
+    script = f"""
+        {DROP_ROW_STACK}
+        import refcheck
 
         def wrapper(x):
             from numba import cuda
