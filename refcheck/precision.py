@@ -119,6 +119,7 @@ class Precision:
     storage: Format  # a value, between one operation and the next
     rounds_inputs: bool = False  # to `storage`, as they are loaded
     switches: tuple[Switch, ...] = ()
+    is_integral: bool = False  # with no floating input or output
 
     @property
     def coarsest(self) -> Format:
@@ -133,7 +134,8 @@ class Precision:
             arithmetic = narrowest(held, FLOAT32 if set(inputs) - {FLOAT64} else None)
             return cls(arithmetic, FLOAT64, arithmetic)
         # Eight-bit types are for results: nobody keeps an intermediate in one undeclared.
-        return cls(FLOAT32, FLOAT32, held if held.bits >= BFLOAT16.bits else BFLOAT16)
+        storage = held if held.bits >= BFLOAT16.bits else BFLOAT16
+        return cls(FLOAT32, FLOAT32, storage, is_integral=not (output or inputs))
 
     def declaring(self, compute: str | None, accumulate: str | None) -> "Precision":
         result = self

@@ -10,13 +10,17 @@ import numpy as np
 
 from refcheck.arrays import torch_modules
 from refcheck.arrays.jax_arrays import in_64_bits
-from refcheck.arrays.reading import NUMPY
+from refcheck.arrays.reading import JAX, NUMPY
 from refcheck.arrays.torch_tensors import lacked_gradients
-from refcheck.arrays.trees import Path, map_leaves
+from refcheck.arrays.trees import Path, leaves, map_leaves
 from refcheck.dtypes import is_inexact, widened
 from refcheck.errors import UsageError
 from refcheck.plan.arguments import Argument, Arguments, Slot, unshared
 from refcheck.strategies.source import Tracer
+
+
+def _in_jax(path: Path, leaf: Any) -> Any:
+    return JAX.hand_over(leaf, None) if isinstance(leaf, np.ndarray) else leaf
 
 
 class ReferenceCaller:
@@ -30,6 +34,8 @@ class ReferenceCaller:
         self._with_gradients = False
         # Whether it turned out to hold tensors of its own that are narrower than its arguments.
         self._promotes = False
+        # Whether it turned out to be written in JAX, whatever its inputs are.
+        self._is_jax = False
 
     def arguments(self, widen: bool) -> tuple[Any, ...]:
         """Fresh, private copies, as NumPy arrays or tensors."""
@@ -68,7 +74,11 @@ class ReferenceCaller:
             if widen and self._promotes:
                 stack.enter_context(torch_modules.promoting())
             handed = map_leaves(self._handed_over, tuple(given))
-            return tracer(reference, handed) if tracer else reference(*handed)
+            if tracer is None:
+                result = reference(*handed)
+                self._is_jax = any(map(JAX.owns, leaves(result).values()))
+                return result
+            return tracer(reference, map_leaves(_in_jax, handed) if self._is_jax else handed)
 
     def __call__(self, given: tuple[Any, ...], tracer: Tracer | None, widen: bool) -> Any:
         had_jax = "jax" in sys.modules

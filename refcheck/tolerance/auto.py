@@ -10,6 +10,7 @@ import numpy as np
 from refcheck.arrays.transfer import to_numpy
 from refcheck.dtypes import name_of
 from refcheck.precision import (
+    BFLOAT16,
     FLOAT32,
     FLOAT64,
     Format,
@@ -87,6 +88,14 @@ class Auto:
             )
             is_beyond = output.largest < abs(worst.expected) < math.inf
             return replace(verdict, reason=reason) if is_beyond else verdict
+        if comparison.is_reference_on_own_types(found[1]):
+            note = (
+                "the reference gives these values too, unless its inputs are widened; if it "
+                "depends on their type, as through finfo or a default eps, give widen=False"
+            )
+            verdict = replace(verdict, notes=(*verdict.notes, note))
+        if comparison.precision.is_integral:
+            return verdict
         return replace(verdict, advice=lambda: self._advice(comparison))
 
     def _held_to(self, pair: Pair, output: Format | None) -> Precision:
@@ -109,10 +118,11 @@ class Auto:
             return ""
         if self.compute and format_named(self.compute).bits <= output.bits:
             return ""
-        promised = study.own_format(pair.position, pair.run.switches)
+        own = study.own_result(pair.position, pair.run.switches)
+        promised = arrays.format_in(own) if arrays.is_floating(own) else None
         if promised is None or promised.bits > given.bits:
             # A reference that widens its result, or insists on float64, says nothing of that.
-            promised = narrowest(given, *study.formats)
+            promised = narrowest(given, *(f for f in study.formats if f.bits >= BFLOAT16.bits))
         if output.bits >= promised.bits:
             return ""
         name = name_of(pair.dtype)
@@ -222,7 +232,7 @@ def _is_constant(pair: Pair) -> bool:
 def _with_caveats(comparison: Comparison, verdict: Verdict) -> Verdict:
     """What the bound rests on."""
     pair, study, notes = comparison.pair, comparison.study, list(verdict.notes)
-    switches = study.switches(comparison.precision, comparison.runs)
+    switches = comparison.series.switches
     if chosen := sorted({f"{switch.format.name} by {switch.name}" for switch in switches}):
         notes.append(f"taken as declared: {', '.join(chosen)}")
     if study.unseen:
@@ -254,7 +264,7 @@ def _with_strength(comparison: Comparison, verdict: Verdict, bound: Bound) -> Ve
         middle = sum(unit * sum(span) / 2 for unit, span in zip((1, 1j), spans, strict=False))
         flat = pair.with_constant(np.asarray(middle))
         constant_passes = comparison.measure(flat, bound.allowed).passed
-    width = arrays.typical_size(allowed / abs(expected))
+    width = arrays.typical_size(sample.noise / abs(expected))
     if width > max(_WIDE, 4 * output.roundoff):
         weakness = (
             f"the bound is so wide that this check means little: rounding alone can move a "

@@ -14,7 +14,7 @@ from refcheck.strategies.tolerance import Tolerance
 from refcheck.tolerance import arrays
 from refcheck.tolerance.bias import Sample, find_bias
 from refcheck.tolerance.envelope import Bound, Jumps
-from refcheck.tolerance.study import RUNS, Study, stages
+from refcheck.tolerance.study import RUNS, Series, Study, stages
 from refcheck.wording import count_of
 
 EXACT = Tolerance(equal_nan=True, round_expected=True)
@@ -55,7 +55,7 @@ class Comparison:
             if bound is None:
                 return None
             spent[self.precision] = max(spent.get(self.precision, 0), stage)
-            found = (verdict := self._against(bound)), bound
+            found = (verdict := self._against(bound, stage)), bound
             if verdict.passed or (stage >= 8 and self._is_hopeless(verdict, bound, failing)):
                 break
             failing = verdict.mismatches
@@ -67,15 +67,39 @@ class Comparison:
             return False
         return verdict.mismatches > 0.9 * failing or self.sample(bound).share_beyond(_FAR) > 0.02
 
-    def _against(self, bound: Bound) -> Verdict:
+    @property
+    def series(self) -> Series:
+        return self.study.series[self.precision, self.runs]
+
+    def _against(self, bound: Bound, stage: int) -> Verdict:
+        pair = self.pair
+        may_tie = pair.is_whole and pair.where is None and not pair.run.is_between_runs
+        for ties in self.series.ties.get(pair.position, ()) if may_tie and stage > 1 else ():
+            if not ties.is_refuted:
+                return self._tied(ties.accepts(pair.actual))
+        verdict, others = self._within(bound), self.series.alternatives.get(pair.position)
+        if verdict.passed or not (others and may_tie):
+            return verdict
+        # A row must follow one choice among ties, or each element of a one-hot could be zero.
+        actual, allowed = (
+            arrays.wide(pair.actual),
+            arrays.to_host(bound.allowed).reshape(pair.shape),
+        )
+        passing = np.zeros(pair.shape, bool)
+        for other in (self.study.expected[pair.position], *others):
+            wanted = arrays.to_host(arrays.wide(other)).reshape(pair.shape)
+            is_close = np.isclose(actual, wanted, self._storing.rtol, 2 * allowed, equal_nan=True)
+            passing |= is_close.all(-1, keepdims=True) if actual.ndim > 1 else is_close
+        note = "the result rests on a choice among ties: if any will do, return the indices alone"
+        return self._tied(passing) if passing.all() else replace(verdict, notes=(note,))
+
+    def _tied(self, passing: np.ndarray) -> Verdict:
+        verdict = self.pair.accept(passing.reshape(self.pair.shape))
+        note = ("some elements follow another of the tied indices",) * (verdict.max_abs_error > 0)
+        return replace(verdict, notes=note if verdict.passed else (), zeros_pass=False)
+
+    def _within(self, bound: Bound) -> Verdict:
         pair, output = self.pair, self._output
-        if pair.is_whole and pair.where is None and not pair.run.is_between_runs:
-            for ties in self.study.ties(self.precision, pair.position, self.runs):
-                verdict = pair.accept(ties.accepts(pair.actual).reshape(pair.shape))
-                if verdict.passed or bound.runs > 1:
-                    count = int(np.count_nonzero(pair.actual != pair.expected)) - verdict.mismatches
-                    note = f"{count_of(count, 'element')} at another of the tied indices"
-                    return replace(verdict, notes=(note,) * (count > 0), zeros_pass=False)
         allowed, count = self._with_range(bound.allowed), 0
         if output and not (bound.deviations.any() or allowed.any()):
             exact = pair.measure(EXACT)
@@ -149,6 +173,16 @@ class Comparison:
         allowed = noise + self._storing.rtol * abs(expected) + self._storing.atol
         sample = Sample(places, actual, expected, runs, noise, allowed)
         return sample.where(np.isfinite(actual - expected))
+
+    def is_reference_on_own_types(self, bound: Bound) -> bool:
+        """Whether the wrong values are those that the reference gives if nothing is widened."""
+        pair, sample = self.pair, self.sample(bound)
+        own = self.study.own_result(pair.position, pair.run.switches) if pair.is_whole else None
+        wrong = sample.where(abs(sample.actual - sample.expected) > sample.allowed)
+        if own is None or tuple(own.shape) != self._shape or not len(wrong.places):
+            return False
+        limit = np.fmin(abs(wrong.actual - wrong.expected), abs(wrong.actual)) / RUNS
+        return bool((abs(wrong.actual - arrays.take(own, wrong.places)) <= limit).all())
 
     def _bias(self, bound: Bound) -> str:
         if self._output is None:

@@ -27,7 +27,6 @@ class Jumps:
 class Bound:
     """What the runs so far allow. Arrays are flat."""
 
-    runs: int
     # The factor between the largest deviation seen and the one allowed.
     margin: float
     allowed: Array
@@ -40,7 +39,9 @@ class Bound:
 class Envelope:
     """Running totals, so that memory does not grow with the runs."""
 
-    def __init__(self, expected: Array) -> None:
+    def __init__(self, expected: Array, step: float) -> None:
+        """A deviation above `step` of an element's size and a typical one's may be a step."""
+        self._result, self._step = expected, step
         self._expected = arrays.wide(expected).reshape(-1)
         self._is_discrete = not arrays.is_floating(expected)
         self._xp = arrays.namespace(self._expected)
@@ -49,20 +50,30 @@ class Envelope:
         self._first: Array = None
         self._totals: list[Array] = []
 
-    def add(self, result: Array) -> None:
-        """A run that leaves an element's domain, as a root of a negative does, is left out."""
+    def emptied(self) -> "Envelope":
+        return Envelope(self._result, self._step)
+
+    def _smallest_step(self) -> Array:
+        sizes = arrays.finite_or_zero(abs(self._expected)) + arrays.typical_size(self._expected)
+        return sizes * (0 if self._is_discrete else self._step)
+
+    def add(self, result: Array, unless_stepping: bool) -> bool:
+        """Whether it was added. Where a run leaves an element's domain, it tells nothing."""
         xp = self._xp
         deviation = arrays.finite_or_zero(arrays.wide(result).reshape(-1) - self._expected)
+        if unless_stepping and (abs(deviation) > self._smallest_step()).any():
+            return False
         self._rows.append(arrays.take(deviation, self._sampled))
         deviation = abs(deviation) if arrays.is_complex(deviation) else deviation
         if self._first is None and not self._totals:
             self._first = deviation
-            return
+            return True
         low, high, total, squares = self._moments()
         xp.minimum(low, deviation, out=low)
         xp.maximum(high, deviation, out=high)
         total += deviation
         squares += deviation * deviation
+        return True
 
     def _moments(self) -> list[Array]:
         if not self._totals:
@@ -70,28 +81,23 @@ class Envelope:
             self._totals = [first.clip(max=0), first.clip(min=0), first, first * first]
         return self._totals
 
-    def bound(self, scale: float, step: float) -> Bound:
-        """`scale` makes up for fewer runs. A deviation above `step` of a size may be a step."""
+    def bound(self, scale: float) -> Bound:
+        """`scale` makes up for fewer runs."""
         # Among more elements, one is more likely to have an unlucky estimate.
         margin = 1 + math.log10(len(self._expected) or 1) / 5
         xp, runs, jumps = self._xp, len(self._rows), None
-        least = step * arrays.typical_size(self._expected)
-
-        def smallest_step() -> Array:
-            return arrays.finite_or_zero(abs(self._expected)) * step + least
-
         if not runs:
             allowed = xp.zeros_like(self._expected.real)
         elif not (self._is_discrete or self._totals):
             allowed = abs(self._first)
             allowed *= scale * margin
             # One run cannot tell a step from noise, so it allows none.
-            if float(allowed.max()) > least:
-                allowed = xp.minimum(allowed, smallest_step())
+            if float(allowed.max()) > self._step * arrays.typical_size(self._expected):
+                allowed = xp.minimum(allowed, self._smallest_step())
         else:
             low, high, total, squares = self._moments()
             allowed = xp.maximum(-low, high) * (1 if self._is_discrete else scale * margin)
-            (flat,) = xp.where(high - low > (0 if self._is_discrete else smallest_step()))
+            (flat,) = xp.where(high - low > self._smallest_step())
             low, high, total, squares = (values[flat] for values in self._totals)
             # The sum over the runs of (d - low) * (high - d), which is 0 if each is at an end.
             width = ((low + high) * total - squares) / (high - low) - runs * low * (
@@ -102,4 +108,4 @@ class Envelope:
             if is_step.any() and not arrays.is_complex(self._expected):
                 jumps = Jumps(*(arrays.to_host(x[is_step]) for x in (flat, low, high, width)))
         rows = np.array(self._rows).reshape(runs, len(self._sampled))
-        return Bound(runs, margin, allowed, jumps, self._sampled, rows * scale)
+        return Bound(margin, allowed, jumps, self._sampled, rows * scale)

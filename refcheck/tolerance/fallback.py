@@ -38,27 +38,20 @@ def opaque(noise: Noise, op: Operation, result: Any) -> Any:
         spread, gain = (sides**2, OPERATION) if op.kind is Kind.RESAMPLING else (length, 1.0)
         result = op.function(*each(lambda v: perturbed(noise, v, spread, kept, gain), given))
     op.history.depth = 1
-    return each(lambda y: noise.scaled(y, _error(noise, y, length, kept)), result)
-
-
-def _error(noise: Noise, array: Array, length: float, kept: Format) -> float:
-    """That of a sum of `length` terms."""
-    error = SERIAL * math.sqrt(length) * noise.precision.accumulator.roundoff
-    stored = STORED * kept.roundoff * (kept.bits < noise.arithmetic.bits)
-    return noise.next_gain() * (noise.operation_error(array) + error + stored)
+    return each(lambda y: perturbed(noise, y, length, kept), result)
 
 
 def perturbed(noise: Noise, array: Array, length: float, kept: Format, gain: float = 1) -> Array:
-    """An operand. Work that mixes elements is accurate in norm, so small ones move further."""
-    relative, sizes = gain * _error(noise, array, length, kept), abs(wide(array))
-    if length > 2 and (typical := 3 * arrays.typical_size(array, 0.1)):
-        sizes = sizes.clip(min=typical) * (sizes > 0)
+    """By the error of a sum of `length` terms. Work that mixes elements is accurate in norm."""
+    error = (
+        noise.operation_error(array) + SERIAL * length**0.5 * noise.precision.accumulator.roundoff
+    )
+    error += STORED * kept.roundoff * (kept.bits < noise.arithmetic.bits)
+    gain, sizes = gain * noise.next_gain(), abs(wide(array))
+    if length > 2:
+        sizes = sizes.clip(min=3 * arrays.typical_size(array, 0.1)) * (sizes > 0)
     scattered = (arrays.positions(array) + 1 + noise.grid) ** 2
-    return noise.moved(array, sizes * relative, scattered, 52)
-
-
-def blurred(noise: Noise, result: Array, length: float) -> Array:
-    return noise.scaled(result, _error(noise, result, length, noise.storage))
+    return noise.moved(array, sizes * (gain * error), scattered, 52)
 
 
 def nudged(noise: Noise, array: Array) -> Array:

@@ -9,7 +9,7 @@ from jax.extend.core import Literal
 
 from refcheck.tolerance import arrays
 from refcheck.tolerance.noise import History, Noise, Operand, Operation, Origin
-from refcheck.tolerance.operations import KINDS, Kind
+from refcheck.tolerance.operations import KINDS, MOST_SMALL_OPERATIONS, Kind
 from refcheck.tolerance.rules import apply
 
 _CALLS = {
@@ -61,11 +61,26 @@ def _evaluate(noise: Noise, program: Any, inputs: Sequence[Operand]) -> list[Ope
     return list(map(read, jaxpr.outvars))
 
 
+def _scan(noise: Noise, params: dict[str, Any], inputs: list[Operand]) -> list[Operand]:
+    start, count = params["num_consts"], params["num_carry"]
+    carry, rows, order = inputs[start : start + count], [], -1 if params["reverse"] else 1
+    if params["length"] * len(params["jaxpr"].eqns) > MOST_SMALL_OPERATIONS:
+        raise RuntimeError("it loops over too many small arrays")
+    for index in range(params["length"])[::order]:
+        sliced = [Operand(np.asarray(x[index]), history) for x, history in inputs[start + count :]]
+        results = _evaluate(noise, params["jaxpr"], [*inputs[:start], *carry, *sliced])
+        carry, rows = results[:count], [*rows, results[count:]]
+    columns = zip(*rows[::order], strict=True)
+    return [*carry, *(Operand(np.stack([y for y, _ in c]), c[-1].history) for c in columns)]
+
+
 def _step(noise: Noise, equation: Any, inputs: list[Operand]) -> list[Operand]:
     primitive, params = equation.primitive, equation.params
     name = primitive.name
     if name in _CALLS:
         return _evaluate(noise, params.get("jaxpr") or params["call_jaxpr"], inputs)
+    if name == "scan":
+        return _scan(noise, params, inputs)
     if name == "cond":
         return _evaluate(noise, params["branches"][int(inputs[0].value)], inputs[1:])
     # The elementwise max and min share their names with NumPy's reductions.

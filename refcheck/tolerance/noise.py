@@ -89,6 +89,8 @@ class Noise:
     switches: set[Switch] = field(default_factory=set)
     rankings: list[Ranking] = field(default_factory=list)
     escaped: bool = False
+    # Whether it picked other tied elements than the reference does.
+    is_retied: bool = False
     # The types in which the reference itself does arithmetic.
     working: set[Format] = field(default_factory=set)
 
@@ -103,7 +105,8 @@ class Noise:
 
     def moved(self, array: Array, amplitude: Array, source: Array, bits: int) -> Array:
         """The signs come from rounding `source` on a random grid, so equal values err alike."""
-        xp, amplitude = arrays.namespace(array), arrays.finite_or_zero(amplitude)
+        xp, total = arrays.namespace(array), float(amplitude.sum())
+        amplitude = amplitude if math.isfinite(total) else arrays.finite_or_zero(amplitude)
 
         def signed(factor: float) -> Array:
             pattern = arrays.bit_patterns(source * factor) << 11 + min(bits, 52)
@@ -113,7 +116,9 @@ class Noise:
         if arrays.is_complex(array):
             noise = noise + 1j * signed(math.pi + self.grid)
         noise += array
-        return arrays.cast(noise, arrays.type_name(array))
+        result = arrays.cast(noise, arrays.type_name(array))
+        # A sentinel such as finfo.min must not overflow.
+        return xp.where(xp.isinf(result), array, result) if not total < 2.0**64 else result
 
     def scaled(self, array: Array, relative: float) -> Array:
         """Each element off by the same share of itself, one way or the other."""
@@ -154,6 +159,11 @@ class Noise:
                 value = self.moved(value, amplitude, sizes, target.bits)
             values.append(value)
         return values
+
+    def named(self, value: Any) -> Any:
+        """A float that the reference names, such as a rate: some runs hold all as a kernel does."""
+        is_rounded = type(value) is float and self.number and self.number % 3 == 2
+        return arrays.rounded(value, self.arithmetic) if is_rounded else value
 
     def constant(self, number: float, target: Format) -> float:
         """As the kernel may hold it: exact, or rounded to one of its types."""

@@ -1,11 +1,10 @@
 """See each operation of a reference on NumPy or CuPy arrays."""
 
-import functools
 import operator
-import sysconfig
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from refcheck.arrays.trees import map_leaves
 from refcheck.tolerance import arrays
 from refcheck.tolerance.noise import History, Noise, Operand, Operation, Origin
-from refcheck.tolerance.operations import KINDS, Kind
+from refcheck.tolerance.operations import KINDS, MOST_SMALL_OPERATIONS, Kind
+from refcheck.tolerance.rebinding import Namespace, Rebinder
 from refcheck.tolerance.rules import apply
 
-# Past this many operations on small arrays, the reference is a loop that tracing would slow by
-# orders of magnitude.
-_MOST_SMALL_OPERATIONS = 10_000
 _IN_PLACE = {"copyto", "fill", "fill_diagonal", "place", "put", "put_along_axis", "putmask"}
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _tracer: ContextVar["NumPyTracer | None"] = ContextVar("tracer", default=None)
 
 
@@ -108,14 +104,10 @@ def _bare(tree: Any) -> Any:
 def _traced(tree: Any, history: History) -> Any:
     def wrap(_: object, leaf: Any) -> Any:
         # Integer scalars stay as they are, for use as sizes and keys.
-        if (
-            type(leaf) is Traced
-            or isinstance(leaf, np.integer | np.bool_)
-            or arrays.is_tensor(leaf)
-        ):
-            return leaf
+        is_count, is_traced = isinstance(leaf, np.integer | np.bool_), type(leaf) is Traced
         has_fields = isinstance(leaf, np.ndarray | np.void) and leaf.dtype.names
-        return Traced(leaf, history) if has_fields or arrays.is_array(leaf) else leaf
+        is_array = has_fields or (arrays.is_array(leaf) and not arrays.is_tensor(leaf))
+        return Traced(leaf, history) if is_array and not (is_count or is_traced) else leaf
 
     return map_leaves(wrap, tree)
 
@@ -129,11 +121,8 @@ def _call(
 ) -> Any:
     if (tracer := _tracer.get()) is None:
         return function(*_bare(tuple(inputs)), **_bare(options))
-    if (
-        name in ("var", "std")
-        and len(inputs) < 3
-        and options.keys() <= {"axis", "ddof", "keepdims"}
-    ):
+    is_simple = len(inputs) < 3 and options.keys() <= {"axis", "ddof", "keepdims"}
+    if name in ("var", "std") and is_simple:
         variance = _variance(*inputs, **options)
         return variance if name == "var" else np.sqrt(variance)
     target = options.get("out")
@@ -183,7 +172,7 @@ class NumPyTracer:
         given = map_leaves(lambda _, leaf: _traced(leaf, History()), arguments)
         token = _tracer.set(self)
         try:
-            return _bare(_Rebinder(reference)(reference)(*given))
+            return _bare(reference(*given))
         finally:
             _tracer.reset(token)
 
@@ -204,14 +193,15 @@ class NumPyTracer:
         def set_aside(_: object, leaf: Any) -> Any:
             history = leaf.history if type(leaf) is Traced else History(origin=Origin.INDICES)
             value = _bare(leaf)
-            is_scalar = has_scalars and isinstance(value, int | float)
-            if (
-                is_scalar
-                or arrays.is_floating(value)
-                or (takes_integers and arrays.is_array(value))
-            ):
-                # A NumPy scalar is a float too, but one that was computed.
-                value = np.asarray(value) if isinstance(value, np.floating) else value
+            is_array = arrays.is_array(value) if takes_integers else arrays.is_floating(value)
+            if is_array or (has_scalars and isinstance(value, int | float)):
+                # A NumPy scalar is a constant, unless it was computed from arrays.
+                is_constant = leaf is value and isinstance(value, float)
+                value = (
+                    value
+                    if is_constant or not isinstance(value, np.floating)
+                    else np.asarray(value)
+                )
                 operands.append(Operand(value, history))
                 return slot
             return value
@@ -225,11 +215,15 @@ class NumPyTracer:
 
         sizes = [arrays.size(value) for value, _ in operands if arrays.is_array(value)]
         self._small_operations += max(sizes, default=0) < arrays.SAMPLE
-        if self._small_operations > _MOST_SMALL_OPERATIONS:
+        if self._small_operations > MOST_SMALL_OPERATIONS:
             raise RuntimeError("it loops over too many small arrays")
         op = Operation(kind, with_operands, operands)
         if kind is Kind.RANKING:
-            axis = inputs[1] if len(inputs) > 1 else -1 if name == "argsort" else None
+            rest, is_sort = (
+                inputs[1 + (name == "argpartition") :],
+                name[3:] in ("sort", "partition"),
+            )
+            axis = rest[0] if rest else -1 if is_sort else None
             op.axis = options.get("axis", axis)
             op.is_stable = options.get("kind") in ("stable", "mergesort") or "stable" in options
         elif not operands and kind not in (Kind.RAMP, Kind.CAST):
@@ -246,101 +240,21 @@ def _owner(array: Any) -> Any:
     return array if getattr(array, "base", None) is None else array.base
 
 
-class _Rebinder:
-    """Makes copies of the reference's functions in which the name `np` leads to the tracer.
-
-    NumPy's protocols miss what has no traced argument, as `np.arange` has, and `np.asarray`.
-    Nothing that the rest of the process can see is changed.
-    """
-
-    def __init__(self, reference: object) -> None:
-        own = str(getattr(reference, "__module__", "")).partition(".")[0]
-        self._packages = {own, "refcheck", "refcheck_kernels"} - {"torch", "jax", "scipy"}
-        self._made: dict[int, tuple[object, Any]] = {}
-
-    def __call__(self, value: Any) -> Any:
-        if id(value) not in self._made:
-            # A function that refers to itself finds the original.
-            self._made[id(value)] = value, value
-            self._made[id(value)] = value, self._rebound(value)
-        return self._made[id(value)][1]
-
-    def _is_users(self, module: str, file: str | None) -> bool:
-        is_installed = file is None or file.startswith((*_INSTALLED, "<frozen"))
-        return not is_installed or module.partition(".")[0] in self._packages
-
-    def _rebound(self, value: Any) -> Any:
-        is_module = isinstance(value, ModuleType)
-        module = str(getattr(value, "__name__" if is_module else "__module__", ""))
-        is_numpy = module.partition(".")[0] in ("numpy", "cupy") or isinstance(value, np.ufunc)
-        if is_numpy and {"random", "ma", "testing", "cuda"} & set(module.split(".")):
-            return value
-        if is_module:
-            is_seen = is_numpy or self._is_users(module, getattr(value, "__file__", None))
-            return _Module(value, self) if is_seen else value
-        if isinstance(value, type) or not callable(value):
-            return value
-        if is_numpy or type(value).__module__.startswith("cupy"):
-            return _Routine(value) if hasattr(value, "__name__") else value
-        if isinstance(value, functools.partial):
-            keywords = {name: self(given) for name, given in value.keywords.items()}
-            return functools.partial(self(value.func), *map(self, value.args), **keywords)
-        if isinstance(value, MethodType):
-            return MethodType(self(value.__func__), value.__self__)
-        if hasattr(value, "cache_info"):
-            return self(value.__wrapped__)
-        if not isinstance(value, FunctionType):
-            call = type(value).__call__
-            is_seen = isinstance(call, FunctionType) and self(call) is not call
-            return _Instance(value, self(call)) if is_seen else value
-        return self._copied(value) if self._is_users(module, value.__code__.co_filename) else value
-
-    def _copied(self, function: FunctionType) -> FunctionType:
-        def rebound(cell: CellType) -> CellType:
-            try:
-                inside = cell.cell_contents
-            except ValueError:
-                return cell
-            return cell if self(inside) is inside else CellType(self(inside))
-
-        copy = FunctionType(
-            function.__code__,
-            _Globals(function.__globals__, self),
-            function.__name__,
-            tuple(map(self, function.__defaults__ or ())),
-            tuple(map(rebound, function.__closure__ or ())),
-        )
-        copy.__kwdefaults__ = {k: self(v) for k, v in (function.__kwdefaults__ or {}).items()}
-        copy.__dict__.update(function.__dict__)
-        return copy
-
-
-class _Globals(dict[str, Any]):
-    def __init__(self, original: dict[str, Any], rebind: _Rebinder) -> None:
-        super().__init__({name: v for name, v in original.items() if name.startswith("__")})
-        self._original, self._rebind = original, rebind
-
-    def __missing__(self, name: str) -> Any:
-        return self._rebind(self._original[name])
-
-
-class _Module:
-    def __init__(self, module: ModuleType, rebind: _Rebinder) -> None:
-        self._module, self._rebind = module, rebind
-
-    def __getattr__(self, name: str) -> Any:
-        return self._rebind(getattr(self._module, name))
-
-
-class _Instance:
-    def __init__(self, instance: object, call: Callable[..., Any]) -> None:
-        self._instance, self._call = instance, call
-
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
-        return self._call(self._instance, *inputs, **options)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._instance, name)
+def traced_name(value: Any, rebind: Rebinder) -> Any:
+    """NumPy's protocols miss `np.asarray`, and what has no traced argument, as `np.arange` has."""
+    if value is np.vectorize:
+        return lambda *given, **named: rebind(np.vectorize(*given, **named))
+    if isinstance(value, np.ufunc | np.vectorize):
+        return _Routine(value)
+    is_module = isinstance(value, ModuleType)
+    if not is_module and (isinstance(value, type) or not callable(value)):
+        return value
+    path = str(getattr(value, "__name__" if is_module else "__module__", type(value).__module__))
+    if not re.match(r"(numpy|cupy)\b(?!.*\b(random|ma|testing|cuda)\b)", path):
+        return value
+    if is_module:
+        return Namespace(value, rebind)
+    return _Routine(value) if hasattr(value, "__name__") else value
 
 
 class _Routine:
@@ -351,8 +265,8 @@ class _Routine:
         self._name = name or function.__name__.removeprefix("cupy_")
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        is_ufunc = type(self._function).__name__ == "ufunc" or self._name.endswith(".outer")
-        default = Kind.FUNCTION if is_ufunc else Kind.OPAQUE
+        is_ufunc = type(self._function).__name__ in ("ufunc", "vectorize")
+        default = Kind.FUNCTION if is_ufunc or self._name.endswith(".outer") else Kind.OPAQUE
         return _call(self._name, self._function, inputs, options, default)
 
     def __getattr__(self, name: str) -> Any:

@@ -9,6 +9,7 @@ class Kind(Enum):
     CAST = auto()
     STEP = auto()  # rounds nothing, but jumps: comparisons, floor
     RANKING = auto()  # gives indices, among which there may be ties
+    POOLING = auto()  # likewise, within windows
     ADD = auto()
     MULTIPLY = auto()
     DIVIDE = auto()
@@ -27,6 +28,8 @@ class Kind(Enum):
     OPAQUE = auto()
 
 
+# Past this many, the reference is a loop that tracing would slow by orders of magnitude.
+MOST_SMALL_OPERATIONS = 10_000
 PRODUCTS = frozenset({Kind.MATMUL, Kind.CONVOLUTION, Kind.CONTRACTION})
 SUMS = PRODUCTS | {Kind.SUM, Kind.MEAN}
 
@@ -52,10 +55,12 @@ _NAMES = {
     Kind.STEP: """
         around bucketize ceil eq equal fix floor ge greater greater_equal gt heaviside le less
         less_equal lt ne not_equal rint round searchsorted sign trunc
-        max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
+    """,
+    Kind.POOLING: """
+        adaptive_max_pool2d adaptive_max_pool3d max_pool2d_with_indices max_pool3d_with_indices
     """,
     Kind.RANKING: """
-        argmax argmin argsort kthvalue max.dim median.dim min.dim nanargmax nanargmin
+        argmax argmin argpartition argsort kthvalue max.dim median.dim min.dim nanargmax nanargmin
         nanmedian.dim sort top_k topk
     """,
     Kind.ADD: "add add_any rsub sub subtract",
@@ -63,11 +68,12 @@ _NAMES = {
     Kind.DIVIDE: "div divide true_divide",
     Kind.MODULO: "divmod floor_divide fmod mod rem remainder",
     Kind.FUNCTION: """
-        acos acosh asin atan atan2 cosh erfc exp exp2 hypot integer_pow lgamma
-        logistic pow reciprocal rsqrt sigmoid sqrt tan
+        acos acosh asin atan atan2 cosh erfc exp exp2 hypot integer_pow lgamma pow reciprocal rsqrt
+        sqrt tan
     """,
     Kind.ANCHORED: """
-        arcsinh arctanh asinh atanh cos erf log log10 log2 logaddexp sin sinh tanh
+        arcsinh arctanh asinh atanh cos erf expit log log10 log2 logaddexp logistic ndtr sigmoid sin
+        sinh tanh
     """,
     Kind.CANCELLING: "expm1 log1p",
     Kind.RAMP: "arange linspace",

@@ -25,6 +25,7 @@ from refcheck.tolerance.sums import noisy_sum
 
 # An absolute error is honest only if arguments are not all, or often, below the inverse of this.
 ANCHOR_REACH = 256.0
+_ROUNDING = {*Kind} - {Kind.MOVE, Kind.EXTREME, Kind.CAST, Kind.STEP, Kind.RANKING, Kind.POOLING}
 
 
 def apply(noise: Noise, op: Operation) -> Any:
@@ -32,10 +33,14 @@ def apply(noise: Noise, op: Operation) -> Any:
     noise.kinds.add(op.kind)
     op.history.depth = max((history.depth for _, history in op.operands), default=0)
     op.history.origin = max(map(noise.origin_of, op.operands), default=Origin.INDICES)
+    if noise.number is not None and noise.precision.is_integral and op.kind in _ROUNDING:
+        # Integer arithmetic rounds nothing, however the reference spells it.
+        exact, noisy = op.function(*op.given), _RULES[op.kind](noise, op)
+        return arrays.each(lambda y, z: namespace(y).where(y.real % 1 == 0, y, z)[()], exact, noisy)
     if noise.number is not None or op.kind is Kind.RANKING:
         return _RULES[op.kind](noise, op)
     result = op.function(*op.given)
-    if op.kind not in (Kind.MOVE, Kind.EXTREME, Kind.CAST, Kind.STEP):
+    if op.kind in _ROUNDING:
         op.history.depth += 1
         noise.working.update(map(arrays.format_in, arrays.floating(result)))
     return result
@@ -65,22 +70,36 @@ def _step(noise: Noise, op: Operation) -> Any:
 
 
 def _rank(noise: Noise, op: Operation) -> Any:
-    is_control, axis = noise.number is None, op.axis
-    (keys,) = op.given if is_control else noise.loaded(op, noise.next_gain(), any_input=False)
+    number, axis = noise.number, op.axis
+    keys, *rest = (
+        op.given if number is None else noise.loaded(op, noise.next_gain(), any_input=False)
+    )
+    result = op.function(keys, *rest)
     if not keys.shape or not size(keys):
-        return op.function(keys)
-    # Starting elsewhere along the axis makes another of the tied elements win.
-    xp, length = namespace(keys), size(keys) if axis is None else keys.shape[axis]
-    shift = 0 if op.is_stable or is_control else noise.random.randrange(length)
-    result = op.function(xp.roll(keys, shift, axis) if shift else keys)
-    several = isinstance(result, tuple | list)
-    indices = ((result[-1] if several else result) + (length - shift)) % length
-    if not op.is_stable or op.history.depth:
+        return result
+    xp, several = namespace(keys), isinstance(result, tuple | list)
+    indices = result[-1] if several else result
+    if number and number % 2 and not op.is_stable:
+        own, other = indices, op.function(_untied(noise, keys), *rest)
+        indices = other[-1] if several else other
+        noise.is_retied |= bool((indices != own).any())
+    if op.kind is Kind.RANKING and (op.history.depth or not op.is_stable):
         flat = axis is None or indices.ndim < keys.ndim
         keys = keys.reshape(-1) if axis is None else xp.moveaxis(keys, axis, -1)
         picks = indices[..., None] if flat else xp.moveaxis(indices, axis, -1)
         noise.rankings.append(Ranking(keys, picks))
     return (result[0], indices) if several else indices
+
+
+def _untied(noise: Noise, keys: Array) -> Array:
+    """Keys in the same order, with ties broken by position, by its reverse, or at random."""
+    places, values = arrays.positions(keys), wide(keys)
+    scattered = (places + noise.next_gain()) ** 2 * noise.grid % 1
+    share = {1: places / size(keys), 3: -places / size(keys)}.get(noise.number or 0, scattered)
+    if not is_floating(keys):
+        return values + share / 2
+    gap = max(noise.arithmetic.roundoff / 64, 2.0**-46)
+    return values + share * (arrays.finite_or_zero(abs(values)) * gap + FLOAT32.smallest_normal**2)
 
 
 def _arithmetic(noise: Noise, op: Operation) -> Any:
@@ -118,8 +137,8 @@ def _arithmetic(noise: Noise, op: Operation) -> Any:
 def _cancelled(noise: Noise, value: Any) -> Any:
     """A constant such as `1 - 0.999`, which Python worked out with far more digits."""
     is_difference = isinstance(value, float) and 0 < value < 0.5 and 1 - (1 - value) == value
-    if is_difference and noise.random.random() < 0.5:
-        return type(value)(1 - arrays.rounded(1 - value, noise.arithmetic))
+    if is_difference and noise.number and not are_short([value], noise.arithmetic):
+        return value + noise.random.uniform(-1, 1) * noise.arithmetic.roundoff
     return value
 
 
@@ -140,7 +159,8 @@ def _modulo(noise: Noise, op: Operation) -> Any:
 
 def _function(noise: Noise, op: Operation) -> Any:
     gain, error = noise.next_gain(), OPERATION * noise.arithmetic.roundoff
-    first, values = op.given[0], noise.loaded(op, gain)
+    first, values = next(iter(arrays.floating(op.given)), None), noise.loaded(op, gain)
+    is_power = len(values) == 2 and not fits(_array(values[1]), noise.storage.bits // 4)
     for at, value in enumerate(values):
         if is_floating(value):
             # exp scales its argument first, and sin reduces it. A whole exponent stays whole.
@@ -157,6 +177,9 @@ def _function(noise: Noise, op: Operation) -> Any:
     def noisy(result: Array) -> Array:
         sizes = abs(wide(result))
         relative = max(noise.operation_error(result), intrinsic)
+        if is_power:
+            # As exp2(y * log2(x)), whose argument is rounded.
+            relative = relative + abs(namespace(sizes).log(sizes)) * (error / 2)
         amplitude = sizes * (gain * relative) + gain * anchor * error
         return noise.moved(result, amplitude, sizes + amplitude, noise.storage.bits)
 
@@ -205,7 +228,7 @@ _RULES: dict[Kind, Callable[[Noise, Operation], Any]] = {
     **dict.fromkeys(SUMS, noisy_sum),
     Kind.CAST: _cast,
     Kind.STEP: _step,
-    Kind.RANKING: _rank,
+    **dict.fromkeys((Kind.RANKING, Kind.POOLING), _rank),
     Kind.MODULO: _modulo,
     Kind.RAMP: _ramp,
     Kind.PRODUCT: _product,

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable
+from importlib import import_module
 from typing import Any
 
 from tqdm import tqdm
@@ -15,8 +16,9 @@ from refcheck.tolerance import arrays, fallback
 from refcheck.tolerance.arrays import Array, is_floating
 from refcheck.tolerance.envelope import Bound, Envelope
 from refcheck.tolerance.noise import Noise, Ranking
-from refcheck.tolerance.numpy_tracer import NumPyTracer
+from refcheck.tolerance.numpy_tracer import NumPyTracer, traced_name
 from refcheck.tolerance.operations import Kind
+from refcheck.tolerance.rebinding import Rebinder
 from refcheck.tolerance.ties import Ties
 
 RUNS = 24
@@ -40,15 +42,18 @@ def _refilled(tree: tuple[Any, ...], leaves: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(map_leaves(lambda _, __: next(supply), tree))
 
 
-class _Series:
+class Series:
     """The runs in one precision."""
 
-    def __init__(self, expected: list[Array]) -> None:
-        self.envelopes = [Envelope(result) for result in expected]
+    def __init__(self, expected: list[Array], precision: Precision) -> None:
+        step = math.sqrt(narrowest(precision.coarsest, precision.accumulator).roundoff)
+        self.envelopes = [Envelope(result, step) for result in expected]
         self.bounds: dict[int, list[Bound]] = {}
         self.runs = self.failures = 0
         self.switches: set[Switch] = set()
         self.ties: dict[int, list[Ties]] = {}
+        # Results that rest on another choice among tied elements, which is no noise.
+        self.alternatives: dict[int, list[Array]] = {}
 
 
 class Study:
@@ -68,8 +73,8 @@ class Study:
         # For the fallback: how many input elements each result depends on.
         self._length = 1.0
         self._rankings: list[Ranking] = []
-        self._series: dict[tuple[Precision, int], _Series] = {}
-        self._own_formats: dict[tuple[Switch, ...], list[Format | None]] = {}
+        self.series: dict[tuple[Precision, int], Series] = {}
+        self._own: dict[tuple[Switch, ...], list[Array | None]] = {}
 
     @classmethod
     def of(cls, source: Source) -> "Study":
@@ -78,38 +83,27 @@ class Study:
         study: Study = source.memo[cls]
         return study
 
-    def own_format(self, position: int, switches: tuple[Switch, ...]) -> Format | None:
-        """Of what the reference returns on the caller's own types; None if it refuses them."""
-        if switches not in self._own_formats:
-            results: list[Any] = [None] * len(self.expected) if self._widen else self.expected
+    def own_result(self, position: int, switches: tuple[Switch, ...]) -> Array | None:
+        """What the reference returns on the caller's own types; None if it refuses them."""
+        if switches not in self._own:
+            self._own[switches] = [None] * len(self.expected) if self._widen else self.expected
             with contextlib.suppress(UsageError):
-                results = (
-                    self._call(self._arguments(False), None, False) if self._widen else results
-                )
-            found = [arrays.format_in(y) if is_floating(y) else None for y in results]
-            self._own_formats[switches] = found
-        return self._own_formats[switches][position]
+                if self._widen:
+                    self._own[switches] = self._call(self._arguments(False), None, False)
+        return self._own[switches][position]
 
     def bound(self, precision: Precision, position: int, stage: int, runs: int) -> Bound | None:
         """After `stage` of at most `runs` runs. None if there is an obstacle."""
-        series = self._series.setdefault((precision, runs), _Series(self.expected))
+        series = self.series.get((precision, runs)) or Series(self.expected, precision)
+        self.series[precision, runs] = series
         if stage > 1 or not all(map(is_floating, self.expected)):
             self._control()
         if stage not in series.bounds and not self.obstacle:
             self._advance(series, precision, stage)
-            step = math.sqrt(narrowest(precision.coarsest, precision.accumulator).roundoff)
-            series.bounds[stage] = [e.bound(RUNS / runs, step) for e in series.envelopes]
+            series.bounds[stage] = [e.bound(RUNS / runs) for e in series.envelopes]
         return None if self.obstacle else series.bounds[stage][position]
 
-    def ties(self, precision: Precision, position: int, runs: int) -> list[Ties]:
-        found = self._series[precision, runs].ties.get(position, [])
-        return [ties for ties in found if not ties.is_refuted]
-
-    def switches(self, precision: Precision, runs: int) -> set[Switch]:
-        """Those that govern some operation of the reference."""
-        return self._series[precision, runs].switches
-
-    def _advance(self, series: _Series, precision: Precision, stage: int) -> None:
+    def _advance(self, series: Series, precision: Precision, stage: int) -> None:
         if not series.runs and self._rankings:
             for position, result in enumerate(self.expected):
                 if "int" in arrays.type_name(result):
@@ -137,7 +131,8 @@ class Study:
             else:
                 series.switches |= noise.switches
                 for position, y in enumerate(results):
-                    series.envelopes[position].add(y)
+                    if not series.envelopes[position].add(y, noise.is_retied):
+                        series.alternatives.setdefault(position, []).append(y)
                     for ties in series.ties.get(position, ()):
                         ties.add(noise.rankings, arrays.to_host(y))
 
@@ -146,35 +141,29 @@ class Study:
         return Noise(precision, number, shapes, narrowest(FLOAT32, *self.formats))
 
     def _noisy(self, noise: Noise) -> list[Array]:
+        def blurred(array: Array) -> Array:
+            return fallback.perturbed(noise, array, self._length, noise.storage)
+
         def perturbed(_: object, leaf: Any) -> Any:
-            if type(leaf) is float:
-                return noise.constant(leaf, noise.arithmetic)
             if not (self.unseen and is_floating(leaf)):
-                return leaf
-            if arrays.floating(self.expected):
-                return fallback.perturbed(noise, leaf, self._length, noise.storage)
-            return fallback.nudged(noise, leaf)
+                return noise.named(leaf)
+            return blurred(leaf) if arrays.floating(self.expected) else fallback.nudged(noise, leaf)
 
         results = self._run(map_leaves(perturbed, self._arguments(self._widen)), noise)
-        if self.unseen:
-            noise.switches.update(noise.precision.switches)
-            results = arrays.each(lambda y: fallback.blurred(noise, y, self._length), results)
-        return results
+        noise.switches.update(noise.precision.switches if self.unseen else ())
+        return arrays.each(blurred, results) if self.unseen else results
 
     def _run(self, given: tuple[Any, ...], noise: Noise | None) -> list[Array]:
         def traced(reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
             assert noise is not None
-            leaves = _leaves(arguments)
-            if any(type(leaf).__module__.startswith("jax") for leaf in leaves):
-                from refcheck.tolerance import jax_tracer
-
-                return jax_tracer.run(noise, reference, arguments)
-            if not any(map(arrays.is_tensor, (*leaves, *self.expected))):
-                return NumPyTracer(noise).run(reference, arguments)
-            from refcheck.tolerance.torch_tracer import TorchTracer
-
-            with TorchTracer(noise).tracing():
-                return reference(*arguments)
+            leaves, named = _leaves(arguments), noise.named
+            is_jax = any(type(leaf).__module__.startswith("jax") for leaf in leaves)
+            if not (is_jax or any(map(arrays.is_tensor, (*leaves, *self.expected)))):
+                rebind = Rebinder(reference, lambda value, it: traced_name(named(value), it))
+                return NumPyTracer(noise).run(rebind(reference), arguments)
+            tracer = import_module(f"refcheck.tolerance.{'jax' if is_jax else 'torch'}_tracer")
+            reference = Rebinder(reference, lambda value, _: named(value))(reference)
+            return tracer.run(noise, reference, arguments)
 
         results = self._call(given, traced if noise and self._is_traced else None, self._widen)
         if noise:
@@ -206,9 +195,10 @@ class Study:
             return
         self.unseen = "it computes outside its array library"
         if error:
-            self._is_traced, self.unseen = False, str(error.__cause__ or error).split("\n")[0]
-            for series in self._series.values():
-                series.envelopes, series.bounds = list(map(Envelope, self.expected)), {}
+            cause = error.__cause__ or error
+            self._is_traced, self.unseen = False, str(cause).split("\n")[0] or repr(cause)
+            for series in self.series.values():
+                series.envelopes, series.bounds = [e.emptied() for e in series.envelopes], {}
         try:
             self._measure_spread()
         except UsageError as refusal:

@@ -11,6 +11,7 @@ from refcheck.tolerance import arrays
 from refcheck.tolerance.arrays import Array, each, fits, floating, size, wide
 from refcheck.tolerance.noise import (
     LONGEST_FORMULA,
+    OPERATION,
     PARTIAL_SUMS,
     SERIAL,
     Noise,
@@ -30,7 +31,7 @@ SHORTEST_SPLIT = 128
 
 def noisy_sum(noise: Noise, op: Operation) -> Any:
     f, given, history = op.function, op.given, op.history
-    is_product, accumulator = op.kind in PRODUCTS, noise.precision.accumulator
+    is_product, accumulator = op.kind in PRODUCTS and len(given) > 1, noise.precision.accumulator
     governed = _switches_for(noise, op.kind) if is_product else {}
     # What follows a product under autocast runs in its type too.
     noise.storage = governed.get("autocast", noise.storage)
@@ -46,7 +47,8 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
     if not floating(result):
         return result
     cut = governed.get("operands") or noise.kept_in(op)
-    if op.kind is not Kind.MEAN and not history.depth and noise.is_exact(op, result):
+    divides = op.kind is Kind.MEAN and (size(given[0]) // size(result)).bit_count() > 1
+    if not (divides or history.depth) and noise.is_exact(op, result):
         totals = floating(f(*map(abs, given)))
         if are_short(totals, noise.arithmetic) and all(fits(v, cut.bits) for v in floating(given)):
             return result
@@ -81,9 +83,13 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
         if "reduction" in governed:
             splits = min(longest // SHORTEST_SPLIT, LONGEST_FORMULA)
             relative += math.sqrt(splits) * governed["reduction"].roundoff
-        if op.kind is Kind.SUM:
+        if not is_product:
             relative, bias = relative * (count > 1), bias * (count > 1)
         amplitude = reach * (gain * relative)
+        if op.kind is Kind.CONVOLUTION:
+            # By an FFT, or in tiles, an element shares its neighbours' errors.
+            shared = arrays.typical_size(reach) * math.sqrt(longest) * noise.arithmetic.roundoff
+            amplitude = amplitude.clip(min=OPERATION * shared / 2)
         if is_product and noise.number:
             history.inherited = arrays.typical_size(amplitude, 0.25)
         if noise.number and noise.number % 2:

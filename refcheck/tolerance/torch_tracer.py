@@ -112,11 +112,6 @@ class TorchTracer(TorchDispatchMode):
         return False
 
     @contextlib.contextmanager
-    def tracing(self) -> Iterator[None]:
-        with _Escapes(self._noise, self._history), self._on_stack():
-            yield
-
-    @contextlib.contextmanager
     def _on_stack(self) -> Iterator[None]:
         # The stack is this thread's. `with self` would also set flags of the whole process.
         torch._C._push_on_torch_dispatch_stack(self)
@@ -225,6 +220,12 @@ class TorchTracer(TorchDispatchMode):
         if isinstance(value, torch.Tensor):
             return self._histories.get(value.untyped_storage()._cdata) or History()
         return History()
+
+
+def run(noise: Noise, reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    tracer = TorchTracer(noise)
+    with _Escapes(noise, tracer._history), tracer._on_stack():
+        return reference(*arguments)
 
 
 def _call(op: Callable[..., Any], arguments: dict[str, Any]) -> Any:

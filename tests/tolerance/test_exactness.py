@@ -20,6 +20,7 @@ MOVES = {
     "sort": lambda x: np.sort(x, 1),
     "pad": lambda x: np.pad(x, 2, mode="reflect"),
     "one term": lambda x: x[:, :1].sum(1),
+    "einsum": lambda x: np.einsum("ij->ji", x.astype(f32 if x.itemsize < 4 else x.dtype)).copy(),
     "doubling": lambda x: x * 2,
 }
 
@@ -72,6 +73,21 @@ DISCRETE = {
         (WHOLE,),
     ),
     "a search": (np.searchsorted, lambda a, v: np.searchsorted(a, v, "right"), (EDGES, EDGES[::3])),
+    "a mean of four": (
+        lambda x: x[:, :4].mean(1) > 128,
+        lambda x: x[:, :4].mean(1) >= 128,
+        (WHOLE % 3 + 127,),
+    ),
+    "integers multiplied as doubles": (
+        lambda a: (a.astype(float) @ a.T.astype(float)).astype("i4"),
+        lambda a: a.astype("i4") @ a.T.astype("i4") + 1,
+        (Draw(0).integers(16, 4096, low=-128, high=128, dtype="i1"),),
+    ),
+    "integers divided as doubles": (
+        lambda a: (a / 3).astype(int),
+        lambda a: (a - 1) // 3,
+        (np.arange(1, 1000),),
+    ),
     "a count": (lambda x: (x > 128).sum(1), lambda x: (x >= 128).sum(1), (WHOLE,)),
     "a sum of whole numbers": (
         lambda x: x.sum(1).astype(int),

@@ -115,3 +115,22 @@ def test_a_function_that_closes_over_weights(torch):
     problem = refcheck.prepare(lambda x: layer(x).relu(), (torch.tensor(A),))
     problem.validate(lambda x: (x.flip(1) @ layer.weight.flip(1).T + layer.bias).relu())
     assert not problem.check(lambda x: layer(x.half().float()).relu())
+
+
+def test_an_eight_bit_input_does_not_set_the_precision():
+    def dequantised(x, scale):
+        return x.astype(f64) * scale
+
+    problem = refcheck.prepare(dequantised, (A.astype(f8), B[:, 0].copy()))
+    problem.validate(lambda x, scale: x.astype(f32) * scale)
+    (finding,) = problem.check(lambda x, scale: dequantised(x, scale).astype(f8)).findings
+    assert finding.kind == "dtype"
+
+
+def test_a_reference_that_depends_on_its_type_is_named():
+    def masked(x):
+        return np.where(x < 0, np.finfo(x.dtype).min, x)
+
+    assert "give widen=False" in str(refcheck.check(masked, masked, (A,)))
+    refcheck.validate(masked, masked, (A,), widen=False)
+    assert "widen" not in str(refcheck.check(np.copy, masked, (A,)))

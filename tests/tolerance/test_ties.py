@@ -82,3 +82,46 @@ def test_keys_that_rounding_makes_ties():
     problem = refcheck.prepare(lambda x: x.sum(2).argmax(1), (x,))
     problem.validate(lambda x: x.sum(2).argmax(1))
     assert not problem.check(lambda x: np.zeros(64, int))
+
+
+PICKS = {
+    "a gather": lambda at: Draw(1).normal(512, 8)[at],
+    "a one-hot": lambda at: np.arange(512) == at[:, None],
+    "an index as a float": lambda at: at.astype("f4"),
+    "a quotient": lambda at: at // 8,
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_what_follows_from_a_tied_index_is_no_noise(name):
+    pick = PICKS[name]
+    problem = refcheck.prepare(lambda x: pick(argmax(x)), (few_values(),))
+    problem.validate(lambda x: pick(argmax(x)))
+    problem.validate(lambda x: pick(511 - argmax(x[:, ::-1])))
+    assert not problem.check(lambda x: pick(x.argmin(1)))
+    assert "a choice among ties" in str(problem.check(lambda x: np.zeros_like(pick(argmax(x)))))
+
+
+def test_values_sorted_by_tied_keys():
+    inputs = Draw(0).integers(1024, high=8), Draw(1).normal(1024)
+    problem = refcheck.prepare(lambda keys, values: values[np.argsort(keys)], inputs)
+    problem.validate(lambda keys, values: values[np.argsort(keys, kind="stable")])
+    assert not problem.check(lambda keys, values: 0 * values)
+    assert not problem.check(lambda keys, values: values)
+
+
+def test_ties_in_a_partition():
+    problem = refcheck.prepare(lambda x: np.argpartition(x, 0, 1)[:, 0], (few_values(),))
+    problem.validate(lambda x: 511 - x[:, ::-1].argmin(1))
+    assert not problem.check(argmax)
+
+
+def test_ties_in_a_pooling_window():
+    torch = pytest.importorskip("torch")
+
+    def indices(x):
+        return torch.nn.functional.max_pool2d(x, 2, return_indices=True)[1]
+
+    problem = refcheck.prepare(indices, (torch.tensor(few_values()[:2].reshape(2, 2, 16, 16)),))
+    problem.validate(lambda x: 255 - indices(x.flip(2, 3)).flip(2, 3))
+    assert not problem.check(lambda x: indices(-x))

@@ -175,3 +175,18 @@ def test_forms_of_reference(name):
 def test_a_gradient_that_is_zero_by_construction():
     step = with_gradients(torch.sgn)
     assert refcheck.check(step, step, matrices("cpu"))
+
+
+def test_a_sentinel_does_not_overflow_under_noise():
+    step = with_gradients(lambda x: x.logcumsumexp(1))
+    problem = refcheck.prepare(step, [x[:8, :64].clone() for x in matrices("cpu")])
+    problem.validate(step)
+    assert not problem.check(lambda *x: tuple(1.001 * y for y in step(*x)))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*Dynamo")
+def test_a_compiled_reference_is_traced_as_written():
+    problem = refcheck.prepare(torch.compile(lambda a, b: a @ b, backend="eager"), matrices("cpu"))
+    assert "not traced" not in str(problem.validate(torch.matmul))
+    assert not problem.check(half_product)

@@ -1,5 +1,6 @@
 """References in each array library and in none, and kernels that use other algorithms."""
 
+import math
 import random
 import sys
 import threading
@@ -36,7 +37,22 @@ def serial_softmax(x):
     return np.exp(x) / np.cumsum(np.exp(x), 1)[:, -1:]
 
 
+def adam(p, g, v, real=np.float64, step=7, beta=0.999):
+    beta = real(beta)
+    v = beta * v + (1 - beta) * g * g
+    return p - g / (np.sqrt(v) / np.sqrt(1 - beta**step) + real(1e-8))
+
+
+def by_fft(x, taps):
+    return np.fft.irfft(np.fft.rfft(x, 8192) * np.fft.rfft(taps, 8192))[: len(x) + len(taps) - 1]
+
+
 ALGORITHMS = {
+    "a bias correction": (lambda *x: adam(*x, f32), adam, (X / 50, X[::-1].copy(), X * X)),
+    "a folded constant": (lambda v: v / (1 - f32(0.999) ** 2), lambda v: v / (1 - 0.999**2), (X,)),
+    "pow by exp2": (lambda x: np.exp2(f32(2.2) * np.log2(x)), lambda x: x**2.2, (abs(X) ** 3,)),
+    "softplus": (lambda x: np.log(1 + np.exp(x)), lambda x: np.logaddexp(0, x), (3 * X,)),
+    "a convolution by FFT": (by_fft, np.convolve, (X, X[:64].copy())),
     "exp(x) - 1": (lambda x: np.exp(x) - 1, np.expm1, (X,)),
     "log(1 + x)": (lambda x: np.log(1 + x), np.log1p, (abs(X),)),
     "tanh by exp": (lambda x: 1 - 2 / (np.exp(2 * x) + 1), np.tanh, (X,)),
@@ -105,6 +121,70 @@ def test_an_untraced_selection_is_exact():
         return ndimage.median_filter(x, 3)
 
     assert_tells_apart(median, lambda x: np.nextafter(median(x), f32(9)), median, (A,))
+
+
+def waves(x, real=np.float64, start=0):
+    return x * np.cos(np.arange(start, start + len(x), dtype=real) * real(0.37))
+
+
+class Waves:
+    def __init__(self):
+        self.parts = {"waves": waves}
+
+    def __call__(self, x):
+        return self.forward(x)
+
+    def forward(self, x):
+        return self.parts["waves"](x)
+
+    @staticmethod
+    def apply(x):
+        return waves(x)
+
+
+def importing(x):
+    from numpy import arange, cos
+
+    return x * cos(arange(len(x)) * 0.37)
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        Waves(),
+        Waves().forward,
+        lambda x: Waves()(x),
+        lambda x: Waves.apply(x),
+        importing,
+        lambda x: x * np.vectorize(math.cos)(np.arange(len(x)) * 0.37),
+    ],
+)
+def test_ways_to_reach_numpy(reference):
+    report = assert_tells_apart(
+        lambda x: waves(x, f32), lambda x: waves(x, f32, 1), reference, (X,)
+    )
+    assert "not traced" not in str(report)
+
+
+def test_a_reference_that_refuses_tracing_without_a_word():
+    def reference(x):
+        if type(x) is not np.ndarray:
+            raise TypeError
+        return (x * x).sum(1)
+
+    assert_tells_apart(reference, lambda x: reference(x[:, 1:]), reference, (A,))
+
+
+@pytest.mark.parametrize("form", ["a loop", "NumPy inputs"])
+def test_forms_of_jax_reference(form):
+    jax = pytest.importorskip("jax")
+
+    def gelu(x):
+        return jax.lax.map(jax.nn.gelu, x) if form == "a loop" else jax.nn.gelu(x)
+
+    x = jax.numpy.asarray(3 * A[:8]) if form == "a loop" else 3 * A[:8]
+    report = assert_tells_apart(gelu, lambda x: gelu(x) * 1.0001, gelu, (x,))
+    assert "not traced" not in str(report)
 
 
 def test_a_jax_reference():

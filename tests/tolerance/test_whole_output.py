@@ -90,6 +90,7 @@ def test_an_ordinary_pass_is_quiet():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert not refcheck.validate(softmax, softmax, (X,)).warnings
+        assert not refcheck.validate(softmax, softmax, (100 * X,)).warnings
 
 
 def test_values_that_vary_less_than_their_bound():
