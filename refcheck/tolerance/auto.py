@@ -80,6 +80,8 @@ class Auto:
         verdict = _with_caveats(comparison, found[0])
         if verdict.passed:
             return _with_strength(comparison, verdict, found[1])
+        if passing := comparison.on_own_types(found[1]):
+            return passing
         output, worst = format_of(pair.dtype), verdict.worst
         if output and worst and cmath.isinf(worst.actual):
             reason = (
@@ -88,12 +90,6 @@ class Auto:
             )
             is_beyond = output.largest < abs(worst.expected) < math.inf
             return replace(verdict, reason=reason) if is_beyond else verdict
-        if comparison.is_reference_on_own_types(found[1]):
-            note = (
-                "the reference gives these values too, unless its inputs are widened; if it "
-                "depends on their type, as through finfo or a default eps, give widen=False"
-            )
-            verdict = replace(verdict, notes=(*verdict.notes, note))
         if comparison.precision.is_integral:
             return verdict
         return replace(verdict, advice=lambda: self._advice(comparison))

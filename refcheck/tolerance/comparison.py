@@ -7,7 +7,7 @@ import numpy as np
 
 from refcheck.arrays.transfer import gather, to_numpy
 from refcheck.arrays.view import View
-from refcheck.precision import BFLOAT16, FLOAT32, Precision, format_of, narrowest
+from refcheck.precision import BFLOAT16, FLOAT32, FLOAT64, Precision, format_of, narrowest
 from refcheck.strategies.pair import Pair
 from refcheck.strategies.protocol import Verdict
 from refcheck.strategies.tolerance import Tolerance
@@ -174,15 +174,24 @@ class Comparison:
         sample = Sample(places, actual, expected, runs, noise, allowed)
         return sample.where(np.isfinite(actual - expected))
 
-    def is_reference_on_own_types(self, bound: Bound) -> bool:
-        """Whether the wrong values are those that the reference gives if nothing is widened."""
-        pair, sample = self.pair, self.sample(bound)
-        own = self.study.own_result(pair.position, pair.run.switches) if pair.is_whole else None
+    def on_own_types(self, bound: Bound) -> Verdict | None:
+        """A pass, if widening changed the problem, as it changes finfo or a default eps."""
+        pair, output, sample = self.pair, self._output, self.sample(bound)
         wrong = sample.where(abs(sample.actual - sample.expected) > sample.allowed)
-        if own is None or tuple(own.shape) != self._shape or not len(wrong.places):
-            return False
-        limit = np.fmin(abs(wrong.actual - wrong.expected), abs(wrong.actual)) / RUNS
-        return bool((abs(wrong.actual - arrays.take(own, wrong.places)) <= limit).all())
+        # In 16 bits, or where it underflows, the reference may be as inaccurate as the kernel.
+        if not (output and pair.is_whole and len(wrong.places) and wrong.actual.all()):
+            return None
+        if output.bits < FLOAT32.bits and not (abs(wrong.expected) == FLOAT64.largest).all():
+            return None
+        own = self.study.own_result(pair.position, pair.run.switches)
+        if not arrays.is_floating(own) or arrays.format_in(own).bits < output.bits:
+            return None
+        if tuple(own.shape) != self._shape or not math.isfinite(abs(own).max()):
+            return None
+        note = "compared with the reference on the inputs' own types, on which its result depends"
+        other = replace(pair, expected_view=pair.select(own))
+        verdict = self.measure(other, bound.allowed)
+        return replace(verdict, notes=(note,)) if verdict.passed else None
 
     def _bias(self, bound: Bound) -> str:
         if self._output is None:

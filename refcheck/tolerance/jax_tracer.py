@@ -63,7 +63,8 @@ def _evaluate(noise: Noise, program: Any, inputs: Sequence[Operand]) -> list[Ope
 
 def _scan(noise: Noise, params: dict[str, Any], inputs: list[Operand]) -> list[Operand]:
     start, count = params["num_consts"], params["num_carry"]
-    carry, rows, order = inputs[start : start + count], [], -1 if params["reverse"] else 1
+    rows: list[list[Operand]] = []
+    carry, order = inputs[start : start + count], -1 if params["reverse"] else 1
     if params["length"] * len(params["jaxpr"].eqns) > MOST_SMALL_OPERATIONS:
         raise RuntimeError("it loops over too many small arrays")
     for index in range(params["length"])[::order]:

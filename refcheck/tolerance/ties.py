@@ -9,7 +9,7 @@ from refcheck.tolerance import arrays
 from refcheck.tolerance.noise import Ranking
 
 
-def _rows(rankings: Sequence[Ranking]) -> tuple[np.ndarray, np.ndarray]:
+def _rows(rankings: Sequence[Ranking]) -> tuple[arrays.Array, arrays.Array]:
     """The keys and the indices, a row for each ranking. A loop over rows makes many calls."""
 
     def stacked(tables: list[arrays.Array]) -> np.ndarray:

@@ -127,10 +127,29 @@ def test_an_eight_bit_input_does_not_set_the_precision():
     assert finding.kind == "dtype"
 
 
-def test_a_reference_that_depends_on_its_type_is_named():
-    def masked(x):
-        return np.where(x < 0, np.finfo(x.dtype).min, x)
+def masked(x):
+    return np.where(x < 0, np.finfo(x.dtype).min, x)
 
-    assert "give widen=False" in str(refcheck.check(masked, masked, (A,)))
-    refcheck.validate(masked, masked, (A,), widen=False)
-    assert "widen" not in str(refcheck.check(np.copy, masked, (A,)))
+
+def normalised(x):
+    return x / np.sqrt((x * x).mean(1, keepdims=True) + np.finfo(x.dtype).eps)
+
+
+@pytest.mark.parametrize(("reference", "dtype"), [(masked, f32), (masked, f16), (normalised, f32)])
+def test_a_reference_that_depends_on_its_type(reference, dtype):
+    problem = refcheck.prepare(reference, ((A / 100).astype(dtype),))
+    assert "on the inputs' own types" in str(problem.validate(reference))
+    assert not problem.check(lambda x: reference(x) * dtype(0.99))
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: np.cumsum(x, 1), abs(A).astype(f16)),
+        (lambda x: np.sqrt(x * x), A * f32(1e-30)),
+        (lambda x: np.log(np.exp(x)), A * 100),
+    ],
+)
+def test_a_kernel_that_is_as_inaccurate_as_the_narrow_reference_fails(function, x):
+    with np.errstate(all="ignore"):
+        assert not refcheck.check(function, function, (x,))
