@@ -184,7 +184,7 @@ class Comparison:
         if output.bits < FLOAT32.bits and not (abs(wrong.expected) == FLOAT64.largest).all():
             return None
         own = self.study.own_result(pair.position, pair.run.switches)
-        if not arrays.is_floating(own) or arrays.format_in(own).bits < output.bits:
+        if own is None or not arrays.is_floating(own) or arrays.format_in(own).bits < output.bits:
             return None
         if tuple(own.shape) != self._shape or not math.isfinite(abs(own).max()):
             return None
