@@ -23,12 +23,12 @@ from refcheck.precision import (
 )
 from refcheck.strategies.pair import Pair
 from refcheck.strategies.protocol import Verdict
-from refcheck.tolerance import arrays
 from refcheck.tolerance.comparison import EXACT, Comparison, storing, values_at
 from refcheck.tolerance.envelope import Bound
 from refcheck.tolerance.noise import OPERATION
-from refcheck.tolerance.operations import PRODUCTS, SUMS, Kind
 from refcheck.tolerance.study import RUNS, Study
+from refcheck.tracing import arrays
+from refcheck.tracing.operations import PRODUCTS, SUMS, Kind
 
 # With no reference to run: the length of the sums that may be behind a result.
 _ASSUMED_LENGTH = 2**14

@@ -11,10 +11,10 @@ from refcheck.precision import BFLOAT16, FLOAT32, FLOAT64, Precision, format_of,
 from refcheck.strategies.pair import Pair
 from refcheck.strategies.protocol import Verdict
 from refcheck.strategies.tolerance import Tolerance
-from refcheck.tolerance import arrays
 from refcheck.tolerance.bias import Sample, find_bias
 from refcheck.tolerance.envelope import Bound, Jumps
 from refcheck.tolerance.study import RUNS, Series, Study, stages
+from refcheck.tracing import arrays
 from refcheck.wording import count_of
 
 EXACT = Tolerance(equal_nan=True, round_expected=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refcheck.tolerance import arrays
-from refcheck.tolerance.arrays import Array
+from refcheck.tracing import arrays
+from refcheck.tracing.arrays import Array
 
 # The elements on which an output is judged as a whole.
 WHOLE_SAMPLE = 4 * arrays.SAMPLE

@@ -9,18 +9,10 @@ from typing import Any
 import numpy as np
 
 from refcheck.precision import FLOAT32, Format
-from refcheck.tolerance import arrays
-from refcheck.tolerance.arrays import Array, each, floating, is_floating, namespace, size, wide
-from refcheck.tolerance.noise import (
-    LONGEST_FORMULA,
-    OPERATION,
-    SERIAL,
-    STORED,
-    Noise,
-    Operation,
-    are_short,
-)
-from refcheck.tolerance.operations import Kind
+from refcheck.tolerance.noise import LONGEST_FORMULA, OPERATION, SERIAL, STORED, Noise, are_short
+from refcheck.tracing import arrays
+from refcheck.tracing.arrays import Array, each, floating, is_floating, namespace, size, wide
+from refcheck.tracing.operations import Kind, Operation
 
 
 def opaque(noise: Noise, op: Operation, result: Any) -> Any:

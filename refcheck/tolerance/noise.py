@@ -2,17 +2,16 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from refcheck.precision import FLOAT32, Format, Precision, Switch
-from refcheck.tolerance import arrays
-from refcheck.tolerance.arrays import Array, fits, is_floating, wide
-from refcheck.tolerance.operations import Kind
+from refcheck.tracing import arrays
+from refcheck.tracing.arrays import Array, fits, is_floating, wide
+from refcheck.tracing.operations import Kind, Operand, Operation, Origin
 
 # Amplitudes, in roundoffs. docs/auto.md gives the reason for each.
 STORED = 1.1
@@ -21,52 +20,6 @@ SERIAL = 1.2  # times the root of a sum's length
 PARTIAL_SUMS = 1.5
 # A value that has been through more operations in a row than this is an accumulator.
 LONGEST_FORMULA = 32
-
-
-class Origin(IntEnum):
-    """What a value was computed from. A kernel narrows it only once it meets narrow data."""
-
-    INDICES = 0  # and constants
-    WIDE_DATA = 1
-    NARROW_DATA = 2
-
-
-@dataclass(eq=False)
-class History:
-    """What is known of how an array was computed. Its views share it."""
-
-    # Operations that rounded, since the inputs or the last sum.
-    depth: int = 0
-    origin: Origin = Origin.WIDE_DATA
-    is_extreme: bool = False
-    # The error of the matrix product that it is a multiple of: a number, or one for each element.
-    inherited: Array | None = None
-
-    def join(self, other: "History") -> None:
-        """Part of the array was overwritten with values of that history."""
-        self.depth, self.origin = max(self.depth, other.depth), max(self.origin, other.origin)
-
-
-class Operand(NamedTuple):
-    value: Array  # or a Python number
-    history: History
-
-
-@dataclass(eq=False)
-class Operation:
-    kind: Kind
-    # Takes values in place of the operands, and changes none of them.
-    function: Callable[..., Any]
-    operands: Sequence[Operand]
-    # Of a ranking.
-    axis: int | None = None
-    is_stable: bool = False
-    # The result's.
-    history: History = field(default_factory=History)
-
-    @property
-    def given(self) -> list[Any]:
-        return [operand.value for operand in self.operands]
 
 
 class Ranking(NamedTuple):

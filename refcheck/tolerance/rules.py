@@ -7,43 +7,36 @@ from typing import Any
 import numpy as np
 
 from refcheck.precision import FLOAT32
-from refcheck.tolerance import arrays
-from refcheck.tolerance.arrays import Array, fits, is_floating, namespace, size, wide
 from refcheck.tolerance.fallback import opaque
-from refcheck.tolerance.noise import (
-    OPERATION,
-    SERIAL,
-    STORED,
-    Noise,
-    Operation,
-    Origin,
-    Ranking,
-    are_short,
-)
-from refcheck.tolerance.operations import SUMS, Kind
+from refcheck.tolerance.noise import OPERATION, SERIAL, STORED, Noise, Ranking, are_short
 from refcheck.tolerance.sums import noisy_sum
+from refcheck.tracing import arrays
+from refcheck.tracing.arrays import Array, fits, is_floating, namespace, size, wide
+from refcheck.tracing.operations import SUMS, Kind, Operation, Origin
 
 # An absolute error is honest only if arguments are not all, or often, below the inverse of this.
 ANCHOR_REACH = 256.0
 _ROUNDING = {*Kind} - {Kind.MOVE, Kind.EXTREME, Kind.CAST, Kind.STEP, Kind.RANKING, Kind.POOLING}
 
 
-def apply(noise: Noise, op: Operation) -> Any:
-    """The operation's noisy result. This fills in `op.history`."""
-    noise.kinds.add(op.kind)
-    op.history.depth = max((history.depth for _, history in op.operands), default=0)
-    op.history.origin = max(map(noise.origin_of, op.operands), default=Origin.INDICES)
-    if noise.number is not None and noise.precision.is_integral and op.kind in _ROUNDING:
-        # Integer arithmetic rounds nothing, however the reference spells it.
-        exact, noisy = op.function(*op.given), _RULES[op.kind](noise, op)
-        return arrays.each(lambda y, z: namespace(y).where(y.real % 1 == 0, y, z)[()], exact, noisy)
-    if noise.number is not None or op.kind is Kind.RANKING:
-        return _RULES[op.kind](noise, op)
-    result = op.function(*op.given)
-    if op.kind in _ROUNDING:
-        op.history.depth += 1
-        noise.working.update(map(arrays.format_in, arrays.floating(result)))
-    return result
+class Rounding(Noise):
+    """The observer of a noisy run."""
+
+    def apply(self, op: Operation) -> Any:
+        self.kinds.add(op.kind)
+        op.history.depth = max((history.depth for _, history in op.operands), default=0)
+        op.history.origin = max(map(self.origin_of, op.operands), default=Origin.INDICES)
+        if self.number is not None and self.precision.is_integral and op.kind in _ROUNDING:
+            # Integer arithmetic rounds nothing, however the reference spells it.
+            both = op.function(*op.given), _RULES[op.kind](self, op)
+            return arrays.each(lambda y, z: namespace(y).where(y.real % 1 == 0, y, z)[()], *both)
+        if self.number is not None or op.kind is Kind.RANKING:
+            return _RULES[op.kind](self, op)
+        result = op.function(*op.given)
+        if op.kind in _ROUNDING:
+            op.history.depth += 1
+            self.working.update(map(arrays.format_in, arrays.floating(result)))
+        return result
 
 
 def _move(noise: Noise, op: Operation) -> Any:

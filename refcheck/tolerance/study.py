@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterable
-from importlib import import_module
 from typing import Any
 
 from tqdm import tqdm
@@ -12,14 +11,14 @@ from refcheck.arrays.trees import map_leaves
 from refcheck.errors import UsageError
 from refcheck.precision import FLOAT32, Format, Precision, Switch, format_of, narrowest, widest
 from refcheck.strategies.source import Source
-from refcheck.tolerance import arrays, fallback
-from refcheck.tolerance.arrays import Array, is_floating
+from refcheck.tolerance import fallback
 from refcheck.tolerance.envelope import Bound, Envelope
-from refcheck.tolerance.noise import Noise, Ranking
-from refcheck.tolerance.numpy_tracer import NumPyTracer, traced_name
-from refcheck.tolerance.operations import Kind
-from refcheck.tolerance.rebinding import Rebinder
+from refcheck.tolerance.noise import Ranking
+from refcheck.tolerance.rules import Rounding
 from refcheck.tolerance.ties import Ties
+from refcheck.tracing import arrays, trace
+from refcheck.tracing.arrays import Array, is_floating
+from refcheck.tracing.operations import Kind
 
 RUNS = 24
 # A verdict is tried after this many runs. Each bound holds the one before it.
@@ -136,11 +135,11 @@ class Study:
                     for ties in series.ties.get(position, ()):
                         ties.add(noise.rankings, arrays.to_host(y))
 
-    def _noise(self, precision: Precision, number: int | None) -> Noise:
+    def _noise(self, precision: Precision, number: int | None) -> Rounding:
         shapes = [view.shape for view in self._given]
-        return Noise(precision, number, shapes, narrowest(FLOAT32, *self.formats))
+        return Rounding(precision, number, shapes, narrowest(FLOAT32, *self.formats))
 
-    def _noisy(self, noise: Noise) -> list[Array]:
+    def _noisy(self, noise: Rounding) -> list[Array]:
         def blurred(array: Array) -> Array:
             return fallback.perturbed(noise, array, self._length, noise.storage)
 
@@ -153,17 +152,10 @@ class Study:
         noise.switches.update(noise.precision.switches if self.unseen else ())
         return arrays.each(blurred, results) if self.unseen else results
 
-    def _run(self, given: tuple[Any, ...], noise: Noise | None) -> list[Array]:
+    def _run(self, given: tuple[Any, ...], noise: Rounding | None) -> list[Array]:
         def traced(reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
             assert noise is not None
-            leaves, named = _leaves(arguments), noise.named
-            is_jax = any(type(leaf).__module__.startswith("jax") for leaf in leaves)
-            if not (is_jax or any(map(arrays.is_tensor, (*leaves, *self.expected)))):
-                rebind = Rebinder(reference, lambda value, it: traced_name(named(value), it))
-                return NumPyTracer(noise).run(rebind(reference), arguments)
-            tracer = import_module(f"refcheck.tolerance.{'jax' if is_jax else 'torch'}_tracer")
-            reference = Rebinder(reference, lambda value, _: named(value))(reference)
-            return tracer.run(noise, reference, arguments)
+            return trace(noise, reference, arguments, [*_leaves(arguments), *self.expected])
 
         results = self._call(given, traced if noise and self._is_traced else None, self._widen)
         if noise:

@@ -7,19 +7,17 @@ from typing import Any
 import numpy as np
 
 from refcheck.precision import FLOAT32, TF32, Format
-from refcheck.tolerance import arrays
-from refcheck.tolerance.arrays import Array, each, fits, floating, size, wide
 from refcheck.tolerance.noise import (
     LONGEST_FORMULA,
     OPERATION,
     PARTIAL_SUMS,
     SERIAL,
     Noise,
-    Operation,
-    Origin,
     are_short,
 )
-from refcheck.tolerance.operations import PRODUCTS, Kind
+from refcheck.tracing import arrays
+from refcheck.tracing.arrays import Array, each, fits, floating, size, wide
+from refcheck.tracing.operations import PRODUCTS, Kind, Operation, Origin
 
 WINOGRAD = 16.0
 # Errors that all lean one way, in roundoffs for each term.

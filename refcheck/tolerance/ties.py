@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from refcheck.tolerance import arrays
 from refcheck.tolerance.noise import Ranking
+from refcheck.tracing import arrays
 
 
 def _rows(rankings: Sequence[Ranking]) -> tuple[arrays.Array, arrays.Array]:

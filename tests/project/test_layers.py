@@ -9,7 +9,7 @@ from tests.support import ROOT
 LAYERS = [
     *("version", "errors", "findings", "wording", "dtypes", "compiling", "cuda_target", "gpu"),
     *("precision", "triton_kernels", "harness"),
-    *("emulator", "arrays", "references", "fills", "strategies", "tolerance", "presets"),
+    *("emulator", "arrays", "references", "fills", "strategies", "tracing", "tolerance", "presets"),
     *("plan", "memory"),
     *("run", "report", "judge", "options", "comparison", "timing", "problem", "validation"),
     *("simulation", "plugins", "sweeping", "testing", "cli", "__main__", "__init__"),

@@ -9,7 +9,7 @@ import refcheck
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 
-from refcheck.tolerance import arrays  # noqa: E402
+from refcheck.tracing import arrays  # noqa: E402
 from tests.tolerance import torch_cases  # noqa: E402
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -8,8 +8,8 @@ from refcheck.arrays.view import Array
 from refcheck.dtypes import name_of
 from refcheck.report.hints.residuals import FEWEST
 from refcheck.report.hints.survey import Survey
-from refcheck.tolerance.operations import PRODUCTS, Kind
 from refcheck.tolerance.study import Study
+from refcheck.tracing.operations import PRODUCTS, Kind
 
 # Each type's bits of precision and the spacing of its smallest numbers, narrowest first.
 _TYPES = (

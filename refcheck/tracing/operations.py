@@ -1,6 +1,11 @@
-"""The classes of operation, by the names that NumPy, CuPy, PyTorch and JAX give them."""
+"""A traced operation, and its class by the names that NumPy, CuPy, PyTorch and JAX give it."""
 
-from enum import Enum, auto
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+from typing import Any, NamedTuple, Protocol
+
+from refcheck.tracing.arrays import Array
 
 
 class Kind(Enum):
@@ -94,3 +99,60 @@ _NAMES = {
     """,
 }
 KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
+
+
+class Origin(IntEnum):
+    """What a value was computed from. A kernel narrows it only once it meets narrow data."""
+
+    INDICES = 0  # and constants
+    WIDE_DATA = 1
+    NARROW_DATA = 2
+
+
+@dataclass(eq=False)
+class History:
+    """What is known of how an array was computed. Its views share it."""
+
+    # Operations that rounded, since the inputs or the last sum.
+    depth: int = 0
+    origin: Origin = Origin.WIDE_DATA
+    is_extreme: bool = False
+    # The error of the matrix product that it is a multiple of: a number, or one for each element.
+    inherited: Array | None = None
+
+    def join(self, other: "History") -> None:
+        """Part of the array was overwritten with values of that history."""
+        self.depth, self.origin = max(self.depth, other.depth), max(self.origin, other.origin)
+
+
+class Operand(NamedTuple):
+    value: Array  # or a Python number
+    history: History
+
+
+@dataclass(eq=False)
+class Operation:
+    kind: Kind
+    # Takes values in place of the operands, and changes none of them.
+    function: Callable[..., Any]
+    operands: Sequence[Operand]
+    # Of a ranking.
+    axis: int | None = None
+    is_stable: bool = False
+    # The result's.
+    history: History = field(default_factory=History)
+
+    @property
+    def given(self) -> list[Any]:
+        return [operand.value for operand in self.operands]
+
+
+class Observer(Protocol):
+    # Set if data leave the array library, so that some operations are not seen.
+    escaped: bool
+
+    def apply(self, op: Operation) -> Any:
+        """The operation's result. This fills in `op.history`."""
+
+    def named(self, value: Any) -> Any:
+        """What stands for a value that the reference's code names."""

@@ -1,6 +1,6 @@
 """The few array operations that NumPy, CuPy and PyTorch spell differently.
 
-The rest of the package is written once, so a reference is studied on its own device.
+An observer is written once with these, and works on the reference's own device.
 """
 
 import math

@@ -12,10 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from refcheck.tolerance import arrays
-from refcheck.tolerance.noise import History, Noise, Operand, Operation, Origin
-from refcheck.tolerance.operations import KINDS, Kind
-from refcheck.tolerance.rules import apply
+from refcheck.tracing import arrays
+from refcheck.tracing.operations import KINDS, History, Kind, Observer, Operand, Operation, Origin
 
 aten = torch.ops.aten
 _LEAVING = {"numpy", "tolist", "item", "data_ptr", "__array__", "__dlpack__", "__float__"}
@@ -89,19 +87,19 @@ def _name_of(op: Any, given: dict[str, Any]) -> str:
 class _Escapes(TorchFunctionMode):
     """Notices data that leave PyTorch."""
 
-    def __init__(self, noise: Noise, history: Callable[[Any], History]) -> None:
-        self._noise, self._history = noise, history
+    def __init__(self, observer: Observer, history: Callable[[Any], History]) -> None:
+        self._observer, self._history = observer, history
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _LEAVING and arrays.is_floating(args[0]):
-            self._noise.escaped |= bool(self._history(args[0]).origin)
+            self._observer.escaped |= bool(self._history(args[0]).origin)
         return func(*args, **(kwargs or {}))
 
 
 class TorchTracer(TorchDispatchMode):
-    def __init__(self, noise: Noise) -> None:
+    def __init__(self, observer: Observer) -> None:
         super().__init__()
-        self._noise = noise
+        self._observer = observer
         self._decomposing: list[Any] = []
         # By storage, which views share. An entry outlives its storage, so each result sets its own.
         self._histories: dict[int, History] = {}
@@ -199,7 +197,7 @@ class TorchTracer(TorchDispatchMode):
             del operands[1:], places[1:]
         elif not operands and kind is not Kind.RAMP:
             operation.kind = Kind.MOVE if is_direct else Kind.STEP
-        result, history = apply(self._noise, operation), operation.history
+        result, history = self._observer.apply(operation), operation.history
         targets = pytree.tree_leaves([given[key] for key in written])
         if not is_direct:
             for target, value in zip(targets, pytree.tree_leaves(result), strict=True):
@@ -222,9 +220,9 @@ class TorchTracer(TorchDispatchMode):
         return History()
 
 
-def run(noise: Noise, reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    tracer = TorchTracer(noise)
-    with _Escapes(noise, tracer._history), tracer._on_stack():
+def run(observer: Observer, reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    tracer = TorchTracer(observer)
+    with _Escapes(observer, tracer._history), tracer._on_stack():
         return reference(*arguments)
 
 

@@ -7,10 +7,17 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from refcheck.tolerance import arrays
-from refcheck.tolerance.noise import History, Noise, Operand, Operation, Origin
-from refcheck.tolerance.operations import KINDS, MOST_SMALL_OPERATIONS, Kind
-from refcheck.tolerance.rules import apply
+from refcheck.tracing import arrays
+from refcheck.tracing.operations import (
+    KINDS,
+    MOST_SMALL_OPERATIONS,
+    History,
+    Kind,
+    Observer,
+    Operand,
+    Operation,
+    Origin,
+)
 
 _CALLS = {
     "jit",
@@ -24,7 +31,7 @@ _CALLS = {
 _ELEMENTWISE = (Kind.ADD, Kind.MULTIPLY, Kind.DIVIDE, Kind.STEP, Kind.MOVE)
 
 
-def run(noise: Noise, reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def run(observer: Observer, reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     leaves, structure = jax.tree.flatten(arguments)
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
 
@@ -34,7 +41,7 @@ def run(noise: Noise, reference: Callable[..., Any], arguments: tuple[Any, ...])
 
     given = [leaves[at] for at in places]
     program, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(*given)
-    results = _evaluate(noise, program, [Operand(_on_host(x), History()) for x in given])
+    results = _evaluate(observer, program, [Operand(_on_host(x), History()) for x in given])
     return jax.tree.unflatten(jax.tree.structure(shapes), [np.asarray(y) for y, _ in results])
 
 
@@ -43,7 +50,7 @@ def _on_host(value: Any) -> Any:
     return value if is_key else np.asarray(value)
 
 
-def _evaluate(noise: Noise, program: Any, inputs: Sequence[Operand]) -> list[Operand]:
+def _evaluate(observer: Observer, program: Any, inputs: Sequence[Operand]) -> list[Operand]:
     jaxpr = getattr(program, "jaxpr", program)
     constants = [Operand(_on_host(value), History()) for value in getattr(program, "consts", ())]
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
@@ -56,12 +63,12 @@ def _evaluate(noise: Noise, program: Any, inputs: Sequence[Operand]) -> list[Ope
         return known[variable]
 
     for equation in jaxpr.eqns:
-        results = _step(noise, equation, list(map(read, equation.invars)))
+        results = _step(observer, equation, list(map(read, equation.invars)))
         known.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
-def _scan(noise: Noise, params: dict[str, Any], inputs: list[Operand]) -> list[Operand]:
+def _scan(observer: Observer, params: dict[str, Any], inputs: list[Operand]) -> list[Operand]:
     start, count = params["num_consts"], params["num_carry"]
     rows: list[list[Operand]] = []
     carry, order = inputs[start : start + count], -1 if params["reverse"] else 1
@@ -69,21 +76,21 @@ def _scan(noise: Noise, params: dict[str, Any], inputs: list[Operand]) -> list[O
         raise RuntimeError("it loops over too many small arrays")
     for index in range(params["length"])[::order]:
         sliced = [Operand(np.asarray(x[index]), history) for x, history in inputs[start + count :]]
-        results = _evaluate(noise, params["jaxpr"], [*inputs[:start], *carry, *sliced])
+        results = _evaluate(observer, params["jaxpr"], [*inputs[:start], *carry, *sliced])
         carry, rows = results[:count], [*rows, results[count:]]
     columns = zip(*rows[::order], strict=True)
     return [*carry, *(Operand(np.stack([y for y, _ in c]), c[-1].history) for c in columns)]
 
 
-def _step(noise: Noise, equation: Any, inputs: list[Operand]) -> list[Operand]:
+def _step(observer: Observer, equation: Any, inputs: list[Operand]) -> list[Operand]:
     primitive, params = equation.primitive, equation.params
     name = primitive.name
     if name in _CALLS:
-        return _evaluate(noise, params.get("jaxpr") or params["call_jaxpr"], inputs)
+        return _evaluate(observer, params.get("jaxpr") or params["call_jaxpr"], inputs)
     if name == "scan":
-        return _scan(noise, params, inputs)
+        return _scan(observer, params, inputs)
     if name == "cond":
-        return _evaluate(noise, params["branches"][int(inputs[0].value)], inputs[1:])
+        return _evaluate(observer, params["branches"][int(inputs[0].value)], inputs[1:])
     # The elementwise max and min share their names with NumPy's reductions.
     kind = Kind.MOVE if name in ("max", "min", "sort") else KINDS.get(name, Kind.OPAQUE)
     takes_integers = kind in (Kind.RANKING, Kind.CONTRACTION, Kind.CAST)
@@ -102,5 +109,5 @@ def _step(noise: Noise, equation: Any, inputs: list[Operand]) -> list[Operand]:
     op = Operation(kind if operands else Kind.MOVE, with_operands, operands)
     if kind is Kind.RANKING:
         op.axis = params.get("axes", [params.get("axis", -1)])[0]
-    result = arrays.each(np.asarray, apply(noise, op))
+    result = arrays.each(np.asarray, observer.apply(op))
     return [Operand(y, op.history) for y in (result if primitive.multiple_results else [result])]

@@ -11,11 +11,18 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from refcheck.arrays.trees import map_leaves
-from refcheck.tolerance import arrays
-from refcheck.tolerance.noise import History, Noise, Operand, Operation, Origin
-from refcheck.tolerance.operations import KINDS, MOST_SMALL_OPERATIONS, Kind
-from refcheck.tolerance.rebinding import Namespace, Rebinder
-from refcheck.tolerance.rules import apply
+from refcheck.tracing import arrays
+from refcheck.tracing.operations import (
+    KINDS,
+    MOST_SMALL_OPERATIONS,
+    History,
+    Kind,
+    Observer,
+    Operand,
+    Operation,
+    Origin,
+)
+from refcheck.tracing.rebinding import Namespace, Rebinder
 
 _IN_PLACE = {"copyto", "fill", "fill_diagonal", "place", "put", "put_along_axis", "putmask"}
 _tracer: ContextVar["NumPyTracer | None"] = ContextVar("tracer", default=None)
@@ -58,7 +65,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def _escaping(self) -> Any:
         if (tracer := _tracer.get()) and self.history.origin and arrays.is_floating(self.array):
-            tracer.noise.escaped = True
+            tracer.observer.escaped = True
         return self.array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -144,7 +151,7 @@ def _call(
         result = function(*_bare(tuple(inputs)), **_bare(options))
         written = inputs[0] if target is None else target
         _stored(written, tracer.call("multiply", np.multiply, (written, 1), {}, default))
-        tracer.noise.escaped |= type(written) is not Traced
+        tracer.observer.escaped |= type(written) is not Traced
         return _traced(result, History(1))
     return tracer.call(name, function, inputs, options, default)
 
@@ -165,8 +172,8 @@ def _variance(x: Any, axis: Any = None, ddof: int = 0, keepdims: bool = False) -
 
 
 class NumPyTracer:
-    def __init__(self, noise: Noise) -> None:
-        self.noise, self._small_operations = noise, 0
+    def __init__(self, observer: Observer) -> None:
+        self.observer, self._small_operations = observer, 0
 
     def run(self, reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         given = map_leaves(lambda _, leaf: _traced(leaf, History()), arguments)
@@ -228,7 +235,7 @@ class NumPyTracer:
             op.is_stable = options.get("kind") in ("stable", "mergesort") or "stable" in options
         elif not operands and kind not in (Kind.RAMP, Kind.CAST):
             op.kind = Kind.MOVE
-        result, history = apply(self.noise, op), op.history
+        result, history = self.observer.apply(op), op.history
         base = getattr(result, "base", None)
         for value, earlier in operands:
             if result is value or (base is not None and base is _owner(value)):

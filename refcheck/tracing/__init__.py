@@ -1,0 +1,24 @@
+"""Run a reference, and hand each of its operations to an observer, which may change the result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from refcheck.tracing import arrays
+from refcheck.tracing.numpy_tracer import NumPyTracer, traced_name
+from refcheck.tracing.operations import Observer
+from refcheck.tracing.rebinding import Rebinder
+
+
+def trace(
+    observer: Observer, reference: Callable[..., Any], given: tuple[Any, ...], seen: Sequence[Any]
+) -> Any:
+    """`seen` are its arguments and earlier results, which tell what library it is written in."""
+    if any(type(value).__module__.startswith("jax") for value in seen):
+        from refcheck.tracing.jax_tracer import run
+    elif any(map(arrays.is_tensor, seen)):
+        from refcheck.tracing.torch_tracer import run
+    else:
+        rebind = Rebinder(reference, lambda value, it: traced_name(observer.named(value), it))
+        return NumPyTracer(observer).run(rebind(reference), given)
+    rebind = Rebinder(reference, lambda value, _: observer.named(value))
+    return run(observer, rebind(reference), given)
