@@ -1,4 +1,4 @@
-"""refcheck's pytest plugin; docs/pytest.md is its manual.
+"""refcheck's pytest plugin; docs/plugins.md is its manual.
 
 It loads in every pytest run, so it lies outside the package, and imports that only for a run which
 uses it. The work is done in `refcheck.testing`.

@@ -98,7 +98,7 @@ class SweepReport(Report):
         return text.to_text(self)
 
     def to_json(self) -> str:
-        """Strict JSON, in the format that docs/sweeps.md describes."""
+        """Strict JSON, in the format that docs/reports.md describes."""
         plain = Report(self.findings, self.warnings, self.outputs, self.device)
         shared = json.loads(plain.to_json())
         document = {

@@ -85,7 +85,7 @@ class Benchmark:
         return str(self)
 
     def to_json(self) -> str:
-        """Strict JSON, in the format that docs/timing.md describes."""
+        """Strict JSON, in the format that docs/reports.md describes."""
         head = {"format": "refcheck-benchmark", "version": FORMAT_VERSION}
         return json.dumps(head | self._plain(), indent=2, allow_nan=False)
 

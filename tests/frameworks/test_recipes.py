@@ -1,4 +1,4 @@
-"""The recipes in docs/frameworks.md run as written. They are `py` blocks, since most need a GPU."""
+"""The recipes in docs/validating.md run as written. They are `py` blocks, since most need a GPU."""
 
 import re
 import runpy
@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import ROOT
 
-RECIPES = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/frameworks.md").read_text(), re.M | re.S)
+RECIPES = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/validating.md").read_text(), re.M | re.S)
 
 
 @pytest.mark.parametrize(
