@@ -2,17 +2,16 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from refcheck.precision import FLOAT32, Format, Precision, Switch
-from refcheck.tolerance import arrays
-from refcheck.tolerance.arrays import Array, fits, is_floating, wide
-from refcheck.tolerance.operations import Kind
+from refcheck.tracing import arrays
+from refcheck.tracing.arrays import Array, fits, is_floating, wide
+from refcheck.tracing.operations import Kind, Operand, Operation, Origin
 
 # Amplitudes, in roundoffs. docs/auto.md gives the reason for each.
 STORED = 1.1
@@ -21,52 +20,6 @@ SERIAL = 1.2  # times the root of a sum's length
 PARTIAL_SUMS = 1.5
 # A value that has been through more operations in a row than this is an accumulator.
 LONGEST_FORMULA = 32
-
-
-class Origin(IntEnum):
-    """What a value was computed from. A kernel narrows it only once it meets narrow data."""
-
-    INDICES = 0  # and constants
-    WIDE_DATA = 1
-    NARROW_DATA = 2
-
-
-@dataclass(eq=False)
-class History:
-    """What is known of how an array was computed. Its views share it."""
-
-    # Operations that rounded, since the inputs or the last sum.
-    depth: int = 0
-    origin: Origin = Origin.WIDE_DATA
-    is_extreme: bool = False
-    # The error of the matrix product that it is a multiple of: a number, or one for each element.
-    inherited: Array | None = None
-
-    def join(self, other: "History") -> None:
-        """Part of the array was overwritten with values of that history."""
-        self.depth, self.origin = max(self.depth, other.depth), max(self.origin, other.origin)
-
-
-class Operand(NamedTuple):
-    value: Array  # or a Python number
-    history: History
-
-
-@dataclass(eq=False)
-class Operation:
-    kind: Kind
-    # Takes values in place of the operands, and changes none of them.
-    function: Callable[..., Any]
-    operands: Sequence[Operand]
-    # Of a ranking.
-    axis: int | None = None
-    is_stable: bool = False
-    # The result's.
-    history: History = field(default_factory=History)
-
-    @property
-    def given(self) -> list[Any]:
-        return [operand.value for operand in self.operands]
 
 
 class Ranking(NamedTuple):
@@ -89,6 +42,8 @@ class Noise:
     switches: set[Switch] = field(default_factory=set)
     rankings: list[Ranking] = field(default_factory=list)
     escaped: bool = False
+    # Whether it picked other tied elements than the reference does.
+    is_retied: bool = False
     # The types in which the reference itself does arithmetic.
     working: set[Format] = field(default_factory=set)
 
@@ -103,7 +58,8 @@ class Noise:
 
     def moved(self, array: Array, amplitude: Array, source: Array, bits: int) -> Array:
         """The signs come from rounding `source` on a random grid, so equal values err alike."""
-        xp, amplitude = arrays.namespace(array), arrays.finite_or_zero(amplitude)
+        xp, total = arrays.namespace(array), float(amplitude.sum())
+        amplitude = amplitude if math.isfinite(total) else arrays.finite_or_zero(amplitude)
 
         def signed(factor: float) -> Array:
             pattern = arrays.bit_patterns(source * factor) << 11 + min(bits, 52)
@@ -113,7 +69,9 @@ class Noise:
         if arrays.is_complex(array):
             noise = noise + 1j * signed(math.pi + self.grid)
         noise += array
-        return arrays.cast(noise, arrays.type_name(array))
+        result = arrays.cast(noise, arrays.type_name(array))
+        # A sentinel such as finfo.min must not overflow.
+        return xp.where(xp.isinf(result), array, result) if not total < 2.0**64 else result
 
     def scaled(self, array: Array, relative: float) -> Array:
         """Each element off by the same share of itself, one way or the other."""
@@ -154,6 +112,11 @@ class Noise:
                 value = self.moved(value, amplitude, sizes, target.bits)
             values.append(value)
         return values
+
+    def named(self, value: Any) -> Any:
+        """A float that the reference names, such as a rate: some runs hold all as a kernel does."""
+        is_rounded = type(value) is float and self.number and self.number % 3 == 2
+        return arrays.rounded(value, self.arithmetic) if is_rounded else value
 
     def constant(self, number: float, target: Format) -> float:
         """As the kernel may hold it: exact, or rounded to one of its types."""

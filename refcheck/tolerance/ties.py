@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from refcheck.tolerance import arrays
 from refcheck.tolerance.noise import Ranking
+from refcheck.tracing import arrays
 
 
-def _rows(rankings: Sequence[Ranking]) -> tuple[np.ndarray, np.ndarray]:
+def _rows(rankings: Sequence[Ranking]) -> tuple[arrays.Array, arrays.Array]:
     """The keys and the indices, a row for each ranking. A loop over rows makes many calls."""
 
     def stacked(tables: list[arrays.Array]) -> np.ndarray:
