@@ -44,12 +44,10 @@ class CudaBackend(LocalBackend):
             poison_allocators(job.result_sizes, set() if was_ruined else held, fill)
             wait_for(held)
         # With no array there, only its launches show that host code used a GPU.
-        is_watched = job.lists_kernels or not held
-        with (
-            self.timed(inputs, kwargs),
-            numba_target.watching_launches() if is_watched else contextlib.nullcontext([]) as seen,
-            watching_tf32() as has_tf32_dot,
-        ):
+        watching: Any = contextlib.nullcontext([])
+        if job.lists_kernels or not held:
+            watching = numba_target.watching_launches()
+        with self.timed(inputs, kwargs), watching as seen, watching_tf32() as has_tf32_dot:
             returned, failure = self.attempt(job.kernel.launch, inputs, kwargs)
             current = driver.device_in_use()
             fault = None if was_ruined else wait_for({*held, current})

@@ -49,7 +49,7 @@ class Kernel:
     # Whether a launch runs the user's Python, which may keep state or work out of sight.
     has_host_code = True
 
-    def __init__(self, given: Any, function: Any) -> None:
+    def __init__(self, given: Any, function: Any = None) -> None:
         self.given = given
         # The Python function that holds its code, if there is one.
         self.function = function

@@ -73,6 +73,10 @@ class TritonKernel(Kernel):
         if (knobs := _runtime_knobs()) is None:
             yield
             return
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            # Triton's driver builds a C module of its own when it is first used.
+            with contextlib.suppress(Exception):
+                sys.modules["triton.runtime"].driver.active.get_current_target()
         users_hook, is_paused = knobs.jit_cache_hook, False
 
         def before_compile(**details: Any) -> Any:
@@ -99,11 +103,12 @@ class TritonKernel(Kernel):
 
     @classmethod
     def reduce(cls, value: Any) -> Recipe | None:
+        kind: Any = type(value)
         # Without the compiled code, and the lock that guards it.
         if _is_a(value, "JITFunction"):
             options = {name: getattr(value, name) for name in _JIT_OPTIONS if hasattr(value, name)}
-            return partial(type(value), **options), (value.fn,)
-        return (type(value), (value.fn,)) if _is_a(value, "ConstexprFunction") else None
+            return partial(kind, **options), (value.fn,)
+        return (kind, (value.fn,)) if _is_a(value, "ConstexprFunction") else None
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import importlib
 import linecache
 import os
 import pickle
@@ -151,6 +152,7 @@ class Environment(NamedTuple):
     def apply(self) -> None:
         os.chdir(self.folder)
         sys.path[:] = self.import_path
+        importlib.invalidate_caches()
         os.environ.clear()
         os.environ.update(self.variables)
 
