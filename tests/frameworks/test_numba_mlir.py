@@ -52,6 +52,7 @@ def test_mistakes_in_the_call():
         check(double[1, 128], np.negative, (normal(4), out(4, "f4")))
 
 
+@pytest.mark.slow
 def test_a_configured_kernel_can_be_sent_to_a_worker():
     configured, each = double[2, 64, None, 16], double.forall(100)
 

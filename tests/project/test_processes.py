@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import refcheck
+from refcheck import harness
 from refcheck.gpu.numba_target import has_numba_cuda
 from tests.support import DROP_ROW_STACK, ROOT, run_script
 
@@ -52,6 +53,17 @@ def test_with_no_writable_folder_and_numba_s_jit_switched_off(tmp_path):
     folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], blocked)
     assert run_script(script, NUMBA_DISABLE_JIT=1, **folders) == "0\n"
     assert not list(tmp_path.rglob("*.nbi"))
+
+
+def test_a_runner_s_default_reaches_other_threads_and_an_installed_harness_does_not():
+    everywhere, here = [], []
+    with (
+        harness.as_default(harness.Harness(observer=everywhere.append)),
+        harness.installed(harness.Harness(observer=here.append)),
+        ThreadPoolExecutor(1) as pool,
+    ):
+        reports = pool.submit(refcheck.compare, 1, 2).result(), refcheck.compare(1, 1)
+    assert (everywhere, here) == ([reports[0]], [reports[1]])
 
 
 def test_many_threads_at_once():

@@ -76,6 +76,7 @@ def test_no_kernel_meets_what_another_left():
     assert [doubling(patch) for patch in (False, True, False)] == [True, False, True]
 
 
+@pytest.mark.slow
 def test_a_server_that_died_is_replaced():
     def server_id():
         return int(check(lambda: os.getppid(), -1, (), isolate=True).outputs[0].actual)
@@ -270,6 +271,7 @@ def test_no_process_outlives_a_caller_that_is_stopped(ending):
     assert wait_until(lambda: not is_running(pid))
 
 
+@pytest.mark.slow
 def test_an_edited_package_is_not_run_stale(tmp_path):
     package = Path(tmp_path, "edited")
     package.mkdir()
