@@ -4,7 +4,7 @@ PYTEST_DONT_REWRITE
 """
 
 from refcheck import fills, presets, references
-from refcheck.arrays.files import load
+from refcheck.arrays.files.loading import load
 from refcheck.arrays.flat import memory_of
 from refcheck.comparison import assert_close, compare
 from refcheck.cuda_target import restore_row_stack as _restore_row_stack

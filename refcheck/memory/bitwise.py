@@ -4,8 +4,8 @@ import numpy as np
 
 from refcheck.arrays.transfer import on_device
 from refcheck.arrays.view import Array, View
-from refcheck.strategies.passes import scan
-from refcheck.strategies.passes.records import Operands, Rule
+from refcheck.strategies.kernels import scan
+from refcheck.strategies.kernels.operands import Operands, Rule
 
 _EQUAL = Rule(0.0, 0.0, 0.0)
 _HOST_CHUNK = 2**18

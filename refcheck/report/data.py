@@ -9,7 +9,8 @@ from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.view import Array, View
 from refcheck.findings import Finding
 from refcheck.gpu import driver
-from refcheck.report.hints import Explanation, Hint, explain
+from refcheck.report.hints.explanation import Explanation, explain
+from refcheck.report.hints.hint import Hint
 from refcheck.report.json_form import to_json
 from refcheck.report.text import to_text
 from refcheck.strategies.evidence import Evidence

@@ -14,8 +14,8 @@ from refcheck.arrays.view import Array, View
 from refcheck.dtypes import DType, kind_of
 from refcheck.errors import UsageError
 from refcheck.strategies.evidence import Evidence
-from refcheck.strategies.passes import Summary, scan
-from refcheck.strategies.passes.records import Operands
+from refcheck.strategies.kernels import ScanResult, scan
+from refcheck.strategies.kernels.operands import Operands
 from refcheck.strategies.protocol import Element, Verdict
 from refcheck.strategies.source import Run, Source
 from refcheck.strategies.tolerance import Tolerance
@@ -115,7 +115,7 @@ class Pair:
 
     def scan(
         self, tolerance: Tolerance, bound: View | None = None, *, plain: bool = True
-    ) -> Summary:
+    ) -> ScanResult:
         operands = Operands(self.actual_view, self.expected_view, bound, self.where)
         return scan(operands, tolerance.rule(self.dtype, self.expected_view.dtype), plain=plain)
 
@@ -127,7 +127,9 @@ class Pair:
             raise ValueError(f"the bound has shape {bound.shape}, and the pair {self.shape}")
         return self.verdict(self.scan(tolerance, bound), tolerance, bound)
 
-    def verdict(self, summary: Summary, tolerance: Tolerance, bound: View | None = None) -> Verdict:
+    def verdict(
+        self, summary: ScanResult, tolerance: Tolerance, bound: View | None = None
+    ) -> Verdict:
         first = worst = None
         if summary.first_index is not None and summary.worst_index is not None:
             first = self.original_index(self._index(summary.first_index))

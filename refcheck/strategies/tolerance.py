@@ -10,7 +10,7 @@ import numpy as np
 
 from refcheck.dtypes import DType, float_info, is_inexact, kind_of, part_type
 from refcheck.errors import UsageError
-from refcheck.strategies.passes.records import Rule
+from refcheck.strategies.kernels.operands import Rule
 
 
 def require_tolerance(value: Any, name: str, *, may_be_infinite: bool = False) -> float:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import refcheck
 from refcheck.dtypes import kind_of
-from refcheck.strategies.passes import cpu, gpu
+from refcheck.strategies.kernels import cpu, gpu
 from tests.support import on
 
 FLOAT8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]

@@ -2,12 +2,12 @@
 
 import pytest
 from numba import types
+from refcheck.strategies.kernels import operands
 
 from refcheck.arrays.transfer import COPY
 from refcheck.cuda_target import compile_ptx, has_numba_cuda
 from refcheck.gpu import programs
-from refcheck.strategies.passes import formats
-from refcheck.strategies.passes.gpu import MERGE, direct_program, general_program
+from refcheck.strategies.kernels.gpu import MERGE, direct_program, general_program
 from refcheck_kernels.reduction import reduction_kernel
 
 pytestmark = pytest.mark.skipif(not has_numba_cuda(), reason="needs the extra 'cuda'")
@@ -22,8 +22,8 @@ ELF = b"\x7fELF"
         MERGE,
         general_program(False),
         general_program(True),
-        direct_program(formats.FLOAT16, formats.FLOAT32),
-        direct_program(formats.FLOAT64, formats.FLOAT64),
+        direct_program(operands.FLOAT16, operands.FLOAT32),
+        direct_program(operands.FLOAT64, operands.FLOAT64),
     ],
     ids=lambda program: f"{program.factory}{program.variant}",
 )

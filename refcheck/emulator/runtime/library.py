@@ -1,6 +1,7 @@
 """The runtime as machine code."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -52,12 +53,24 @@ def runtime() -> Runtime:
 
 
 @contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Loading Numba makes a great many objects that all stay; collecting takes a third as long."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def compiled_meanwhile() -> Iterator[None]:
     """LLVM needs no GIL, so the runtime compiles while Numba's front end is loading."""
     if _compiled:
         yield
         return
-    with ThreadPoolExecutor(1) as pool:
+    with _without_collections(), ThreadPoolExecutor(1) as pool:
         compiling = pool.submit(runtime)
         yield
         compiling.result()

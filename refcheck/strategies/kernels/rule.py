@@ -1,22 +1,17 @@
-"""The one definition of "close", compiled into both the CPU and the GPU pass.
+"""The one definition of "close".
 
-The `mode` of each call is a constant, so that a pass holds only the code that it needs.
+As written here it runs on NumPy arrays. intrinsics.py compiles the same functions for single
+elements, on the CPU and the GPU, so they branch on no value. The `mode` of each call is a constant,
+so that a kernel holds only the code that it needs.
 """
 
 import math
 from typing import Any
 
-from refcheck.arrays.addressing import inlined, read_word, write
-from refcheck.strategies.passes import records
-from refcheck.strategies.passes.floats import (
-    bits_of,
-    from_bits,
-    larger,
-    product,
-    select,
-    sum_in_any_order,
-)
-from refcheck.strategies.passes.records import Rule
+import numpy as np
+
+from refcheck.arrays.view import Array
+from refcheck.strategies.kernels.operands import Rule
 
 # Values may be NaN or infinite.
 SPECIAL = 1
@@ -27,6 +22,8 @@ GENERAL = 4
 COMPLEX = 8
 # A division costs more than a branch around it.
 FEW_DIVISIONS = 16
+# For any rule and any values.
+CAREFUL = SPECIAL | HUGE | GENERAL
 
 _INF = math.inf
 _EXPONENT_BITS = 0x7FF << 52
@@ -36,9 +33,20 @@ _NAN_BITS = 0x7FF8 << 48
 Tally = tuple[int, int, int, int, int, int, int, int, float]
 EMPTY_TALLY = (0, 0, 0, 0, 0, 0, 0, -1, 0.0)
 
+select, larger, product, sqrt = np.where, np.maximum, np.multiply, np.sqrt
+sum_in_any_order = np.add
 
-@inlined
-def _rounded(value: float, rule: Rule) -> Any:
+
+def bits_of(value: Any) -> Array:
+    """Non-negative floats order as their bits do, NaN last. So a maximum of bits keeps NaN."""
+    return np.asarray(value).view(np.int64)
+
+
+def from_bits(bits: Any) -> Array:
+    return np.asarray(bits).view(np.float64)
+
+
+def _rounded(value: Any, rule: Rule) -> Any:
     # Adding and taking off a number with a large enough exponent drops the surplus bits.
     exponent = from_bits(bits_of(value) & _EXPONENT_BITS)
     exponent = select(exponent < rule.smallest_normal, rule.smallest_normal, exponent)
@@ -48,21 +56,18 @@ def _rounded(value: float, rule: Rule) -> Any:
     return select((abs(near) > rule.largest) & (abs(value) < _INF), past, near)
 
 
-@inlined
-def _modulus(x: float, y: float) -> Any:
+def _modulus(x: Any, y: Any) -> Any:
     size = abs(x) + abs(y)
     scale = select(size > 2.0**400, 2.0**-600, select(size < 2.0**-400, 2.0**600, 1.0))
     x, y = x * scale, y * scale
-    return math.sqrt(product(x, x) + product(y, y)) / scale
+    return sqrt(product(x, x) + product(y, y)) / scale
 
 
-@inlined
 def _within(error: float, allowed: float, rule: Rule) -> Any:
     return (error < allowed) | ((error == allowed) & (rule.strict == 0))
 
 
-@inlined
-def assess(mode: int, rule: Rule, actual: Any, expected: Any, bound: float) -> Any:
+def assess(mode: int, rule: Rule, actual: Any, expected: Any, bound: Any) -> Any:
     """Judge one element, loaded as two floats.
 
     Returns whether it passes and whether a zero would, the error, the size of `expected`, what
@@ -79,7 +84,8 @@ def assess(mode: int, rule: Rule, actual: Any, expected: Any, bound: float) -> A
     if mode & SPECIAL:
         same |= (rule.equal_nan != 0) & ((a != a) | (a2 != a2)) & ((e != e) | (e2 != e2))
 
-    atol, unit = rule.atol, 1.0
+    atol: Any = rule.atol
+    unit: Any = 1.0
     if mode & HUGE:
         huge = abs(a) + abs(e) + abs(a2) + abs(e2) > 2.0**1020
         unit, shrink = select(huge, 4.0, 1.0), select(huge, 0.25, 1.0)
@@ -117,20 +123,17 @@ def assess(mode: int, rule: Rule, actual: Any, expected: Any, bound: float) -> A
     return passes, zero_passes, error, size, allowed, peak, unit
 
 
-@inlined
 def _rank(mode: int, size: float) -> Any:
     """Bits that order as the sizes do. A NaN's own will not serve: a GPU's `abs` keeps its sign."""
     return select(size != size, _NAN_BITS, bits_of(size)) if mode & SPECIAL else bits_of(size)
 
 
-@inlined
 def _relative_record(tally: Tally, size: float) -> Any:
     """An error up to this sets no new largest relative error. The margin covers the rounding."""
     return from_bits(tally[2]) * (1 - 2.0**-40) * size
 
 
-@inlined
-def absorb(mode: int, rule: Rule, tally: Tally, assessed: Any, bounded: bool, counts: bool) -> Any:
+def absorb(mode: int, rule: Rule, tally: Tally, assessed: Any, bounded: bool, counts: Any) -> Any:
     """The tally with one more element, and that element's severity: -1 if it passes."""
     mismatches, max_error, max_relative, max_ratio, peak, finite, zero_fails, worst, squares = tally
     passes, zero_passes, error, size, allowed, larger_size, unit = assessed
@@ -155,26 +158,24 @@ def absorb(mode: int, rule: Rule, tally: Tally, assessed: Any, bounded: bool, co
 
     severity = select(passes, -1, severity)
     tally = (
-        mismatches + (not passes),
+        mismatches + (passes ^ True),
         max_error,
         max_relative,
         max_ratio,
         peak,
         finite | (is_finite & counts),
-        zero_fails | (not zero_passes),
+        zero_fails | (zero_passes ^ True),
         larger(worst, severity),
         squares,
     )
     return tally, severity
 
 
-@inlined
 def is_calm(tally: Tally) -> Any:
     """No mismatch, a finite maximum and both flags set: a routine element adds only its square."""
     return (tally[0] == 0) & (from_bits(tally[1]) < _INF) & (tally[5] & tally[6] != 0)
 
 
-@inlined
 def screen(rule: Rule, tally: Tally, actual: Any, expected: Any) -> Any:
     """Whether an element passes a plain rule and sets no record in a calm tally; and its error.
 
@@ -185,13 +186,11 @@ def screen(rule: Rule, tally: Tally, actual: Any, expected: Any) -> Any:
     return (error <= limit) & (error <= max_error) & (error <= no_record), error
 
 
-@inlined
 def with_squares(tally: Tally, squares: float) -> Tally:
     t = tally
-    return t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], t[8] + squares
+    return t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], squares
 
 
-@inlined
 def joined(a: Tally, b: Tally) -> Tally:
     return (
         a[0] + b[0],
@@ -204,37 +203,3 @@ def joined(a: Tally, b: Tally) -> Tally:
         larger(a[7], b[7]),
         a[8] + b[8],
     )
-
-
-@inlined
-def store_tally(row: int, tally: Tally, skipped: int, first: int, worst_index: int) -> None:
-    write(row + 8 * records.MISMATCHES, tally[0])
-    write(row + 8 * records.SKIPPED, skipped)
-    write(row + 8 * records.MAX_ERROR, tally[1])
-    write(row + 8 * records.MAX_RELATIVE, tally[2])
-    write(row + 8 * records.MAX_RATIO, tally[3])
-    write(row + 8 * records.PEAK, tally[4])
-    write(row + 8 * records.SAW_FINITE, tally[5])
-    write(row + 8 * records.ZERO_FAILS, tally[6])
-    write(row + 8 * records.WORST, tally[7])
-    write(row + 8 * records.SQUARES, tally[8])
-    write(row + 8 * records.FIRST_INDEX, first)
-    write(row + 8 * records.WORST_INDEX, worst_index)
-
-
-@inlined
-def load_tally(row: int) -> tuple[Tally, int, int, int]:
-    tally = (
-        read_word(row + 8 * records.MISMATCHES),
-        read_word(row + 8 * records.MAX_ERROR),
-        read_word(row + 8 * records.MAX_RELATIVE),
-        read_word(row + 8 * records.MAX_RATIO),
-        read_word(row + 8 * records.PEAK),
-        read_word(row + 8 * records.SAW_FINITE),
-        read_word(row + 8 * records.ZERO_FAILS),
-        read_word(row + 8 * records.WORST),
-        from_bits(read_word(row + 8 * records.SQUARES)),
-    )
-    first = read_word(row + 8 * records.FIRST_INDEX)
-    worst_index = read_word(row + 8 * records.WORST_INDEX)
-    return tally, read_word(row + 8 * records.SKIPPED), first, worst_index

@@ -1,4 +1,4 @@
-"""The Numba CUDA kernels of the GPU pass. Each block fills one row."""
+"""The comparison kernels for the GPU, in Numba. Each block fills one row."""
 
 from typing import Any
 
@@ -6,26 +6,28 @@ import numba
 from numba import cuda, types
 
 from refcheck.arrays.addressing import read_byte, read_word
-from refcheck.strategies.passes import formats
-from refcheck.strategies.passes.floats import larger, select
-from refcheck.strategies.passes.gpu import THREADS, UNROLL
-from refcheck.strategies.passes.loads import load_any
-from refcheck.strategies.passes.records import COLUMNS, NOWHERE, Rule
-from refcheck.strategies.passes.rule import (
-    COMPLEX,
-    EMPTY_TALLY,
-    FEW_DIVISIONS,
-    GENERAL,
-    HUGE,
-    SPECIAL,
+from refcheck.strategies.kernels.gpu import THREADS, UNROLL
+from refcheck.strategies.kernels.intrinsics import (
     absorb,
     assess,
     is_calm,
     joined,
+    larger,
+    load_any,
     load_tally,
     screen,
+    select,
     store_tally,
     with_squares,
+)
+from refcheck.strategies.kernels.operands import COLUMNS, FLOAT64, NOWHERE, Rule, item_bytes
+from refcheck.strategies.kernels.rule import (
+    CAREFUL,
+    COMPLEX,
+    EMPTY_TALLY,
+    FEW_DIVISIONS,
+    HUGE,
+    SPECIAL,
 )
 
 _RULE = numba.typeof(Rule(0.0, 0.0, 0.0))
@@ -124,9 +126,9 @@ def _publish(state: Any, rows: int) -> None:
 
 def direct_kernel(actual_format: int, expected_format: int) -> tuple[Any, tuple[Any, ...]]:
     """For a plain rule over dense real arrays. It reads each array once, and nothing else."""
-    actual_step, expected_step = map(formats.item_bytes, (actual_format, expected_format))
+    actual_step, expected_step = map(item_bytes, (actual_format, expected_format))
     mode = SPECIAL | FEW_DIVISIONS
-    if actual_format == expected_format == formats.FLOAT64:
+    if actual_format == expected_format == FLOAT64:
         mode |= HUGE
 
     @_device
@@ -150,7 +152,8 @@ def direct_kernel(actual_format: int, expected_format: int) -> tuple[Any, tuple[
                 routine &= is_routine
                 squares += error * error
             if cuda.all_sync(_ALL_LANES, routine):
-                state = (with_squares(state[0], squares), state[1], state[2], state[3])
+                tally = with_squares(state[0], state[0][8] + squares)
+                state = (tally, state[1], state[2], state[3])
             else:
                 for k in range(UNROLL):
                     state = step(state, rule, actual, expected, i + k * THREADS)
@@ -164,7 +167,7 @@ def direct_kernel(actual_format: int, expected_format: int) -> tuple[Any, tuple[
 
 def general_kernel(is_complex: int) -> tuple[Any, tuple[Any, ...]]:
     """For any rule, types and layout. An operand is its format, address and value table."""
-    mode = SPECIAL | HUGE | GENERAL | FEW_DIVISIONS | (COMPLEX if is_complex else 0)
+    mode = CAREFUL | FEW_DIVISIONS | (COMPLEX if is_complex else 0)
 
     def general(
         actual: Any,

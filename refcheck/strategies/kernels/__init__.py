@@ -1,22 +1,20 @@
-"""One fused pass over two arrays, on the device where they live."""
+"""The comparison kernels: one fused scan of two arrays, on the device where they live."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from refcheck.arrays.transfer import on_device
 from refcheck.arrays.view import View
 from refcheck.dtypes import part_type
-from refcheck.strategies.passes import cpu, gpu, records
-from refcheck.strategies.passes.records import Operands, Rule
-from refcheck.strategies.passes.walk import plan_walk
+from refcheck.strategies.kernels import cpu, gpu
+from refcheck.strategies.kernels.operands import ROW, Operands, Rule, plan_walk
 
 
 @dataclass(slots=True)
-class Summary:
-    """What a pass found. The indices are flat, in C order."""
+class ScanResult:
+    """What a scan found. The indices are flat, in C order."""
 
     checked: int = 0
     mismatches: int = 0
@@ -26,18 +24,18 @@ class Summary:
     max_rel_error: float = 0.0
     rmse: float = 0.0
     # The largest error as a multiple of what was allowed, and the largest finite magnitude in
-    # either array. A pass that is `plain` may leave both out.
+    # either array. A scan that is `plain` may leave both out.
     max_ratio: float = 0.0
     peak: float = 0.0
     saw_finite: bool = False
     zeros_pass: bool = True
 
 
-def _summary(row: Any, size: int, scale: float) -> Summary:
-    mismatches, skipped, max_error, max_relative, max_ratio, peak, *rest = records.ROW.unpack(row)
+def _summary(row: bytes, size: int, scale: float) -> ScanResult:
+    mismatches, skipped, max_error, max_relative, max_ratio, peak, *rest = ROW.unpack(row)
     saw_finite, zero_fails, _, squares, first, worst = rest
     checked = size - skipped
-    return Summary(
+    return ScanResult(
         checked=checked,
         mismatches=mismatches,
         first_index=first if mismatches else None,
@@ -68,7 +66,7 @@ def _on_one_device(operands: Operands) -> Operands:
     return Operands._make(view and on_device(view, device) for view in operands)
 
 
-def _scan(operands: Operands, rule: Rule, plain: bool) -> Summary:
+def _scan(operands: Operands, rule: Rule, plain: bool) -> ScanResult:
     walk, device = plan_walk(operands, rule, plain), operands.actual.device
     row = (
         cpu.scan(operands, walk, rule) if device is None else gpu.scan(operands, walk, rule, device)
@@ -76,10 +74,10 @@ def _scan(operands: Operands, rule: Rule, plain: bool) -> Summary:
     return _summary(row, walk.size, rule.scale)
 
 
-def scan(operands: Operands, rule: Rule, *, plain: bool = True) -> Summary:
+def scan(operands: Operands, rule: Rule, *, plain: bool = True) -> ScanResult:
     """Apply a rule to every element. It runs on a GPU if `actual` or `expected` is on one."""
     if 0 in operands.actual.shape:
-        return Summary()
+        return ScanResult()
     operands = _on_one_device(operands)
     summary = _scan(operands, rule, plain)
     largest = summary.max_abs_error

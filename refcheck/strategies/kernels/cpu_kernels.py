@@ -1,4 +1,4 @@
-"""The compiled loops of the CPU pass. Each covers a range of elements and fills one row."""
+"""The comparison kernels for the CPU. Each covers a range of elements and fills one row."""
 
 from functools import cache
 from typing import Any
@@ -12,24 +12,30 @@ from numba.extending import intrinsic
 
 from refcheck.arrays.addressing import inlined, write
 from refcheck.compiling import compile_cached
-from refcheck.strategies.passes import formats
-from refcheck.strategies.passes.floats import bits_of, from_bits, larger, select, sum_in_any_order
-from refcheck.strategies.passes.loads import load_known
-from refcheck.strategies.passes.records import NOWHERE, Rule
-from refcheck.strategies.passes.rule import (
-    COMPLEX,
-    EMPTY_TALLY,
-    GENERAL,
-    HUGE,
-    SPECIAL,
+from refcheck.strategies.kernels.intrinsics import (
     absorb,
     assess,
+    bits_of,
+    from_bits,
     is_calm,
     joined,
+    larger,
+    load_known,
     screen,
+    select,
     store_tally,
+    sum_in_any_order,
     with_squares,
 )
+from refcheck.strategies.kernels.operands import (
+    FLOAT64,
+    LANES,
+    NOWHERE,
+    TWO_PARTS,
+    Rule,
+    item_bytes,
+)
+from refcheck.strategies.kernels.rule import CAREFUL, COMPLEX, EMPTY_TALLY, HUGE, SPECIAL
 
 _WORD = types.int64
 _RULE = numba.typeof(Rule(0.0, 0.0, 0.0))
@@ -37,18 +43,18 @@ _OPTIONS = {"nogil": True, "no_cfunc_wrapper": True}
 
 _BLOCK = 512
 
-# The general loop stages a tile of each operand as float64, in two planes that stay in L1.
-_TILE = 256
+# The general kernel stages a tile of each operand as float64, in two planes that stay in L1.
+_TILE = LANES
 _PLANE = 8 * _TILE
 _ACTUAL, _EXPECTED, _BOUND, _WHERE, _INDEX = range(5)
-_SEVERITY, _PLANES = 10, 11
+_SEVERITY, _SQUARES, _PLANES = 10, 11, 12
 
 
 @cache
-def direct_loop(actual_format: int, expected_format: int) -> Any:
+def direct_kernel(actual_format: int, expected_format: int) -> Any:
     """For a plain rule over dense real arrays. It finds no indices."""
-    actual_step, expected_step = map(formats.item_bytes, (actual_format, expected_format))
-    mode = SPECIAL | (HUGE if actual_format == expected_format == formats.FLOAT64 else 0)
+    actual_step, expected_step = map(item_bytes, (actual_format, expected_format))
+    mode = SPECIAL | (HUGE if actual_format == expected_format == FLOAT64 else 0)
 
     def direct(actual: int, expected: int, start: int, stop: int, row: int, rule: Rule) -> None:
         tally = EMPTY_TALLY
@@ -63,7 +69,7 @@ def direct_loop(actual_format: int, expected_format: int) -> Any:
                     routine += is_routine
                     squares = sum_in_any_order(squares, error * error)
                 if routine == end - block:
-                    tally = with_squares(tally, squares)
+                    tally = with_squares(tally, tally[8] + squares)
                     continue
             for i in range(block, end):
                 a = load_known(actual_format, actual + i * actual_step, 0)
@@ -78,8 +84,8 @@ def direct_loop(actual_format: int, expected_format: int) -> Any:
 @cache
 def decoder(code: int) -> Any:
     """A C function that stages `count` elements of one format."""
-    step = formats.item_bytes(code)
-    two_planes = bool(code & (formats.COMPLEX | formats.WITH_REMAINDER))
+    step = item_bytes(code)
+    two_planes = bool(code & TWO_PARTS)
 
     def decode(address: int, stride: int, count: int, table: int, plane: int) -> None:
         # The same loop twice: only a constant stride vectorises.
@@ -156,9 +162,9 @@ def _stage(operands: Any, axes: Any, k: int, start: int, count: int, stage: Any)
 
 
 @cache
-def general_loop(is_complex: bool) -> Any:
+def general_kernel(is_complex: bool) -> Any:
     """For any rule, types and layout."""
-    mode = SPECIAL | HUGE | GENERAL | (COMPLEX if is_complex else 0)
+    mode = CAREFUL | (COMPLEX if is_complex else 0)
 
     def general(operands: Any, axes: Any, start: int, stop: int, row: int, rule: Rule) -> None:
         """A row of `operands` is a decoder (null if absent), an address and a value table."""
@@ -183,7 +189,10 @@ def general_loop(is_complex: bool) -> Any:
                 e = select(skip, 0.0, stage[at]), select(skip, 0.0, stage[at + _TILE])
                 bound = select(skip, 0.0, stage[2 * _BOUND * _TILE + i])
                 assessed = assess(mode, rule, a, e, bound)
+                part = with_squares(part, stage[_SQUARES * _TILE + i])
                 part, severity = absorb(mode, rule, part, assessed, bounded, not skip)
+                stage[_SQUARES * _TILE + i] = part[8]
+                part = with_squares(part, 0.0)
                 stage[_SEVERITY * _TILE + i] = from_bits(severity)
                 skipped += skip
 
@@ -199,7 +208,10 @@ def general_loop(is_complex: bool) -> Any:
                     earliest = larger(earliest, select(severity >= 0, index, -NOWHERE))
                     worst_at = larger(worst_at, select(severity == tally[7], index, -NOWHERE))
                 first, worst_index = -earliest, -worst_at
-        store_tally(row, tally, skipped, first, worst_index)
+        squares = 0.0
+        for i in range(_TILE):
+            squares += stage[_SQUARES * _TILE + i]
+        store_tally(row, with_squares(tally, squares), skipped, first, worst_index)
 
     signature = types.none(_WORD[:, ::1], _WORD[:, ::1], _WORD, _WORD, _WORD, _RULE)
     return compile_cached(numba.njit, general, signature, int(is_complex), **_OPTIONS)

@@ -1,4 +1,4 @@
-"""The GPU pass: one kernel reads the arrays, and a second merges its rows into host memory."""
+"""A scan on the GPU: one kernel reads the arrays, and a second merges its rows into host memory."""
 
 import ctypes
 from functools import cache
@@ -8,16 +8,14 @@ from refcheck.arrays.transfer import on_device, upload_table
 from refcheck.arrays.view import View
 from refcheck.gpu import driver
 from refcheck.gpu.programs import Program, loaded
-from refcheck.strategies.passes import formats, records
-from refcheck.strategies.passes.records import Operands, Rule
-from refcheck.strategies.passes.walk import Walk
+from refcheck.strategies.kernels.operands import ROW, TABLE, Operands, Rule, Walk, value_table
 
 THREADS = 256
 UNROLL = 8
 # Below this size the specialised kernel saves less than it takes to build.
 DIRECT_FROM = 2**22
 _MOST_BLOCKS = 2048
-_KERNELS = "refcheck.strategies.passes.gpu_kernels"
+_KERNELS = "refcheck.strategies.kernels.gpu_kernels"
 MERGE = Program(_KERNELS, "merge_kernel")
 
 
@@ -32,18 +30,18 @@ def general_program(is_complex: bool) -> Program:
 
 class _Workspace:
     def __init__(self, context: driver.Context) -> None:
-        self.rows = driver.Allocation(context.ordinal, records.ROW.size * _MOST_BLOCKS)
-        self.result = driver.pinned_bytes(records.ROW.size)
+        self.rows = driver.Allocation(context.ordinal, ROW.size * _MOST_BLOCKS)
+        self.result = driver.pinned_bytes(ROW.size)
         self.merge = loaded(MERGE, context)
 
 
 def _operand(view: View | None, code: int | None, context: driver.Context) -> tuple[int, int, int]:
     if view is None or code is None:
         return 0, 0, 0
-    if code != formats.TABLE:
+    if code != TABLE:
         return code, view.address, 0
     if view.dtype not in context.resources:
-        values = View.of(formats.value_table(view.dtype))
+        values = View.of(value_table(view.dtype))
         context.resources[view.dtype] = on_device(values, context.ordinal)
     return code, view.address, context.resources[view.dtype].address
 
