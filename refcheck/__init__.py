@@ -4,8 +4,8 @@ PYTEST_DONT_REWRITE
 """
 
 from refcheck import fills, presets, references
-from refcheck.arrays.files.loading import load
-from refcheck.arrays.flat import memory_of
+from refcheck.arrays.files import load
+from refcheck.arrays.reading import memory_of
 from refcheck.comparison import assert_close, compare
 from refcheck.cuda_target import restore_row_stack as _restore_row_stack
 from refcheck.errors import UnsupportedError, UsageError, ValidationError, WeakCheckWarning
@@ -16,17 +16,12 @@ from refcheck.plan.marks import bits, inout, out, scratch
 from refcheck.plugins import Case, Command, Plugin, Workload, find_kernel
 from refcheck.problem import Problem
 from refcheck.report.data import Report
-from refcheck.report.hints.hint import Hint
 from refcheck.report.html import html_page
+from refcheck.report.records import Hint
 from refcheck.run.target import has_gpu
 from refcheck.simulation import simulate
-from refcheck.strategies.pair import Pair
-from refcheck.strategies.pointwise import Exact, Pointwise
-from refcheck.strategies.protocol import Strategy, Verdict
-from refcheck.strategies.rms import RMS
-from refcheck.strategies.strided import Strided
-from refcheck.strategies.top_k import TopK
-from refcheck.strategies.unordered import Unordered
+from refcheck.strategies.pair import Pair, Strategy, Verdict
+from refcheck.strategies.rules import RMS, Exact, Pointwise, Strided, TopK, Unordered
 from refcheck.sweeping.sweep import sweep
 from refcheck.timing.result import Benchmark
 from refcheck.tolerance.auto import Auto

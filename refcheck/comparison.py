@@ -3,18 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
-from refcheck.arrays.reading import is_plain, looks_like_array, values_of
-from refcheck.arrays.trees import label, leaves
+from refcheck.arrays.reading import is_plain, label, leaves, looks_like_array, values_of
 from refcheck.errors import UsageError, ValidationError
 from refcheck.gpu import driver
 from refcheck.harness import announce
 from refcheck.judge.choice import Strategies, require_strategies, strategy_for_each
 from refcheck.judge.structure import unmatched
 from refcheck.judge.values import judge_values
-from refcheck.report.data import Device, Report
+from refcheck.report.data import Report
+from refcheck.report.records import Device
 from refcheck.strategies.pair import Pair
-from refcheck.strategies.pointwise import Pointwise
-from refcheck.strategies.presets import default_for
+from refcheck.strategies.rules import Pointwise, default_for
 
 
 def _like(other: Any, value: Any) -> Any:

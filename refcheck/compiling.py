@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-_COMPILED_SOURCES = ("strategies/kernels/*.py", "arrays/copy_kernel.py", "arrays/addressing.py")
+_COMPILED_SOURCES = ("strategies/kernels/*.py", "arrays/addressing.py")
 
 
 @cache

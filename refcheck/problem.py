@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NoReturn
 from warnings import warn
 
-from refcheck.arrays.trees import label
+from refcheck.arrays.reading import label
 from refcheck.cuda_target import launch_of
 from refcheck.errors import UsageError, ValidationError, WeakCheckWarning
 from refcheck.gpu import driver

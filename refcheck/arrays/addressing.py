@@ -1,4 +1,4 @@
-"""Loads and stores at plain addresses, for code that Numba compiles for either device."""
+"""Loads, stores and copies at plain addresses, for code that Numba compiles for either device."""
 
 from typing import Any
 
@@ -53,3 +53,27 @@ def move(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(types.int64, types.int64, types.int64), emit
+
+
+def copy_kernel() -> tuple[Any, tuple[Any, ...]]:
+    """The CUDA kernel that fills, copies and gathers strided arrays."""
+    from numba import cuda
+
+    def copy(
+        target: int, source: int, count: int, table: int, axes: int, word: int, offsets: int
+    ) -> None:
+        """`offsets`, if not null, holds a source offset for each index of the slowest axis."""
+        for position in range(cuda.grid(1), count, cuda.gridsize(1)):
+            rest, to, at = position, target, source
+            for axis in range(axes):
+                row = table + 24 * axis
+                index = rest
+                if axis < axes - 1:
+                    rest, index = divmod(rest, read_word(row))
+                elif offsets:
+                    at += read_word(offsets + 8 * index)
+                to += index * read_word(row + 8)
+                at += index * read_word(row + 16)
+            move(to, at, word)
+
+    return copy, (types.int64,) * 7

@@ -1,17 +1,22 @@
-"""Turn whatever the user gave into a view."""
+"""Turn whatever the user gave into views: arrays, numbers, and containers of them."""
 
+from collections.abc import Callable, Hashable, Mapping
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from refcheck.arrays.cupy_arrays import CuPyArrays
-from refcheck.arrays.device_arrays import DeviceArrays, view_of_interface
 from refcheck.arrays.dlpack import view_of_dlpack
-from refcheck.arrays.jax_arrays import JaxArrays, is_random_key
-from refcheck.arrays.library import Library
-from refcheck.arrays.numpy_arrays import NumPyArrays
-from refcheck.arrays.torch_tensors import TorchTensors
+from refcheck.arrays.libraries import (
+    CuPyArrays,
+    DeviceArrays,
+    JaxArrays,
+    Library,
+    NumPyArrays,
+    TorchTensors,
+    is_random_key,
+    view_of_interface,
+)
 from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.view import View
 from refcheck.dtypes import FLOAT4_PAIR, DType, as_dtype, is_extended, kind_of, name_of, widened
@@ -113,3 +118,51 @@ def values_of(value: Any, name: str, *, expected: bool = False) -> View:
         return View.of(view.numpy().astype(widened(view.dtype)))
     require_comparable(view.dtype, name)
     return view
+
+
+def memory_of(array: Any, dtype: Any = None) -> Any:
+    """The memory from an array's lowest element to its highest, gaps included, as a vector.
+
+    It is a view, in the array's library and on its device, with elements of `dtype` if one is
+    given. The gaps remain guarded, so a kernel may step only on what the strides reach.
+    """
+    library = library_of(array)
+    if library is None:
+        raise UsageError(f"memory_of takes an array, not {type(array).__name__}")
+    view = library.view(array, "array")
+    element = view.dtype if dtype is None else as_dtype(dtype)
+    span = view.span()
+    count, rest = divmod(span.size, element.itemsize)
+    if rest:
+        raise UsageError(f"the array's {span.size} bytes do not divide into {name_of(element)}")
+    vector = View(span.address, (count,), (element.itemsize,), element, span.device, span.owner)
+    return library.wrap(vector, span)
+
+
+Path = tuple[Hashable, ...]
+
+
+def label(root: str, path: Path) -> str:
+    """The Python expression for a leaf, such as `result[0]['mean']`."""
+    return root + "".join(f"[{key!r}]" for key in path) if path else root
+
+
+def leaves(tree: Any, path: Path = ()) -> dict[Path, Any]:
+    """Each output by its path. A list of plain numbers is one; a None among others is none."""
+    if isinstance(tree, Mapping):
+        children = list(tree.items())
+    elif isinstance(tree, tuple) or (isinstance(tree, list) and not is_plain(tree)):
+        children = list(enumerate(tree))
+    else:
+        return {} if tree is None else {path: tree}
+    return {at: leaf for key, child in children for at, leaf in leaves(child, (*path, key)).items()}
+
+
+def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
+    """The same containers around `function` of each thing in them."""
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, child, (*path, key)) for key, child in tree.items()}
+    if type(tree) in (tuple, list) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
+        children = [map_leaves(function, child, (*path, i)) for i, child in enumerate(tree)]
+        return getattr(tree, "_make", type(tree))(children)
+    return function(path, tree)

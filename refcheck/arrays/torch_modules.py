@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from types import MethodType
 from typing import Any
 
-from refcheck.arrays.trees import map_leaves
+from refcheck.arrays.reading import map_leaves
 from refcheck.arrays.view import View
 from refcheck.dtypes import as_dtype
 

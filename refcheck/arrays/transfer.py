@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from refcheck.arrays.layout import Axis, axis_table, joint_axes
-from refcheck.arrays.view import Array, View, dense_strides
+from refcheck.arrays.view import Array, Axis, View, axis_table, dense_strides, joint_axes
 from refcheck.dtypes import DType, native
 from refcheck.gpu import driver
 from refcheck.gpu.programs import Program, loaded
 
 # What `cudaMalloc` promises.
 ALIGNMENT = 256
-COPY = Program("refcheck.arrays.copy_kernel", "copy_kernel")
+COPY = Program("refcheck.arrays.addressing", "copy_kernel")
 _COPY_THREADS = 256
 _TABLE_BYTES = 4096
 

@@ -17,7 +17,7 @@ from refcheck.gpu import driver
 from refcheck.plan.names import function_of
 from refcheck.plugins import Plugin, Workload
 from refcheck.problem import Problem
-from refcheck.report.html.page import body_of
+from refcheck.report.html import body_of
 from refcheck.run.target import takes_device_arrays
 from refcheck.timing.baseline import BaselineError
 from refcheck.timing.result import Benchmark

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from refcheck.arrays.files import ArrayFile, Side, knows_type, open_file, read_pair
 from refcheck.arrays.files.binary import NamedArrays
-from refcheck.arrays.files.loading import ArrayFile, Side, knows_type, open_file, read_pair
 from refcheck.arrays.files.requests import Origin, Shape, requested_dtype, requested_shape
 from refcheck.cli.outputs import add_output_arguments, require_writable, write_report
 from refcheck.comparison import compare
@@ -16,8 +16,7 @@ from refcheck.dtypes import DType, is_inexact, name_of, part_type
 from refcheck.errors import UsageError
 from refcheck.findings import Finding
 from refcheck.report.data import Report
-from refcheck.strategies.pointwise import Pointwise
-from refcheck.strategies.presets import default_for
+from refcheck.strategies.rules import Pointwise, default_for
 from refcheck.strategies.tolerance import require_tolerance
 from refcheck.wording import count_of
 

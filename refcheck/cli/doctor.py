@@ -12,7 +12,7 @@ from refcheck.gpu import driver
 from refcheck.options import DeviceChoice
 from refcheck.plan.marks import out
 from refcheck.plugins import load_registry
-from refcheck.strategies.pointwise import Exact
+from refcheck.strategies.rules import Exact
 from refcheck.validation import check
 from refcheck.version import __version__
 

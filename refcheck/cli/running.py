@@ -16,7 +16,7 @@ from refcheck.cli.selection import select_plugins
 from refcheck.gpu import driver
 from refcheck.options import DeviceChoice, Options
 from refcheck.plugins import Case, Plugin, load_registry
-from refcheck.report.html.page import Entry, summary_page
+from refcheck.report.html import Entry, summary_page
 from refcheck.sweeping.cluster import connected
 from refcheck.sweeping.pool import Pool, WorkKillsWorker
 from refcheck.validation import check

@@ -104,6 +104,13 @@ def wait() -> None:
     checked(api().cuCtxSynchronize())
 
 
+def wait_for_stream(stream: int) -> None:
+    """Wait for a stream as the CUDA Array Interface names it. It may be of any context."""
+    # Up to 2 they are the default streams of the current context, and a thread may have none.
+    if stream > 2 or device_in_use() is not None:
+        checked(api().cuStreamSynchronize(api().CUstream(stream)))
+
+
 class Context:
     """A device's primary context. `with` makes it current and holds its lock."""
 

@@ -11,7 +11,7 @@ import importlib
 import os
 import re
 import struct
-import tempfile
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from refcheck.compiling import jit_enabled, source_digest
 from refcheck.cuda_target import compile_ptx
 from refcheck.gpu.driver import Context, api, checked
 
+_CACHE_BYTES = 2**28
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -53,45 +54,41 @@ def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
         nvjitlink.destroy(linker)
 
 
-def _cache_path(program: Program, capability: tuple[int, int]) -> Path:
+@cache
+def _toolchain() -> tuple[object, ...]:
+    """The versions of all that shapes the machine code. nvJitLink's is the toolkit's."""
+    from cuda.bindings import nvjitlink, nvvm
+
+    return version("numba-cuda"), nvvm.version(), nvvm.ir_version(), nvjitlink.version()
+
+
+def _disk_cache() -> Any:
+    from cuda.core.utils import FileStreamProgramCache
+
     home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
-    key = repr((program, capability, source_digest(), version("numba-cuda")))
-    name = f"{program.factory}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.v1"
-    return Path(home or os.path.expanduser("~/.cache"), "refcheck", name)
-
-
-def _read(path: Path) -> bytes | None:
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    digest, entry = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return entry if hashlib.sha256(entry).digest() == digest else None
-
-
-def _write(path: Path, entry: bytes) -> None:
-    # With nowhere to write, the next process just compiles again.
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(entry).digest() + entry)
-        os.replace(file.name, path)
+    folder = Path(home or os.path.expanduser("~/.cache"), "refcheck")
+    return FileStreamProgramCache(folder, max_size_bytes=_CACHE_BYTES)
 
 
 def machine_code(program: Program, capability: tuple[int, int]) -> tuple[bytes, bytes]:
     """The kernel's symbol and its code, from the disk if they are there."""
-    path = _cache_path(program, capability)
-    entry = _read(path)
-    if entry is None:
+    key, stored = repr((program, capability, source_digest(), _toolchain())), b""
+    with contextlib.suppress(OSError, KeyError):
+        stored = _disk_cache()[key]
+    # The cache does not notice a damaged file, and the driver may crash on one.
+    digest, entry = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    if hashlib.sha256(entry).digest() != digest:
         ptx = program.ptx(capability)
         symbol = re.findall(r"\.entry\s+([\w$]+)", ptx)[0]
         entry = symbol.encode() + b"\0" + assemble(ptx, capability)
-        _write(path, entry)
+        # With nowhere to write, the next process just compiles again.
+        with contextlib.suppress(OSError):
+            _disk_cache()[key] = hashlib.sha256(entry).digest() + entry
     name, _, code = entry.partition(b"\0")
     return name, code
 
 
-class Kernel:
+class LoadedProgram:
     """A program in the current context. Each of its parameters is an int64 or a float64."""
 
     def __init__(self, program: Program, context: Context) -> None:
@@ -121,8 +118,8 @@ class Kernel:
         checked(api().cuLaunchKernel(self._function, *shape, 0, self._stream, parameters, 0))
 
 
-def loaded(program: Program, context: Context) -> Kernel:
+def loaded(program: Program, context: Context) -> LoadedProgram:
     kernel: Any = context.resources.get(program)
     if kernel is None:
-        kernel = context.resources[program] = Kernel(program, context)
+        kernel = context.resources[program] = LoadedProgram(program, context)
     return kernel

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from refcheck.errors import UsageError
-from refcheck.strategies.protocol import Strategy, require_strategy
+from refcheck.strategies.pair import Strategy, require_strategy
 
 Strategies: TypeAlias = Strategy | Sequence[Strategy | None] | Mapping[Any, Strategy | None] | None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from refcheck.arrays.trees import Path, label
+from refcheck.arrays.reading import Path, label
 from refcheck.findings import Finding
 
 

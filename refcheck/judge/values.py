@@ -11,9 +11,7 @@ from refcheck.arrays.transfer import to_numpy
 from refcheck.dtypes import kind_of, name_of
 from refcheck.findings import Finding
 from refcheck.report.data import Output
-from refcheck.strategies.evidence import Evidence
-from refcheck.strategies.pair import Pair
-from refcheck.strategies.protocol import Strategy, Verdict, verdict_of
+from refcheck.strategies.pair import Evidence, Pair, Strategy, Verdict, verdict_of
 from refcheck.wording import count_of, subscript
 
 _UNCOMPARED = Verdict(passed=False, checked=0, saw_finite=False)

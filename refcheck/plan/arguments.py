@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from refcheck.arrays.library import Library
+from refcheck.arrays.libraries import Library
 from refcheck.arrays.reading import (
     JAX,
     LIBRARIES,
     NUMPY,
+    Path,
+    label,
     library_of,
     looks_like_array,
+    map_leaves,
     require_comparable,
 )
 from refcheck.arrays.transfer import clone
-from refcheck.arrays.trees import Path, label, map_leaves
 from refcheck.arrays.view import View
 from refcheck.dtypes import name_of, native
 from refcheck.errors import UsageError

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from refcheck.arrays.reading import TORCH, is_plain, values_of
+from refcheck.arrays.reading import TORCH, Path, is_plain, label, leaves, values_of
 from refcheck.arrays.transfer import clone, to_numpy
-from refcheck.arrays.trees import Path, label, leaves
 from refcheck.arrays.view import View
 from refcheck.cuda_target import is_unconfigured, launch_of
 from refcheck.dtypes import native

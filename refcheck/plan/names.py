@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from refcheck.arrays.trees import label
+from refcheck.arrays.reading import label
 from refcheck.cuda_target import launch_of
 from refcheck.errors import UsageError
 from refcheck.plan.arguments import Arguments, place_of

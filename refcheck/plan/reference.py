@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from refcheck.arrays import torch_modules
-from refcheck.arrays.jax_arrays import in_64_bits
-from refcheck.arrays.reading import NUMPY
-from refcheck.arrays.torch_tensors import lacked_gradients
-from refcheck.arrays.trees import Path, map_leaves
+from refcheck.arrays.libraries import in_64_bits, lacked_gradients
+from refcheck.arrays.reading import NUMPY, Path, map_leaves
 from refcheck.dtypes import is_inexact, widened
 from refcheck.errors import UsageError
 from refcheck.plan.arguments import Argument, Arguments, Slot, unshared

@@ -13,7 +13,7 @@ from refcheck.dtypes import is_inexact
 from refcheck.errors import UsageError
 from refcheck.plan.arguments import Arguments
 from refcheck.plan.expectation import Expectation, expect
-from refcheck.strategies.strided import SampledSource, Strided
+from refcheck.strategies.rules import SampledSource, Strided
 
 KEYWORD = "sample_at"
 

@@ -2,8 +2,7 @@
 
 from refcheck.references.attention import local_attention
 from refcheck.references.beam_search import beam_init, beam_update, broadcast, top_k, update_logits
-from refcheck.references.contraction import INT8X4, contraction
-from refcheck.references.contraction_spec import ContractionSpec
+from refcheck.references.contraction import INT8X4, ContractionSpec, contraction
 from refcheck.references.convolution import convolution
 from refcheck.references.matrix_product import gemm
 from refcheck.references.reduction import reduce

@@ -1,1 +1,1 @@
-"""The result of a check, and its text and JSON forms."""
+"""The result of a check, its diagnosis, and its text, JSON and HTML forms."""

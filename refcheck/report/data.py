@@ -1,126 +1,43 @@
-"""The result of a check."""
+"""A report as users get it. Diagnosis and renderers are loaded when they are first asked for."""
 
-import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
 
-from refcheck.arrays.transfer import to_numpy
-from refcheck.arrays.view import Array, View
-from refcheck.findings import Finding
-from refcheck.gpu import driver
-from refcheck.report.hints.explanation import Explanation, explain
-from refcheck.report.hints.hint import Hint
-from refcheck.report.json_form import to_json
-from refcheck.report.text import to_text
-from refcheck.strategies.evidence import Evidence
-from refcheck.strategies.pointwise import Pointwise
-from refcheck.strategies.protocol import Element
-from refcheck.strategies.source import Run
-
-Device = Literal["cuda", "cpu", "both"]
-
-
-def _fetch(view: View) -> Array:
-    # A copy, since the problem goes on to judge other kernels by the same expected values.
-    with driver.explaining_errors():
-        return to_numpy(view).copy(order="K")
+from refcheck.report.records import Explanation, OutputRecord, ReportRecord
 
 
 @dataclass(frozen=True)
-class Output:
+class Output(OutputRecord):
     """How one output compared. Each error is NaN if a mismatch involves NaN."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    strategy: str
-    passed: bool
-    size: int
-    checked: int
-    mismatches: int
-    max_abs_error: float
-    max_rel_error: float
-    rmse: float
-    first_mismatch: tuple[int, ...] | None
-    worst: Element | None
-    worst_ratio: float | None
-    notes: tuple[str, ...]
-    _views: tuple[View, View] | None = field(default=None, repr=False, compare=False)
-    # Of a failure whose values were compared; and True for each element that was never written.
-    _evidence: Evidence | None = field(default=None, repr=False, compare=False)
-    _unwritten: Array | None = field(default=None, repr=False, compare=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # An address means nothing in another process.
-        fetched: dict[str, Any] = {"_explanation": self._explanation}
-        # If the GPU has faulted since, the copy does without the arrays.
-        with contextlib.suppress(Exception):
-            fetched |= {"actual": self.actual, "expected": self.expected}
-        return vars(self) | fetched | {"_views": None, "_evidence": None}
 
     @cached_property
     def _explanation(self) -> Explanation:
-        return explain(self)
+        if self._evidence is None:
+            return Explanation()
+        from refcheck.report.diagnosis import explain
 
-    @property
-    def would_pass(self) -> Pointwise | None:
-        """A rule under which this failed output passes, if there is one."""
-        return self._explanation.would_pass
-
-    @cached_property
-    def actual(self) -> Array | None:
-        """A copy of a failed output, fetched from its device when first asked for."""
-        return None if self._views is None else _fetch(self._views[0])
-
-    @cached_property
-    def expected(self) -> Array | None:
-        return None if self._views is None else _fetch(self._views[1])
+        return explain(self, self._evidence)
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(ReportRecord):
     """The verdict and its evidence. It is true if the check passed."""
 
-    findings: tuple[Finding, ...]
-    warnings: tuple[str, ...]
     outputs: tuple[Output, ...]
-    device: Device
-    # The kernel's name; None for a comparison of arrays.
-    kernel: str | None = None
-    # Such as "on the emulator".
-    ran_on: str = ""
-    # The checks that this device or these options leave out.
-    not_checked: tuple[str, ...] = ()
-    # Those of the warnings which say that a pass shows little.
-    _weaknesses: tuple[str, ...] = field(default=(), compare=False)
-    # For judging later runs of the same kernel alike.
-    _run: Run = field(default_factory=Run, compare=False)
-
-    @property
-    def passed(self) -> bool:
-        return not self.findings
-
-    @cached_property
-    def hints(self) -> tuple[Hint, ...]:
-        """Likely causes of a mismatch, best first; worked out when first asked for."""
-        return tuple(hint for output in self.outputs for hint in output._explanation.hints)
-
-    def __bool__(self) -> bool:
-        return self.passed
-
-    def __str__(self) -> str:
-        return to_text(self)
 
     def __repr__(self) -> str:
+        from refcheck.report.text import to_text
+
         return to_text(self)
 
     def to_json(self) -> str:
         """Strict JSON, in the format that docs/reports.md describes."""
+        from refcheck.report.json_form import to_json
+
         return to_json(self)
 
     def _repr_html_(self) -> str:
-        from refcheck.report.html.page import body_of
+        from refcheck.report.html import body_of
         from refcheck.report.html.rendering import fragment
 
         return fragment(body_of(self))

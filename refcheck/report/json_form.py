@@ -3,12 +3,11 @@
 import dataclasses
 import json
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from refcheck.report.data import Report
+from refcheck.report.records import ReportRecord
 
 FORMAT_VERSION = 1
 
@@ -29,7 +28,7 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def to_json(report: "Report") -> str:
+def to_json(report: ReportRecord) -> str:
     head = {"format": "refcheck-report", "version": FORMAT_VERSION, "passed": report.passed}
     document = head | _plain(report) | {"hints": _plain(report.hints)}
     for entry, output in zip(document["outputs"], report.outputs, strict=True):

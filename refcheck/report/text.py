@@ -5,14 +5,12 @@ import linecache
 import math
 import os
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from refcheck.findings import Finding
+from refcheck.report.records import OutputRecord, ReportRecord
+from refcheck.strategies.pair import Element
 from refcheck.wording import count_of, subscript
-
-if TYPE_CHECKING:
-    from refcheck.report.data import Output, Report
-    from refcheck.strategies.protocol import Element
 
 MOST_LINES = 30
 _MOST_EXPLAINED = 8
@@ -41,15 +39,19 @@ _ROOMS = (
 )
 
 
-def _number(value: Any, digits: int) -> str:
+def number(value: complex, digits: int = 3) -> str:
     return str(value) if isinstance(value, int) else f"{value:.{digits}g}"
 
 
-def _element(name: str, element: "Element") -> str:
-    # Enough digits to tell the two apart.
-    values = element.actual, element.expected
-    digits = next((n for n in (7, 10) if _number(values[0], n) != _number(values[1], n)), 17)
-    actual, expected = (_number(value, digits) for value in values)
+def told_apart(element: Element) -> tuple[str, str]:
+    """The actual and the expected value, with enough digits to differ."""
+    actual, expected = element.actual, element.expected
+    digits = next((n for n in (7, 10) if number(actual, n) != number(expected, n)), 17)
+    return number(actual, digits), number(expected, digits)
+
+
+def _element(name: str, element: Element) -> str:
+    actual, expected = told_apart(element)
     text = f"{subscript(name, element.index)} is {actual}, expected {expected}"
     if element.allowed is None:
         return text
@@ -80,7 +82,7 @@ def _finding(finding: Finding, room: _Room) -> Iterator[str]:
     yield from _source_lines(finding)
 
 
-def _output(output: "Output", room: _Room) -> Iterator[str]:
+def _output(output: OutputRecord, room: _Room) -> Iterator[str]:
     form = f"{output.dtype}[{', '.join(map(str, output.shape))}]"
     if not output.checked:
         yield f"{output.name}: {form}, not compared"
@@ -120,7 +122,7 @@ def _varied(findings: Sequence[Finding], count: int) -> list[Finding]:
     return [findings[at] for at in sorted(ranked[:count])]
 
 
-def _lines(report: "Report", room: _Room) -> Iterator[str]:
+def _lines(report: ReportRecord, room: _Room) -> Iterator[str]:
     subject = "compared" if report.kernel is None else f"{report.kernel} ran"
     yield f"{'PASSED' if report.passed else 'FAILED'}: {subject} {report.ran_on}"
     for finding in _varied(report.findings, room.findings):
@@ -141,7 +143,7 @@ def _lines(report: "Report", room: _Room) -> Iterator[str]:
         yield f"not checked: {'; '.join(report.not_checked)}"
 
 
-def to_text(report: "Report") -> str:
+def to_text(report: ReportRecord) -> str:
     for room in _ROOMS:
         # Names, notes and warnings can be the user's, and hold line breaks.
         lines = [" ".join(line.splitlines()) for line in _lines(report, room)]

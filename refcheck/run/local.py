@@ -7,9 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from refcheck import emulator
-from refcheck.arrays.reading import NUMBA, NUMPY, values_of
-from refcheck.arrays.torch_tensors import lacked_gradients
-from refcheck.arrays.trees import label, leaves
+from refcheck.arrays.libraries import lacked_gradients
+from refcheck.arrays.reading import NUMBA, NUMPY, label, leaves, values_of
 from refcheck.arrays.view import View
 from refcheck.cuda_target import is_missing_driver_error, launch_of, watching_launches
 from refcheck.dtypes import bits_type

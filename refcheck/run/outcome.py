@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from refcheck.arrays.trees import Path
+from refcheck.arrays.reading import Path
 from refcheck.arrays.view import View
 from refcheck.findings import Finding
 from refcheck.memory.patterns import Fill

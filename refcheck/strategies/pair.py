@@ -1,24 +1,106 @@
-"""An output and its expected values, as a strategy gets them."""
+"""What a strategy is, the pair of arrays that it gets, and the verdict that it returns."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from refcheck.arrays.reading import values_of
 from refcheck.arrays.transfer import constant, gather, to_numpy
-from refcheck.arrays.view import Array, View
+from refcheck.arrays.view import Array, View, dense_strides
 from refcheck.dtypes import DType, kind_of
 from refcheck.errors import UsageError
-from refcheck.strategies.evidence import Evidence
 from refcheck.strategies.kernels import ScanResult, scan
 from refcheck.strategies.kernels.operands import Operands
-from refcheck.strategies.protocol import Element, Verdict
 from refcheck.strategies.source import Run, Source
 from refcheck.strategies.tolerance import Tolerance
+
+
+@dataclass(frozen=True)
+class Element:
+    """One element of an output. `allowed` is the largest error that would have passed."""
+
+    index: tuple[int, ...]
+    actual: Any
+    expected: Any
+    allowed: float | None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A strategy's decision. Only `passed` is required: refcheck measures what is left out."""
+
+    passed: bool
+    # Why it failed, where a count of mismatches does not say.
+    reason: str = ""
+    # Facts for the report, and things that weaken a pass.
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    # The number of elements compared; None if the figures below are still to be measured.
+    checked: int | None = None
+    mismatches: int = 0
+    first_mismatch: tuple[int, ...] | None = None
+    worst: Element | None = None
+    max_abs_error: float = 0.0
+    max_rel_error: float = 0.0
+    rmse: float = 0.0
+    # The largest error as a multiple of its bound, where each element has one.
+    worst_ratio: float | None = None
+    saw_finite: bool = True
+    # Whether an output of zeros would have passed too; None to have refcheck try that.
+    zeros_pass: bool | None = None
+    # Likewise for an output of any one value.
+    constant_passes: bool | None = None
+    # Other reasons why a pass shows little. `validate` issues them as Python warnings.
+    weaknesses: tuple[str, ...] = ()
+    kind: Literal["mismatch", "dtype"] = "mismatch"
+    # More of the reason, which takes work to find, and so waits until every output is judged.
+    advice: Callable[[], str] | None = field(default=None, repr=False, compare=False)
+    # Of a failure, for explaining it.
+    evidence: "Evidence | None" = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if type(self.passed) is not bool:
+            if not isinstance(self.passed, np.bool_):
+                raise UsageError(f"Verdict.passed is {type(self.passed).__name__}; give one bool")
+            object.__setattr__(self, "passed", bool(self.passed))
+        if isinstance(self.notes, str) or isinstance(self.warnings, str):
+            raise UsageError("Verdict's notes and warnings are tuples of sentences")
+
+
+@runtime_checkable
+class Strategy(Protocol):
+    """Decides whether one output is right."""
+
+    def judge(self, pair: "Pair", /) -> Verdict: ...
+
+
+def require_strategy(value: object, name: str) -> Strategy:
+    if isinstance(value, type) and hasattr(value, "judge"):
+        raise UsageError(f"{name} is the class {value.__name__}; call it: {value.__name__}(...)")
+    if type(value).__name__ == "InvalidRegion":
+        raise UsageError(f"{name} is an InvalidRegion, which compares nothing; give it as guard=")
+    if not isinstance(value, Strategy):
+        raise UsageError(
+            f"{name}={value!r} is not a strategy; give one such as Pointwise(rtol=1e-5), "
+            "or any object with a method judge(pair)"
+        )
+    return value
+
+
+def verdict_of(strategy: Strategy, pair: "Pair") -> Verdict:
+    """Ask a strategy, which may be the user's, and complete its answer."""
+    verdict = strategy.judge(pair)
+    if not isinstance(verdict, Verdict):
+        raise UsageError(
+            f"{type(strategy).__name__}.judge returned {type(verdict).__name__}; "
+            "return pair.accept(mask) or a refcheck.Verdict"
+        )
+    return verdict if verdict.checked is not None else pair.with_figures(verdict)
+
 
 Index = tuple[int, ...]
 # Passes every finite pair, so that only the figures are left.
@@ -120,7 +202,7 @@ class Pair:
         return scan(operands, tolerance.rule(self.dtype, self.expected_view.dtype), plain=plain)
 
     def measure(self, tolerance: Tolerance, bound: Any = None) -> Verdict:
-        """One fused pass. `bound`, a real array of this pair's shape, adds to what is allowed."""
+        """One fused scan. `bound`, a real array of this pair's shape, adds to what is allowed."""
         if bound is not None and not isinstance(bound, View):
             bound = values_of(bound, "the bound")
         if bound is not None and bound.shape != self.shape:
@@ -184,3 +266,85 @@ class Pair:
             array[~to_numpy(self.where)] = np.zeros((), array.dtype)
         array.flags.writeable = False
         return array
+
+
+class Elements(NamedTuple):
+    """Flat arrays on the host. Values are float64, or complex128."""
+
+    actual: Array
+    expected: Array
+    error: Array
+    # None for a strategy that only says which elements are right.
+    allowed: Array | None
+    wrong: Array
+    # False outside an `out`'s mask, where the error is 0.
+    counted: Array
+
+
+def _fetch(view: View, flat: Array | range) -> Array:
+    itemsize = view.dtype.itemsize
+    if isinstance(flat, range) and view.strides == dense_strides(view.shape, itemsize):
+        address = view.address + flat.start * itemsize
+        return to_numpy(replace(view, address=address, shape=(len(flat),), strides=(itemsize,)))
+    view = view if view.shape else view.repeated((1,))
+    flat = np.arange(flat.start, flat.stop) if isinstance(flat, range) else flat
+    return to_numpy(gather(view, np.unravel_index(flat, view.shape)))
+
+
+def _in_64_bits(values: Array) -> Array:
+    return values.astype(np.complex128 if kind_of(values.dtype) == "complex" else np.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """What a verdict was reached on, for explaining a failure. Nothing here decides one.
+
+    `pair` is what was really compared: under Strided a sample, under Unordered sorted values.
+    """
+
+    pair: Pair
+    tolerance: Tolerance | None = None
+    bound: View | None = None
+    # In place of a tolerance: which elements the strategy rejected.
+    rejected: View | None = None
+
+    def at(self, flat: Array | range) -> Elements:
+        """The elements at flat indices in C order. Only those leave the device."""
+        pair = self.pair
+        stored = _fetch(pair.actual_view, flat), _fetch(pair.expected_view, flat)
+        counted = np.ones(len(flat), bool) if pair.where is None else _fetch(pair.where, flat)
+        with np.errstate(all="ignore"):
+            actual, expected = map(_in_64_bits, stored)
+            same = actual == expected
+            if kind_of(stored[0].dtype) == kind_of(stored[1].dtype) == "integer":
+                same = stored[0] == stored[1]
+            allowed, wrong = self._judged(flat, actual, expected, same)
+            error = np.where(same | ~counted, 0, abs(actual - expected))
+        return Elements(actual, expected, error, allowed, wrong & counted, counted)
+
+    def element(self, flat: int) -> Element:
+        pair = self.pair
+        element = pair._element(pair._index(flat), self.tolerance or Tolerance(), self.bound)
+        return element if self.tolerance else replace(element, allowed=None)
+
+    def _judged(
+        self, flat: Array | range, actual: Array, expected: Array, same: Array
+    ) -> tuple[Array | None, Array]:
+        rule = self.tolerance
+        if rule is None:
+            return None, ~same if self.rejected is None else _fetch(self.rejected, flat)
+        if rule.equal_nan:
+            same |= np.isnan(actual) & np.isnan(expected)
+        if rule.rule(self.pair.dtype, self.pair.expected_view.dtype).round_shift:
+            expected = _in_64_bits(expected.astype(self.pair.dtype))
+            same |= actual == expected
+        allowed = rule.atol + rule.rtol * abs(expected)
+        if rule.actual_rtol:
+            allowed += rule.actual_rtol * abs(actual)
+        if self.bound is not None:
+            allowed += _fetch(self.bound, flat)
+        error = abs(actual - expected)
+        within = (error < allowed if rule.strict else error <= allowed) & np.isfinite(error)
+        # Integers that differ may be one float64.
+        within &= (error > 0) | (allowed > 0)
+        return allowed, ~(same | within)

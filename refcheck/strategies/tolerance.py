@@ -1,4 +1,4 @@
-"""The family of elementwise rules that the fused pass applies."""
+"""The family of elementwise rules that the comparison kernels apply."""
 
 import math
 from dataclasses import dataclass

@@ -19,9 +19,9 @@ from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding
 from refcheck.memory.guard import InvalidRegion, paged_sides
 from refcheck.report.data import Output, Report
-from refcheck.report.html.page import body_of
+from refcheck.report.html import body_of
 from refcheck.run.failures import is_device_fault
-from refcheck.strategies.top_k import TopK
+from refcheck.strategies.rules import TopK
 from refcheck.sweeping.kernels import Kernels
 from refcheck.sweeping.space import Point, Space
 from refcheck.sweeping.spelling import describe, stable_text

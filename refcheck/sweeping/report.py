@@ -10,7 +10,7 @@ import numpy as np
 
 from refcheck.errors import ValidationError
 from refcheck.report.data import Report
-from refcheck.report.html.page import Entry, body_of
+from refcheck.report.html import Entry, body_of
 from refcheck.report.html.rendering import fragment, render
 from refcheck.sweeping import text
 from refcheck.sweeping.picture import Scatter, Strip

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from refcheck import fills
-from refcheck.arrays.reading import JAX, NUMPY, library_of
+from refcheck.arrays.reading import JAX, NUMPY, Path, library_of, map_leaves
 from refcheck.arrays.transfer import allocate, copy, to_numpy
-from refcheck.arrays.trees import Path, map_leaves
 from refcheck.arrays.view import Array, View, dense_strides
 from refcheck.dtypes import float_info, is_inexact, widened
 from refcheck.errors import UsageError

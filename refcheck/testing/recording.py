@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from refcheck.errors import ValidationError
-from refcheck.report.html.page import Entry
+from refcheck.report.html import Entry
 
 ATTRIBUTE = "refcheck_checks"
 # How many of a test's first passes and first failures are kept. All are counted.

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from refcheck.report.html.page import Entry, summary_page
+from refcheck.report.html import Entry, summary_page
 from refcheck.report.html.rendering import part
 from refcheck.testing.gpu import GpuRequirement
 from refcheck.testing.outcomes import Outcome, Outcomes

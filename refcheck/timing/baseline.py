@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from refcheck.arrays.reading import is_plain, looks_like_array, values_of
+from refcheck.arrays.reading import is_plain, leaves, looks_like_array, values_of
 from refcheck.arrays.transfer import to_numpy
-from refcheck.arrays.trees import leaves
 from refcheck.arrays.view import View
 from refcheck.errors import UsageError
 from refcheck.judge.trial import Goal

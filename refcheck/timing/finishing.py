@@ -4,8 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from refcheck.arrays.reading import JAX, library_of, looks_like_array, values_of
-from refcheck.arrays.trees import leaves, map_leaves
+from refcheck.arrays.reading import JAX, leaves, library_of, looks_like_array, map_leaves, values_of
 
 # A thread that outlasts this serves some other purpose, as a pool's does. After a few such,
 # none is waited for.

@@ -3,8 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from refcheck.arrays.reading import values_of
-from refcheck.arrays.trees import label, leaves
+from refcheck.arrays.reading import label, leaves, values_of
 from refcheck.arrays.view import View
 from refcheck.dtypes import is_inexact
 from refcheck.findings import Finding

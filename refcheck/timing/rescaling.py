@@ -14,8 +14,7 @@ from refcheck.errors import UsageError
 from refcheck.judge.trial import Goal
 from refcheck.plan.arguments import Arguments
 from refcheck.report.data import Report
-from refcheck.strategies.pair import ANY_FINITE, Pair
-from refcheck.strategies.protocol import Verdict, verdict_of
+from refcheck.strategies.pair import ANY_FINITE, Pair, Verdict, verdict_of
 from refcheck.strategies.tolerance import Tolerance
 from refcheck.timing.changes import Change, candidates
 from refcheck.tolerance.auto import Auto

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from refcheck.report.data import Report
-from refcheck.report.html.page import Entry, body_of
+from refcheck.report.html import Entry, body_of
 from refcheck.report.html.rendering import fragment, render
 from refcheck.timing import text
 

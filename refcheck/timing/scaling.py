@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from refcheck.arrays.layout import axis_table, joint_axes
 from refcheck.arrays.transfer import on_device, upload_table
-from refcheck.arrays.view import Array, View
+from refcheck.arrays.view import Array, View, axis_table, joint_axes
 from refcheck.dtypes import DType, bits_type, is_extended, is_inexact, part_type
 from refcheck.gpu import driver
 from refcheck.gpu.programs import Program, loaded

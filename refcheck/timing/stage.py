@@ -6,9 +6,8 @@ from functools import partial
 from typing import Any
 
 from refcheck import emulator
-from refcheck.arrays.reading import JAX, NUMBA, library_of, resolved
-from refcheck.arrays.torch_tensors import lacked_gradients
-from refcheck.arrays.trees import leaves
+from refcheck.arrays.libraries import lacked_gradients
+from refcheck.arrays.reading import JAX, NUMBA, leaves, library_of, resolved
 from refcheck.cuda_target import Launch, is_missing_driver_error, watching_launches
 from refcheck.dtypes import bits_type
 from refcheck.errors import UnsupportedError

@@ -20,8 +20,7 @@ from refcheck.precision import (
     narrowest,
     widest,
 )
-from refcheck.strategies.pair import Pair
-from refcheck.strategies.protocol import Verdict
+from refcheck.strategies.pair import Pair, Verdict
 from refcheck.tolerance import arrays
 from refcheck.tolerance.comparison import EXACT, Comparison, storing, values_at
 from refcheck.tolerance.envelope import Bound

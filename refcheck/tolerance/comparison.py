@@ -8,8 +8,7 @@ import numpy as np
 from refcheck.arrays.transfer import gather, to_numpy
 from refcheck.arrays.view import View
 from refcheck.precision import BFLOAT16, FLOAT32, Precision, format_of, narrowest
-from refcheck.strategies.pair import Pair
-from refcheck.strategies.protocol import Verdict
+from refcheck.strategies.pair import Pair, Verdict
 from refcheck.strategies.tolerance import Tolerance
 from refcheck.tolerance import arrays
 from refcheck.tolerance.bias import Sample, find_bias

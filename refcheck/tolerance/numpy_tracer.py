@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from refcheck.arrays.trees import map_leaves
+from refcheck.arrays.reading import map_leaves
 from refcheck.tolerance import arrays
 from refcheck.tolerance.noise import History, Noise, Operand, Operation, Origin
 from refcheck.tolerance.operations import KINDS, Kind

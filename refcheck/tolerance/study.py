@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from refcheck.arrays.trees import map_leaves
+from refcheck.arrays.reading import map_leaves
 from refcheck.errors import UsageError
 from refcheck.precision import FLOAT32, Format, Precision, Switch, format_of, narrowest, widest
 from refcheck.strategies.source import Source

@@ -1,4 +1,4 @@
-"""The compiled passes against a plain model in exact arithmetic."""
+"""The comparison kernels against a plain model in exact arithmetic."""
 
 import math
 from fractions import Fraction
@@ -10,9 +10,12 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import refcheck
+from refcheck.arrays.view import View
 from refcheck.dtypes import kind_of
-from refcheck.strategies.kernels import cpu, gpu
-from tests.support import on
+from refcheck.strategies.kernels import cpu, gpu, scan
+from refcheck.strategies.kernels.operands import Operands
+from refcheck.strategies.tolerance import Tolerance
+from tests.support import normal, on
 
 FLOAT8 = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 FAMILIES = [
@@ -28,8 +31,16 @@ LAYOUTS = [
     lambda x: np.stack([x, x, x], -1).astype(x.dtype)[..., 1],
 ]
 TOLERANCES = st.sampled_from([0, 2**-20, 1e-3, 0.25, 1, 3, 1e30])
-# A float64 pass may round either way this near to the bound.
+# A kernel in float64 may round either way this near to the bound.
 DOUBT = Fraction(1, 2**48)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def compiled():
+    """Even for small arrays. That NumPy gives the same bits has a test of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu, "_numpy_allowance", 0)
+        yield
 
 
 def parts(value):
@@ -133,6 +144,40 @@ def test_pointwise_agrees_with_the_model(device, pair, rtol, atol, equal_nan):
         assert near(output.max_rel_error, max(relative, default=0))
 
 
+def assert_same_bits(actual, expected, tolerance, bound=None, where=None):
+    arrays = actual, expected, bound, where
+    operands = Operands(*(None if array is None else View.of(array) for array in arrays))
+    rule = tolerance.rule(actual.dtype, expected.dtype)
+    compiled = scan(operands, rule)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cpu, "_numpy_allowance", math.inf)
+        patch.setattr(cpu, "_run", pytest.fail)
+        assert repr(scan(operands, rule)) == repr(compiled)
+
+
+SWITCHES = ("equal_nan", "strict", "by_part", "round_expected", "saturate")
+RULES = st.builds(
+    Tolerance,
+    **dict.fromkeys(("rtol", "atol", "actual_rtol"), TOLERANCES),
+    **dict.fromkeys(SWITCHES, st.booleans()),
+)
+
+
+@settings(max_examples=600)
+@given(pair=pairs(), tolerance=RULES, bounded=st.booleans(), masked=st.booleans())
+def test_numpy_gives_the_compiled_kernel_s_bits(pair, tolerance, bounded, masked):
+    rng, shape = np.random.default_rng(0), pair[0].shape
+    bound, where = np.array(rng.random(shape), "f4"), np.array(rng.random(shape) < 0.7)
+    assert_same_bits(*pair, tolerance, bound if bounded else None, where if masked else None)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(255,), (257, 3), (31, 7, 101), (cpu.CHUNK,)])
+def test_numpy_sums_in_the_compiled_kernel_s_order(shape, layout):
+    actual, expected = layout(normal(*shape)), normal(*shape, dtype="f8", seed=1)
+    assert_same_bits(actual, expected, Tolerance(atol=1))
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", *FLOAT8, "float8_e3m4", "float4_e2m1fn"])
 def test_every_narrow_value_loads_exactly(dtype, device):
     dtype = np.dtype(dtype)
@@ -177,7 +222,7 @@ def spoil(name, actual, expected, rng):
 
 
 @pytest.mark.parametrize("types", [("f4", "f4"), ("f2", "f8"), ("f8", "f8"), ("bfloat16", "f4")])
-def test_the_specialised_pass_gives_the_general_one_s_report(types, device, monkeypatch):
+def test_the_direct_kernel_gives_the_general_one_s_report(types, device, monkeypatch):
     size = 3 * (max(cpu.DIRECT_FROM, gpu.DIRECT_FROM) // 3 + 1021)
     rng = np.random.default_rng(0)
     values = rng.standard_normal(size).astype(types[0]).astype("f8")

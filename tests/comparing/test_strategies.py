@@ -9,7 +9,7 @@ import pytest
 import refcheck
 from refcheck import RMS, Exact, Pointwise, Strided, Unordered, UsageError, compare, presets
 from refcheck.arrays.view import View
-from refcheck.strategies.strided import sample_indices, sample_stride
+from refcheck.strategies.rules import sample_indices, sample_stride
 from tests.support import normal, on
 
 A = np.array

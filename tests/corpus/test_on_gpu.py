@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from refcheck import Exact, Pointwise, Unordered, check, validate
-from refcheck.strategies.protocol import Verdict
+from refcheck.strategies.pair import Verdict
 from tests.corpus.catalogue import BUILDERS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("name", BUILDERS)]

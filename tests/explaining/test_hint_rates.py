@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import refcheck
-from refcheck.report.hints.hint import HintKind
+from refcheck.report.records import HintKind
 
 KINDS = get_args(HintKind)
 TYPES = ("float32", "float32", "float64", "float16", "bfloat16", "int32", "complex64")

@@ -8,8 +8,8 @@ import pytest
 
 import refcheck
 from refcheck import RMS, Exact, Pointwise, Strided, Unordered
-from refcheck.report.hints import explanation
-from refcheck.strategies.evidence import Evidence
+from refcheck.report import diagnosis
+from refcheck.strategies.pair import Evidence
 from tests.support import on
 
 RNG = np.random.default_rng(0)
@@ -223,7 +223,7 @@ def test_no_odd_input_trips_a_detector(monkeypatch):
         with np.errstate(all="ignore"):
             return step()
 
-    monkeypatch.setattr(explanation, "_attempt", unguarded)
+    monkeypatch.setattr(diagnosis, "_attempt", unguarded)
     rng = np.random.default_rng(0)
     pool = np.array([0, 0, 1, 1, -1, 2.5, 1e-320, 1e308, -1e308, np.inf, -np.inf, np.nan])
     for _ in range(300):

@@ -15,8 +15,8 @@ from markupsafe import Markup
 import refcheck
 from refcheck.cli import main, running
 from refcheck.cli.outputs import add_output_arguments, require_writable, write_report
-from refcheck.report.html.survey import Grid, Survey
-from refcheck.strategies.evidence import Evidence
+from refcheck.report.html.figures import ErrorDistribution, Grid
+from refcheck.strategies.pair import Evidence
 from tests.explaining import html_samples as samples
 from tests.explaining.html_samples import MARKUP, Page, one_wrong
 from tests.support import normal, on, run_script
@@ -32,8 +32,8 @@ def drawn(report):
     return Page(markup)
 
 
-def surveyed(report):
-    return Survey(report.outputs[0], report.outputs[0]._evidence)
+def distribution(report):
+    return ErrorDistribution(report.outputs[0], report.outputs[0]._evidence)
 
 
 @pytest.mark.parametrize("order", "CF")
@@ -64,11 +64,11 @@ def test_each_kind_of_damage_has_its_own_place():
 )
 @pytest.mark.parametrize("slab", [64, 2**16])
 def test_each_cell_holds_the_worst_of_its_elements(shape, slab, monkeypatch):
-    monkeypatch.setattr("refcheck.report.html.survey.SLAB", slab)
+    monkeypatch.setattr("refcheck.report.html.figures.SLAB", slab)
     states = np.random.default_rng(0).geometric(0.7, shape).astype(np.uint8)
     pooled = Grid(shape)
-    for block in pooled.blocks():
-        pooled.pool(block, states.ravel()[block.flat])
+    for part in pooled.slabs():
+        pooled.pool(part, states.ravel()[part.flat])
     wanted = np.zeros_like(pooled.cells)
     for index in np.ndindex(shape):
         cell = pooled.cell_of(index)
@@ -112,14 +112,14 @@ def test_the_bound_parts_right_from_wrong_exactly():
 def test_the_worst_elements_come_in_order_from_all_slabs():
     actual = np.abs(normal(200_000))
     report = refcheck.compare(actual, np.zeros_like(actual), CLOSE)
-    assert [e.index[0] for e in surveyed(report).worst] == np.argsort(-actual)[:6].tolist()
+    assert [e.index[0] for e in distribution(report).worst] == np.argsort(-actual)[:6].tolist()
 
 
 def test_a_sample_is_drawn_in_its_real_places():
     for count in (500, 150_000):
-        survey = surveyed(one_wrong((640, 512), (639, 511), refcheck.Strided(CLOSE, count)))
-        assert np.argwhere(survey.grid.cells > 2).tolist() == [[39, 127]]
-        assert survey.worst[0].index == (639, 511)
+        errors = distribution(one_wrong((640, 512), (639, 511), refcheck.Strided(CLOSE, count)))
+        assert np.argwhere(errors.grid.cells > 2).tolist() == [[39, 127]]
+        assert errors.worst[0].index == (639, 511)
 
 
 class Never:

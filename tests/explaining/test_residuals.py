@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from refcheck.report.hints.residuals import looks_like_rounding
+from refcheck.report.diagnosis.rounding import looks_like_rounding
 from tests.explaining.error_samples import BUGS, ROUNDING
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from refcheck import UsageError
-from refcheck.arrays.files.loading import load
+from refcheck.arrays.files import load
 from tests.support import run_script
 
 ARRAY = np.arange(6, dtype="float32").reshape(2, 3)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from refcheck import UsageError
-from refcheck.arrays.files.loading import load
+from refcheck.arrays.files import load
 
 TABLE = [[1.5, -2.0, 3.25], [4.0, 5.5, 6000.0]]
 PLAIN = "1.5 -2 3.25\n4 5.5 6e3\n"

@@ -12,8 +12,9 @@ from refcheck.cuda_target import has_numba_cuda
 from tests.support import ROOT, run_script
 
 FIRST_CALL = """
-    import refcheck
-    assert refcheck.compare([1.0, 2.0], [1.0, 2.0]) and not refcheck.compare([1.0], [2.0])
+    import numpy, refcheck
+    large = numpy.ones(2**19)
+    assert refcheck.compare(large, large) and not refcheck.compare(large, 2 * large)
     from refcheck.strategies.passes.cpu_loops import general_loop
     print(sum(general_loop(False).stats.cache_hits.values()))
 """
@@ -33,7 +34,7 @@ def test_a_numpy_check_leaves_cuda_alone():
     assert not {"torch", "numba.cuda", "cuda.bindings"} & set(run_script(script).split())
 
 
-def test_a_later_process_finds_the_pass_on_disk_and_survives_damage(tmp_path):
+def test_a_later_process_finds_the_kernel_on_disk_and_survives_damage(tmp_path):
     assert run_script(FIRST_CALL, NUMBA_CACHE_DIR=tmp_path) == "0\n"
     assert run_script(FIRST_CALL, NUMBA_CACHE_DIR=tmp_path) == "1\n"
     for path in tmp_path.rglob("*.nbc"):

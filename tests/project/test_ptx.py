@@ -1,12 +1,14 @@
 """Every CUDA kernel in the project compiles and assembles, which needs no GPU."""
 
+from pathlib import Path
+
 import pytest
 from numba import types
-from refcheck.strategies.kernels import operands
 
 from refcheck.arrays.transfer import COPY
 from refcheck.cuda_target import compile_ptx, has_numba_cuda
 from refcheck.gpu import programs
+from refcheck.strategies.kernels import operands
 from refcheck.strategies.kernels.gpu import MERGE, direct_program, general_program
 from refcheck_kernels.reduction import reduction_kernel
 
@@ -49,7 +51,16 @@ def test_machine_code_is_kept_on_disk_and_rebuilt_if_damaged(tmp_path, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(programs, "assemble", pytest.fail)
         assert programs.machine_code(COPY, HOPPER) == built
-    (stored,) = (tmp_path / "refcheck").iterdir()
+    (stored,) = filter(Path.is_file, tmp_path.rglob("*"))
     stored.write_bytes(stored.read_bytes()[:-100])
     assert programs.machine_code(COPY, HOPPER)[1].startswith(ELF)
     assert len(stored.read_bytes()) > len(built[1])
+
+
+def test_another_toolkit_builds_its_own_machine_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    programs.machine_code(COPY, HOPPER)
+    monkeypatch.setattr("cuda.bindings.nvjitlink.version", lambda: (99, 0))
+    monkeypatch.setattr(programs, "_toolchain", programs._toolchain.__wrapped__)
+    monkeypatch.setattr(programs, "assemble", lambda *_: b"newer")
+    assert programs.machine_code(COPY, HOPPER)[1] == b"newer"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import refcheck
-from refcheck.report.html.page import Entry
+from refcheck.report.html import Entry
 from tests.sweeping.edge_bugs import build_with
 from tests.sweeping.harness import QUICK, failure, right
 

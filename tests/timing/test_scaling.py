@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from numba import cuda
 
-from refcheck.arrays.layout import axis_table, joint_axes
 from refcheck.arrays.transfer import clone, to_numpy
-from refcheck.arrays.view import View
+from refcheck.arrays.view import View, axis_table, joint_axes
 from refcheck.cuda_target import has_numba_cuda, launch_of
 from refcheck.dtypes import part_type
 from refcheck.emulator import Session

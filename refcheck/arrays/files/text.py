@@ -40,7 +40,7 @@ class Line(NamedTuple):
     text: str
 
 
-class Layout(NamedTuple):
+class TextLayout(NamedTuple):
     headings: list[Line]
     rows: list[Line]
     in_brackets: bool = False
@@ -208,7 +208,7 @@ def _innermost_brackets(text: str, line: int, origin: Origin) -> tuple[list[list
 
 def _unwrapped(
     headings: list[Line], lines: list[Line], lead: re.Match[str], origin: Origin
-) -> Layout:
+) -> TextLayout:
     """An array in brackets, as NumPy, PyTorch, JSON, MATLAB and C write it."""
     by_number, first = dict(lines), lines[0].number
     text = "\n".join(by_number.get(n, "") for n in range(first, lines[-1].number + 1))[lead.end() :]
@@ -216,20 +216,20 @@ def _unwrapped(
     rows, (count, *axes) = _innermost_brackets(text, first, origin)
     if count > 1 or axes:
         outer = (*[count] * (count > 1), *axes) if axes else None
-        return Layout(headings, list(map(_joined, rows)), True, outer)
+        return TextLayout(headings, list(map(_joined, rows)), True, outer)
     # One bracket holds MATLAB's rows, one row that wraps, or a row on each line.
     (pieces,) = rows
     if any(";" in text and len(_words(text)) > text.count(";") + 1 for _, text in pieces):
         split = [Line(number, row) for number, text in pieces for row in text.split(";")]
-        return Layout(headings, [row for row in split if row.text.strip()], True)
+        return TextLayout(headings, [row for row in split if row.text.strip()], True)
     lengths = [len(_words(text)) for _, text in pieces]
     is_wrapped = len(set(lengths[:-1])) == 1 and lengths[-1] < lengths[0]
     if is_wrapped or all(text.rstrip().endswith(",") for _, text in pieces[:-1]):
-        return Layout(headings, [_joined(pieces)], True, ())
-    return Layout(headings, pieces, True)
+        return TextLayout(headings, [_joined(pieces)], True, ())
+    return TextLayout(headings, pieces, True)
 
 
-def layout_of(text: str, is_complex: bool, origin: Origin) -> Layout:
+def layout_of(text: str, is_complex: bool, origin: Origin) -> TextLayout:
     """The rows start at the first line that is all numbers, or that opens a bracket of them."""
     lines = _content_lines(text, origin)
     if "(" in text:
@@ -240,5 +240,5 @@ def layout_of(text: str, is_complex: bool, origin: Origin) -> Layout:
             if not inside or respelled(inside[0]) or MISSING.fullmatch(inside[0]):
                 return _unwrapped(lines[:index], lines[index:], lead, origin)
         if (words := _words(line.text)) and all(map(_is_number, words)):
-            return Layout(lines[:index], lines[index:])
-    return Layout(lines, [])
+            return TextLayout(lines[:index], lines[index:])
+    return TextLayout(lines, [])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
+from refcheck.report.text import number
 from refcheck.wording import count_of
 
 if TYPE_CHECKING:
@@ -21,10 +22,6 @@ def _text(value: object, longest: int = 200) -> str:
     """A plain string, which is escaped even if `value` claims to be markup."""
     words = str(value)
     return _UNPRINTABLE.sub("\ufffd", words[:longest]) + "…" * (len(words) > longest)
-
-
-def number(value: complex, digits: int = 3) -> str:
-    return str(value) if isinstance(value, int) else f"{value:.{digits}g}"
 
 
 def box(x: float, y: float, width: float, height: float) -> str:

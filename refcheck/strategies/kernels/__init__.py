@@ -55,11 +55,18 @@ def _gpu_can_load(view: View) -> bool:
     return aligned and (view.device is None or view.dtype.isnative)
 
 
+def _is_small(views: list[View]) -> bool:
+    """Then a copy to the host costs far less than building the GPU's kernels."""
+    return cpu.is_for_numpy(views[0].size) and all(
+        cpu.is_for_numpy(view.span().size // view.dtype.itemsize) for view in views
+    )
+
+
 def _on_one_device(operands: Operands) -> Operands:
     actual, expected = operands[:2]
     device = expected.device if actual.device is None else actual.device
     present = list(filter(None, operands))
-    if device is not None and not all(map(_gpu_can_load, present)):
+    if device is not None and (_is_small(present) or not all(map(_gpu_can_load, present))):
         device = None
     if {view.device for view in present} == {device}:
         return operands
@@ -75,7 +82,7 @@ def _scan(operands: Operands, rule: Rule, plain: bool) -> ScanResult:
 
 
 def scan(operands: Operands, rule: Rule, *, plain: bool = True) -> ScanResult:
-    """Apply a rule to every element. It runs on a GPU if `actual` or `expected` is on one."""
+    """Apply a rule to every element. A large scan runs on the GPU that holds either array."""
     if 0 in operands.actual.shape:
         return ScanResult()
     operands = _on_one_device(operands)

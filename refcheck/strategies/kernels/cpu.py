@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from refcheck.arrays.layout import axis_table
-from refcheck.arrays.view import Array, View
+from refcheck.arrays.view import Array, View, axis_table
 from refcheck.compiling import jit_enabled
 from refcheck.dtypes import part_type
 from refcheck.strategies.kernels import operands as op
@@ -157,9 +156,13 @@ def _merged(rows: Array) -> Array:
     return row
 
 
+def is_for_numpy(size: int) -> bool:
+    return size <= min(CHUNK, _numpy_allowance)
+
+
 def scan(operands: Operands, walk: Walk, rule: Rule) -> bytes:
     global _numpy_allowance
-    if walk.size <= min(CHUNK, _numpy_allowance):
+    if is_for_numpy(walk.size):
         _numpy_allowance -= max(walk.size, _LEAST_CHARGED)
         with np.errstate(all="ignore"):
             return _scan_in_numpy(operands, walk, rule)

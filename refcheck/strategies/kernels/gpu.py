@@ -3,9 +3,8 @@
 import ctypes
 from functools import cache
 
-from refcheck.arrays.layout import axis_table
 from refcheck.arrays.transfer import on_device, upload_table
-from refcheck.arrays.view import View
+from refcheck.arrays.view import View, axis_table
 from refcheck.gpu import driver
 from refcheck.gpu.programs import Program, loaded
 from refcheck.strategies.kernels.operands import ROW, TABLE, Operands, Rule, Walk, value_table

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refcheck.arrays.layout import Axis, joint_axes
-from refcheck.arrays.view import Array, View, dense_strides
+from refcheck.arrays.view import Array, Axis, View, dense_strides, joint_axes
 from refcheck.dtypes import DType, kind_of, part_type
 
 

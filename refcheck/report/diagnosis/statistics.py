@@ -1,20 +1,17 @@
-"""A bounded look at a failed output: all of a small one, a sample of a large one."""
+"""The errors of a failed output, as every diagnosis reads them."""
 
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from refcheck.arrays.transfer import gather, to_numpy
 from refcheck.arrays.view import Array, View
 from refcheck.dtypes import float_info, is_inexact, kind_of
-from refcheck.strategies.evidence import Evidence
-from refcheck.strategies.strided import SampledSource
-
-if TYPE_CHECKING:
-    from refcheck.report.data import Output
+from refcheck.report.records import OutputRecord
+from refcheck.strategies.pair import Evidence
+from refcheck.strategies.rules import SampledSource
 
 MOST_READ = 2**20
 _SCATTERED, _LINE, _FITTED = 2**17, 2**14, 2048
@@ -42,8 +39,10 @@ class Values:
 
 
 @dataclass(frozen=True, eq=False)
-class Survey:
-    output: "Output"
+class ErrorStatistics:
+    """A bounded look at a failed output: all of a small one, a sample of a large one."""
+
+    output: OutputRecord
     evidence: Evidence
     # The elements that were read and count, in ascending order, and where `evidence` has them.
     seen: Values
@@ -138,7 +137,7 @@ class Survey:
             return f"all {count:,} {kind}mismatches are"
         return f"the {count:,} {kind}mismatches are"
 
-    def without_noise(self) -> "Survey | None":
+    def without_noise(self) -> "ErrorStatistics | None":
         """Under a tight rule, rounding fails all over and hides where the real fault is."""
         typical = self.typical
         typical = typical[np.isfinite(typical.expected) & (typical.expected != 0)]
@@ -168,7 +167,7 @@ def _around(middle: int, extent: int) -> Array:
     return indices[(indices >= 0) & (indices < extent)]
 
 
-def _leads(output: "Output") -> Array:
+def _leads(output: OutputRecord) -> Array:
     """Lines through the known mismatches, which find what is too thin for a random sample."""
     known = {output.first_mismatch, output.worst.index if output.worst else None}
     lines = [_around(0, output.size)]
@@ -186,7 +185,7 @@ def _distinct(numbers: Array) -> Array:
     return numbers[np.append(True, numbers[1:] != numbers[:-1])]
 
 
-def _original_flat(output: "Output", evidence: Evidence, positions: Array) -> Array:
+def _original_flat(output: OutputRecord, evidence: Evidence, positions: Array) -> Array:
     pair = evidence.pair
     if pair.is_whole or pair.is_sorted:
         return positions
@@ -199,11 +198,11 @@ def _original_flat(output: "Output", evidence: Evidence, positions: Array) -> Ar
     return flat
 
 
-def _is_stale(output: "Output", survey: Survey) -> bool:
+def _is_stale(output: OutputRecord, stats: ErrorStatistics) -> bool:
     """`compare` keeps no copy, so the caller may have changed the arrays since."""
-    evidence, count = survey.evidence, int(survey.is_wrong.sum())
+    evidence, count = stats.evidence, int(stats.is_wrong.sum())
     by_part = evidence.tolerance is not None and evidence.tolerance.by_part
-    is_counted = survey.is_complete and output.mismatches and not by_part
+    is_counted = stats.is_complete and output.mismatches and not by_part
     if is_counted and abs(count - output.mismatches) > 0.01 * count:
         return True
     if output.worst is None or not evidence.pair.is_whole or not output.shape:
@@ -213,7 +212,7 @@ def _is_stale(output: "Output", survey: Survey) -> bool:
     return not np.allclose([now.actual[0], now.expected[0]], then, atol=0, equal_nan=True)
 
 
-def survey_of(output: "Output", evidence: Evidence) -> Survey | None:
+def statistics_of(output: OutputRecord, evidence: Evidence) -> ErrorStatistics | None:
     """None if no mismatch is to be seen."""
     size = evidence.pair.actual_view.size
     if size <= MOST_READ:
@@ -232,5 +231,5 @@ def survey_of(output: "Output", evidence: Evidence) -> Survey | None:
     if not (counted := found.counted).all():
         seen, positions = seen[counted], positions[counted]
         is_wrong, is_fair = is_wrong[counted], is_fair[counted]
-    survey = Survey(output, evidence, seen, positions, is_wrong, is_fair, size <= MOST_READ)
-    return None if _is_stale(output, survey) else survey
+    stats = ErrorStatistics(output, evidence, seen, positions, is_wrong, is_fair, size <= MOST_READ)
+    return None if _is_stale(output, stats) else stats
