@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from refcheck.arrays.view import Array, Axis, View, axis_table, dense_strides, joint_axes
+from refcheck.arrays.view import Array, LoopAxis, View, axis_table, dense_strides, joint_axes
 from refcheck.dtypes import DType, native
 from refcheck.gpu import driver
-from refcheck.gpu.programs import Program, loaded
+from refcheck.gpu.programs import GpuProgram, loaded
 
 # What `cudaMalloc` promises.
 ALIGNMENT = 256
-COPY = Program("refcheck.arrays.addressing", "copy_kernel")
+COPY = GpuProgram("refcheck.arrays.addressing", "copy_kernel")
 _COPY_THREADS = 256
 _TABLE_BYTES = 4096
 
@@ -23,7 +23,7 @@ def allocate(size: int, device: int | None) -> View:
         owner = np.empty(size + ALIGNMENT, np.uint8)
         address = owner.ctypes.data + -owner.ctypes.data % ALIGNMENT
         return View(address, (size,), (1,), owner.dtype, None, owner)
-    memory = driver.Allocation(device, size)
+    memory = driver.DeviceMemory(device, size)
     return View(memory.address, (size,), (1,), np.dtype(np.uint8), device, memory)
 
 
@@ -69,10 +69,10 @@ def constant(item: Array, shape: tuple[int, ...], device: int | None) -> View:
     return on_device(View.of(item), device).repeated(shape)
 
 
-def upload_table(numbers: list[int], context: driver.Context) -> int:
+def upload_table(numbers: list[int], context: driver.PrimaryContext) -> int:
     """The device address of a few integers. They last while the caller holds the context."""
     if "table" not in context.resources:
-        context.resources["table"] = driver.Allocation(context.ordinal, _TABLE_BYTES)
+        context.resources["table"] = driver.DeviceMemory(context.ordinal, _TABLE_BYTES)
     address: int = context.resources["table"].address
     table = np.array(numbers, np.int64)
     driver.copy_bytes(context.ordinal, address, table.ctypes.data, table.nbytes)
@@ -80,7 +80,7 @@ def upload_table(numbers: list[int], context: driver.Context) -> int:
 
 
 def _copy_on_gpu(
-    target: View, source: View, axes: list[Axis], word: int, device: int, offsets: int = 0
+    target: View, source: View, axes: list[LoopAxis], word: int, device: int, offsets: int = 0
 ) -> None:
     count = math.prod(axis.extent for axis in axes)
     with driver.context(device) as context:
@@ -117,7 +117,7 @@ def gather(source: View, indices: tuple[Array, ...]) -> View:
     target = empty(offsets.shape, source.dtype, source.device)
     if target.size:
         word, itemsize = min(target.word_size, source.word_size), source.dtype.itemsize
-        axes = [Axis(itemsize // word, (word, word)), Axis(offsets.size, (itemsize, 0))]
+        axes = [LoopAxis(itemsize // word, (word, word)), LoopAxis(offsets.size, (itemsize, 0))]
         uploaded = on_device(View.of(offsets), source.device)
         _copy_on_gpu(target, source, axes, word, source.device, uploaded.address)
     return target

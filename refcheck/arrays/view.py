@@ -123,30 +123,30 @@ class View:
         return np.asarray(_Exposed(interface, self.owner)).view(self.dtype)
 
 
-class Axis(NamedTuple):
+class LoopAxis(NamedTuple):
     extent: int
     # One for each array.
     strides: tuple[int, ...]
 
 
-def joint_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Axis]:
+def joint_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[LoopAxis]:
     """At least one axis, the first array's fastest first, merged wherever every array allows."""
-    axes = [Axis(n, steps) for n, steps in zip(shape, zip(*strides, strict=True), strict=True)]
+    axes = [LoopAxis(n, steps) for n, steps in zip(shape, zip(*strides, strict=True), strict=True)]
     axes = [axis for axis in reversed(axes) if axis.extent != 1]
     if len(axes) < 2:
-        return axes or [Axis(1, (0,) * len(strides))]
+        return axes or [LoopAxis(1, (0,) * len(strides))]
     # An axis that repeats one element goes last, so that runs of memory stay long.
     axes.sort(key=lambda axis: (axis.strides[0] == 0, abs(axis.strides[0])))
     merged = [axes[0]]
     for axis in axes[1:]:
         inner = merged[-1]
         if axis.strides == tuple(inner.extent * stride for stride in inner.strides):
-            merged[-1] = Axis(inner.extent * axis.extent, inner.strides)
+            merged[-1] = LoopAxis(inner.extent * axis.extent, inner.strides)
         else:
             merged.append(axis)
     return merged
 
 
-def axis_table(axes: Sequence[Axis]) -> list[int]:
+def axis_table(axes: Sequence[LoopAxis]) -> list[int]:
     """The axes as compiled code reads them: a row each, its extent and then its strides."""
     return [number for axis in axes for number in (axis.extent, *axis.strides)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from refcheck.arrays.files import ArrayFile, Side, knows_type, open_file, read_pair
 from refcheck.arrays.files.binary import NamedArrays
-from refcheck.arrays.files.requests import Origin, Shape, requested_dtype, requested_shape
+from refcheck.arrays.files.requests import FileOrigin, Shape, requested_dtype, requested_shape
 from refcheck.cli.outputs import add_output_arguments, require_writable, write_report
 from refcheck.comparison import compare
 from refcheck.dtypes import DType, is_inexact, name_of, part_type
@@ -63,7 +63,7 @@ def _split(argument: str) -> tuple[str, str | None]:
 
 def _open(argument: str) -> ArrayFile | NamedArrays:
     path, name = _split(argument)
-    origin = Origin(path, on_command_line=True)
+    origin = FileOrigin(path, on_command_line=True)
     file = open_file(path, origin)
     if isinstance(file, dict) and not file:
         raise origin.error("holds no array")

@@ -111,7 +111,7 @@ def wait_for_stream(stream: int) -> None:
         checked(api().cuStreamSynchronize(api().CUstream(stream)))
 
 
-class Context:
+class PrimaryContext:
     """A device's primary context. `with` makes it current and holds its lock."""
 
     def __init__(self, ordinal: int, handle: Any, identity: int) -> None:
@@ -132,7 +132,7 @@ class Context:
         attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(checked(api().cuDeviceGetAttribute(attribute, self.ordinal)))
 
-    def __enter__(self) -> "Context":
+    def __enter__(self) -> "PrimaryContext":
         checked(api().cuCtxPushCurrent(self._handle))
         self._lock.acquire()
         return self
@@ -156,16 +156,16 @@ class Context:
             api().cuCtxPopCurrent()
 
 
-_contexts: dict[int, Context] = {}
+_contexts: dict[int, PrimaryContext] = {}
 
 
-def context(ordinal: int) -> Context:
+def context(ordinal: int) -> PrimaryContext:
     known = _contexts.get(ordinal)
     if known is not None and known.is_alive():
         return known
     require_gpu("an array in GPU memory")
     handle = checked(api().cuDevicePrimaryCtxRetain(ordinal))
-    _contexts[ordinal] = Context(ordinal, handle, int(checked(api().cuCtxGetId(handle))))
+    _contexts[ordinal] = PrimaryContext(ordinal, handle, int(checked(api().cuCtxGetId(handle))))
     return _contexts[ordinal]
 
 
@@ -179,7 +179,7 @@ def running_out_of_memory(size: int) -> Iterator[None]:
         raise MemoryError(f"the GPU has no room for another {size:,} bytes") from None
 
 
-class Allocation:
+class DeviceMemory:
     """Device memory, freed with its last reference."""
 
     def __init__(self, ordinal: int, size: int) -> None:

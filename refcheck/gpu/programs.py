@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 
 from refcheck.compiling import jit_enabled, source_digest
 from refcheck.cuda_target import compile_ptx
-from refcheck.gpu.driver import Context, api, checked
+from refcheck.gpu.driver import PrimaryContext, api, checked
 
 _CACHE_BYTES = 2**28
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-class Program(NamedTuple):
+class GpuProgram(NamedTuple):
     """A kernel by name: `module.factory(*variant)` returns its function and argument types."""
 
     module: str
@@ -70,7 +70,7 @@ def _disk_cache() -> Any:
     return FileStreamProgramCache(folder, max_size_bytes=_CACHE_BYTES)
 
 
-def machine_code(program: Program, capability: tuple[int, int]) -> tuple[bytes, bytes]:
+def machine_code(program: GpuProgram, capability: tuple[int, int]) -> tuple[bytes, bytes]:
     """The kernel's symbol and its code, from the disk if they are there."""
     key, stored = repr((program, capability, source_digest(), _toolchain())), b""
     with contextlib.suppress(OSError, KeyError):
@@ -91,7 +91,7 @@ def machine_code(program: Program, capability: tuple[int, int]) -> tuple[bytes, 
 class LoadedProgram:
     """A program in the current context. Each of its parameters is an int64 or a float64."""
 
-    def __init__(self, program: Program, context: Context) -> None:
+    def __init__(self, program: GpuProgram, context: PrimaryContext) -> None:
         name, code = machine_code(program, context.capability)
         self._module = checked(api().cuModuleLoadData(code))
         self._function = checked(api().cuModuleGetFunction(self._module, name))
@@ -118,7 +118,7 @@ class LoadedProgram:
         checked(api().cuLaunchKernel(self._function, *shape, 0, self._stream, parameters, 0))
 
 
-def loaded(program: Program, context: Context) -> LoadedProgram:
+def loaded(program: GpuProgram, context: PrimaryContext) -> LoadedProgram:
     kernel: Any = context.resources.get(program)
     if kernel is None:
         kernel = context.resources[program] = LoadedProgram(program, context)

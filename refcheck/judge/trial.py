@@ -16,8 +16,7 @@ from refcheck.memory.bitwise import equal_mask, identical
 from refcheck.memory.patterns import FIRST, SECOND, Fill
 from refcheck.plan.arguments import Arguments
 from refcheck.run.outcome import Outcome, Runner
-from refcheck.strategies.pair import Pair, Strategy, verdict_of
-from refcheck.strategies.source import Run, Source
+from refcheck.strategies.pair import Pair, Run, Source, Strategy, verdict_of
 from refcheck.tolerance.auto import Auto
 
 

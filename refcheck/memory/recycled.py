@@ -47,7 +47,7 @@ def _in_torch_cache(torch: Any, device: int) -> list[int]:
 
 def _on_gpu(sizes: list[int], byte: int, device: int) -> None:
     def from_the_driver(size: int) -> Any:
-        memory = driver.Allocation(device, size)
+        memory = driver.DeviceMemory(device, size)
         with driver.context(device):
             driver.checked(driver.api().cuMemsetD8(memory.address, byte, size))
         return memory

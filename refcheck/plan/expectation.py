@@ -12,7 +12,7 @@ from refcheck.dtypes import native
 from refcheck.errors import UsageError
 from refcheck.plan.arguments import Arguments
 from refcheck.plan.reference import ReferenceCaller
-from refcheck.strategies.source import Source, Tracer
+from refcheck.strategies.pair import Source, Tracer
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from refcheck.arrays.reading import NUMPY, Path, map_leaves
 from refcheck.dtypes import is_inexact, widened
 from refcheck.errors import UsageError
 from refcheck.plan.arguments import Argument, Arguments, Slot, unshared
-from refcheck.strategies.source import Tracer
+from refcheck.strategies.pair import Tracer
 
 
 class ReferenceCaller:

@@ -11,7 +11,7 @@ from refcheck.dtypes import is_inexact
 from refcheck.errors import UsageError
 from refcheck.references.operands import numbers, wide
 
-Pair = int | Sequence[int]
+HeightWidth = int | Sequence[int]
 
 
 def _pair(value: Any, name: str, least: int) -> tuple[int, int]:
@@ -25,7 +25,11 @@ def _pair(value: Any, name: str, least: int) -> tuple[int, int]:
 
 
 def convolution(
-    x: ArrayLike, w: ArrayLike, stride: Pair = 1, padding: Pair = 0, dilation: Pair = 1
+    x: ArrayLike,
+    w: ArrayLike,
+    stride: HeightWidth = 1,
+    padding: HeightWidth = 0,
+    dilation: HeightWidth = 1,
 ) -> NDArray[Any]:
     """Images `(N, C, H, W)` by filters `(K, C, Y, X)` give `(N, K, P, Q)`, in 64 bits.
 

@@ -9,9 +9,8 @@ from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.view import Array, View
 from refcheck.findings import Finding
 from refcheck.gpu import driver
-from refcheck.strategies.pair import Element, Evidence
+from refcheck.strategies.pair import Element, Evidence, Run
 from refcheck.strategies.rules import Pointwise
-from refcheck.strategies.source import Run
 
 Device = Literal["cuda", "cpu", "both"]
 HintKind = Literal[

@@ -1,7 +1,7 @@
 """What a strategy is, the pair of arrays that it gets, and the verdict that it returns."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
@@ -13,10 +13,47 @@ from refcheck.arrays.transfer import constant, gather, to_numpy
 from refcheck.arrays.view import Array, View, dense_strides
 from refcheck.dtypes import DType, kind_of
 from refcheck.errors import UsageError
+from refcheck.precision import Switch
 from refcheck.strategies.kernels import ScanResult, scan
 from refcheck.strategies.kernels.operands import Operands
-from refcheck.strategies.source import Run, Source
 from refcheck.strategies.tolerance import Tolerance
+
+# Calls a reference with its arguments, in some way of its own.
+Tracer = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The reference behind an expected result."""
+
+    # `arguments(widen)` makes fresh, private copies of what the reference takes, as tensors
+    # on their device or as NumPy arrays. With False they keep the types that the kernel sees.
+    # Arrays may be nested in tuples, lists and dicts.
+    arguments: Callable[[bool], tuple[Any, ...]]
+    # `call(arguments, tracer, widen)` runs the reference, and returns one array for each output.
+    # It raises UsageError if the reference raises.
+    call: Callable[[tuple[Any, ...], Tracer | None, bool], list[Any]]
+    # What that gave the first time. Not to be changed.
+    results: list[Any]
+    widen: bool
+    # The layouts of the arrays that the kernel reads, a module's weights among them.
+    given: list[View]
+    # Lasts as long as the problem, so that what is derived serves every kernel.
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """What the outputs of one kernel have in common."""
+
+    dtypes: tuple[DType, ...] = ()
+    # Whether the caller gave those types, and not the kernel.
+    is_marked: bool = True
+    switches: tuple[Switch, ...] = ()
+    # Whether the expected values are those of another run of the same kernel.
+    is_between_runs: bool = False
+    # The calls of the reference that their verdicts rest on, by purpose.
+    spent: dict[Hashable, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

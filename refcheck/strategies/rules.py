@@ -18,12 +18,12 @@ from refcheck.gpu import driver
 from refcheck.strategies.pair import (
     ANY_FINITE,
     Pair,
+    Source,
     Strategy,
     Verdict,
     require_strategy,
     verdict_of,
 )
-from refcheck.strategies.source import Source
 from refcheck.strategies.tolerance import Tolerance, require_tolerance
 
 

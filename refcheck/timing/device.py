@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 from refcheck.gpu import driver
 from refcheck.gpu.driver import api, checked
-from refcheck.gpu.programs import Program, loaded
+from refcheck.gpu.programs import GpuProgram, loaded
 from refcheck.timing.clock import Clock
 from refcheck.timing.cupti import TracingError, tracer
 from refcheck.timing.event_clock import event_clock
 from refcheck.timing.traced_clock import TracedClock
 
-READ = Program("refcheck.timing.probe_kernels", "read_kernel")
+READ = GpuProgram("refcheck.timing.probe_kernels", "read_kernel")
 # The cache does not evict in strict order of age, so its own size would leave some lines.
 _CACHE_SIZES_READ = 3
 _CACHE_SIZES_COPIED = 16
@@ -38,7 +38,7 @@ def flush_cache(ordinal: int) -> None:
     with driver.context(ordinal) as context:
         size = _CACHE_SIZES_READ * context.cache_bytes
         if flush_cache not in context.resources:
-            context.resources[flush_cache] = zeros = driver.Allocation(ordinal, size)
+            context.resources[flush_cache] = zeros = driver.DeviceMemory(ordinal, size)
             checked(api().cuMemsetD8(zeros.address, 0, size))
         # Work on another stream must not come after it.
         driver.wait()
@@ -46,11 +46,11 @@ def flush_cache(ordinal: int) -> None:
         loaded(READ, context).launch(8 * context.multiprocessors, _THREADS, arguments)
 
 
-def _measure_copy(context: driver.Context) -> float:
+def _measure_copy(context: driver.PrimaryContext) -> float:
     with context:
         free = int(checked(api().cuMemGetInfo()))
     size = min(_CACHE_SIZES_COPIED * context.cache_bytes, free // 4)
-    source, target = (driver.Allocation(context.ordinal, size) for _ in range(2))
+    source, target = (driver.DeviceMemory(context.ordinal, size) for _ in range(2))
 
     def copy() -> None:
         with context:

@@ -22,7 +22,9 @@ _FIRST_DRIVER_WITH_CONTEXT_EVENTS = 12050
 
 
 class EventClock:
-    def __init__(self, context: driver.Context, events: tuple[Any, Any], reason: str) -> None:
+    def __init__(
+        self, context: driver.PrimaryContext, events: tuple[Any, Any], reason: str
+    ) -> None:
         self.method = f"CUDA events around all streams, since {reason}"
         self._context, self._events, self._waiter = context, events, Waiter(context)
         self._overhead = 0.0
@@ -52,7 +54,7 @@ class EventClock:
 
 
 @contextlib.contextmanager
-def event_clock(context: driver.Context, reason: str) -> Iterator[EventClock]:
+def event_clock(context: driver.PrimaryContext, reason: str) -> Iterator[EventClock]:
     if checked(api().cuDriverGetVersion()) < _FIRST_DRIVER_WITH_CONTEXT_EVENTS:
         raise UnsupportedError(
             f"work on every stream cannot be timed: {reason}, and the driver is older than "

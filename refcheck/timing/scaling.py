@@ -9,9 +9,9 @@ from refcheck.arrays.transfer import on_device, upload_table
 from refcheck.arrays.view import Array, View, axis_table, joint_axes
 from refcheck.dtypes import DType, bits_type, is_extended, is_inexact, part_type
 from refcheck.gpu import driver
-from refcheck.gpu.programs import Program, loaded
+from refcheck.gpu.programs import GpuProgram, loaded
 
-SCALE = Program("refcheck.timing.scale_kernel", "scale_kernel")
+SCALE = GpuProgram("refcheck.timing.scale_kernel", "scale_kernel")
 _THREADS = 256
 
 

@@ -27,7 +27,7 @@ class TracedClock:
 
     method = "CUPTI's records of all streams"
 
-    def __init__(self, context: driver.Context, tracer: Tracer) -> None:
+    def __init__(self, context: driver.PrimaryContext, tracer: Tracer) -> None:
         self._context, self._tracer = context, tracer
         self._tick = self._measure_tick(Waiter(context))
 

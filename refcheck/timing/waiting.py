@@ -3,13 +3,13 @@
 import ctypes
 
 from refcheck.gpu import driver
-from refcheck.gpu.programs import Program, loaded
+from refcheck.gpu.programs import GpuProgram, loaded
 
-WAIT = Program("refcheck.timing.probe_kernels", "wait_kernel")
+WAIT = GpuProgram("refcheck.timing.probe_kernels", "wait_kernel")
 
 
 class Waiter:
-    def __init__(self, context: driver.Context) -> None:
+    def __init__(self, context: driver.PrimaryContext) -> None:
         self._context = context
         with context:
             self._kernel = loaded(WAIT, context)

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from refcheck.arrays.reading import map_leaves
 from refcheck.errors import UsageError
 from refcheck.precision import FLOAT32, Format, Precision, Switch, format_of, narrowest, widest
-from refcheck.strategies.source import Source
+from refcheck.strategies.pair import Source
 from refcheck.tolerance import arrays, fallback
 from refcheck.tolerance.arrays import Array, is_floating
 from refcheck.tolerance.envelope import Bound, Envelope

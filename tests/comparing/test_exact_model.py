@@ -35,14 +35,6 @@ TOLERANCES = st.sampled_from([0, 2**-20, 1e-3, 0.25, 1, 3, 1e30])
 DOUBT = Fraction(1, 2**48)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def compiled():
-    """Even for small arrays. That NumPy gives the same bits has a test of its own."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu, "_numpy_allowance", 0)
-        yield
-
-
 def parts(value):
     kind = kind_of(value.dtype)
     if kind in ("bool", "integer"):

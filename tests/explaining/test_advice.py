@@ -53,6 +53,15 @@ def test_a_small_bug_gets_no_advice(name):
     assert_no_advice(failure(BUGS[name]))
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_wrong_count_in_a_mean_gets_no_advice(seed):
+    x = np.random.default_rng(seed).standard_normal((32, 256)).astype("f4")
+    x[x > 2.5] = np.nan
+    assert_no_advice(
+        refcheck.check(lambda x: np.nansum(x, 1) / 256, lambda x: np.nanmean(x, 1), (x,))
+    )
+
+
 # A sum that stalls in bfloat16 is coarser than any type that a float32 output could suggest.
 @pytest.mark.parametrize("name", [n for n in ROUNDING if not n.startswith("bfloat16 running")])
 def test_rounding_gets_a_hint_and_a_tolerance_that_passes(name):

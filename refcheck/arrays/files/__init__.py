@@ -17,7 +17,7 @@ import numpy as np
 from refcheck.arrays.files import binary
 from refcheck.arrays.files.binary import NamedArrays, RawBytes, StoredArray
 from refcheck.arrays.files.requests import (
-    Origin,
+    FileOrigin,
     Shape,
     quoted,
     requested_dtype,
@@ -37,7 +37,7 @@ ArrayFile = StoredArray | RawBytes | TextFile
 _SMALLEST_MAPPED = 1 << 20
 _SNIFFED = 1 << 16
 _TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".log", ".json")
-_READERS: dict[str, Callable[[Array, Origin], StoredArray | NamedArrays]] = {
+_READERS: dict[str, Callable[[Array, FileOrigin], StoredArray | NamedArrays]] = {
     ".npy": binary.read_npy,
     ".npz": binary.read_npz,
     ".safetensors": binary.read_safetensors,
@@ -56,7 +56,7 @@ _NUMBER_APART = re.compile(r"[\d.][ \t,;|\]})\"]*[\r\n]|\d[ \t,;|]+[-+.\d]")
 _ONLY_NUMBERS = re.compile(r"[-+\d.eE\s,;|\[\]]+")
 
 
-def _bytes_of(path: str, origin: Origin) -> Array:
+def _bytes_of(path: str, origin: FileOrigin) -> Array:
     try:
         with open(path, "rb") as file:
             status = os.fstat(file.fileno())
@@ -69,7 +69,7 @@ def _bytes_of(path: str, origin: Origin) -> Array:
         raise origin.error(f"cannot be read: {error.strerror}") from None
 
 
-def _is_text(data: Array, suffix: str, origin: Origin) -> bool:
+def _is_text(data: Array, suffix: str, origin: FileOrigin) -> bool:
     if suffix in _TEXT_SUFFIXES:
         return True
     start = decoded(data[:_SNIFFED].tobytes())
@@ -87,7 +87,7 @@ def _is_text(data: Array, suffix: str, origin: Origin) -> bool:
     )
 
 
-def open_file(path: str, origin: Origin) -> ArrayFile | NamedArrays:
+def open_file(path: str, origin: FileOrigin) -> ArrayFile | NamedArrays:
     """The first bytes tell the format, or else the name does."""
     data = _bytes_of(path, origin)
     start, suffix = data[:16].tobytes(), os.path.splitext(path)[1].lower()
@@ -131,7 +131,7 @@ def load(
         raise UsageError(f"path is {type(path).__name__} and names no file; give a file's name")
     wanted, extents = requested_dtype(dtype, "dtype="), requested_shape(shape, "shape=")
     name = os.fsdecode(path)
-    file = open_file(name, Origin(name))
+    file = open_file(name, FileOrigin(name))
     if not isinstance(file, dict):
         return _read_only(file, wanted, extents)
     members = {key: read() for key, read in file.items()}

@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from refcheck.arrays.files.requests import (
-    Origin,
+    FileOrigin,
     Shape,
     converted_exactly,
     quoted,
@@ -47,7 +47,7 @@ _SAFETENSORS_TYPES = {
 }
 
 
-def _viewed_as(data: Array, dtype: DType, origin: Origin) -> Array:
+def _viewed_as(data: Array, dtype: DType, origin: FileOrigin) -> Array:
     bits = bits_used(dtype)
     if bits < 8 and data.size and (largest := int(data.view(np.uint8).max())) >> bits:
         raise origin.error(
@@ -61,7 +61,7 @@ def _viewed_as(data: Array, dtype: DType, origin: Origin) -> Array:
 class StoredArray:
     """An array with a header. Its type is void where NumPy had no name to write."""
 
-    origin: Origin
+    origin: FileOrigin
     stored: Array
 
     @property
@@ -91,7 +91,7 @@ NamedArrays = dict[str, Callable[[], StoredArray]]
 class RawBytes:
     """Values with no header, in C order."""
 
-    origin: Origin
+    origin: FileOrigin
     data: Array
 
     def read(self, dtype: DType | None, shape: Shape | None) -> Array:
@@ -117,7 +117,7 @@ class RawBytes:
 
 
 @contextmanager
-def _reading(suffix: str, origin: Origin) -> Iterator[None]:
+def _reading(suffix: str, origin: FileOrigin) -> Iterator[None]:
     """A damaged file raises any of a dozen types, from zipfile, zlib, tokenize and others."""
     try:
         # NumPy warns of headers that Python 2 wrote, and Python of odd ones.
@@ -136,7 +136,7 @@ def _mapped_path(data: Array) -> str | None:
     return data.filename if isinstance(data, np.memmap) else None
 
 
-def _require_whole_npy(start: bytes, size: int, origin: Origin) -> None:
+def _require_whole_npy(start: bytes, size: int, origin: FileOrigin) -> None:
     """`np.load` allocates on the header's word, and ignores data beyond it."""
     file, npy = io.BytesIO(start), np.lib.format
     is_first_version = npy.read_magic(file) == (1, 0)
@@ -158,7 +158,7 @@ def _require_whole_npy(start: bytes, size: int, origin: Origin) -> None:
 
 
 def _load_npy(
-    reopen: Callable[[], IO[bytes]], size: int, origin: Origin, path: str | None = None
+    reopen: Callable[[], IO[bytes]], size: int, origin: FileOrigin, path: str | None = None
 ) -> StoredArray:
     """The array is mapped if `path` is given."""
     with _reading(".npy", origin), reopen() as file, reopen() as whole:
@@ -180,14 +180,14 @@ def _load_npy(
     return StoredArray(origin, array)
 
 
-def read_npy(data: Array, origin: Origin) -> StoredArray:
+def read_npy(data: Array, origin: FileOrigin) -> StoredArray:
     path = _mapped_path(data)
     return _load_npy(
         lambda: open(path, "rb") if path else io.BytesIO(data.data), data.size, origin, path
     )
 
 
-def read_npz(data: Array, origin: Origin) -> NamedArrays:
+def read_npz(data: Array, origin: FileOrigin) -> NamedArrays:
     import zipfile
 
     with _reading(".npz", origin):
@@ -211,7 +211,7 @@ def _packed_bits(code: str) -> int:
     return 8 if code == "BOOL" else bits_used(as_dtype(_SAFETENSORS_TYPES[code]))
 
 
-def _read_tensor(data: Array, code: str, shape: list[int], origin: Origin) -> StoredArray:
+def _read_tensor(data: Array, code: str, shape: list[int], origin: FileOrigin) -> StoredArray:
     with _reading(".safetensors", origin):
         if (bits := _packed_bits(code)) < 8:
             # The first value is in the lowest bits.
@@ -239,7 +239,7 @@ def _tensors(data: Array) -> Iterator[tuple[str, Array, str, list[int]]]:
             end = start
 
 
-def read_safetensors(data: Array, origin: Origin) -> NamedArrays:
+def read_safetensors(data: Array, origin: FileOrigin) -> NamedArrays:
     with _reading(".safetensors", origin):
         return {
             name: partial(_read_tensor, content, code, shape, origin.member(name))

@@ -43,14 +43,14 @@ def quoted(text: str, limit: int = 48) -> str:
 
 
 @dataclass(frozen=True)
-class Origin:
+class FileOrigin:
     """Where an array comes from, for messages."""
 
     name: str
     # A remedy is spelled as its reader would type it.
     on_command_line: bool = False
 
-    def member(self, key: str) -> "Origin":
+    def member(self, key: str) -> "FileOrigin":
         return replace(self, name=f"{self.name}[{quoted(key, 200)}]")
 
     def error(self, problem: str) -> UsageError:
@@ -100,7 +100,7 @@ def requested_shape(spec: int | Iterable[int] | str | None, option: str) -> Shap
     return shape
 
 
-def reshaped(array: Array, shape: Shape | None, origin: Origin) -> Array:
+def reshaped(array: Array, shape: Shape | None, origin: FileOrigin) -> Array:
     if shape is None or shape == array.shape:
         return array
     if math.prod(shape) != array.size:
@@ -114,7 +114,7 @@ def reshaped(array: Array, shape: Shape | None, origin: Origin) -> Array:
         raise origin.error(f"cannot take {origin.shape_option(shape)}: {error}") from None
 
 
-def converted_exactly(array: Array, dtype: DType, origin: Origin) -> Array:
+def converted_exactly(array: Array, dtype: DType, origin: FileOrigin) -> Array:
     """The same values in another type, or an error that names one which would change."""
     if native(dtype) == native(array.dtype):
         return array

@@ -6,9 +6,18 @@ import re
 from dataclasses import dataclass
 from itertools import accumulate
 
-from refcheck.arrays.files.numerals import PLAIN, Numerals, is_integer, respelled
-from refcheck.arrays.files.requests import Origin, Shape, quoted, reshaped
-from refcheck.arrays.files.text import LEFT_OUT, MISSING, Line, layout_of, require_headings
+from refcheck.arrays.files.requests import FileOrigin, Shape, quoted, reshaped
+from refcheck.arrays.files.text import (
+    LEFT_OUT,
+    MISSING,
+    PLAIN,
+    Numerals,
+    TextLine,
+    is_integer,
+    layout_of,
+    require_headings,
+    respelled,
+)
 from refcheck.arrays.view import Array
 from refcheck.dtypes import DType, kind_of
 from refcheck.errors import UsageError
@@ -41,7 +50,7 @@ _INDEX_NAMES = {"", "i", "id", "idx", "index", "row", "unnamed: 0"}
 _ROWS_STUDIED = 1000
 
 
-def _separator(lines: list[Line]) -> str | None:
+def _separator(lines: list[TextLine]) -> str | None:
     """None stands for any white space."""
     sample = [re.sub(r'"[^"]*"', "0", line.text) for line in lines[:100]]
     text = "\n".join(line.rstrip().removesuffix(";") for line in sample)
@@ -117,7 +126,7 @@ def _is_index_column(rows: list[list[str]], names: list[str]) -> bool:
 class _Cells:
     """Rows of numbers in Python's spelling, each with its line."""
 
-    def __init__(self, lines: list[Line], origin: Origin) -> None:
+    def __init__(self, lines: list[TextLine], origin: FileOrigin) -> None:
         self.origin, self.separator, self._repeated = origin, _separator(lines), 0
         # A spreadsheet saves an empty row as its separators. A lone "" is a missing value.
         self.lines = [line for line in lines if line.text.strip(' \t,;|"') or line.text == '""']
@@ -136,7 +145,7 @@ class _Cells:
             rows[0][0] = "0"
         self.rows = list(map(self._respelled, rows, self.lines))
 
-    def _not_a_number(self, cell: str, line: Line) -> UsageError:
+    def _not_a_number(self, cell: str, line: TextLine) -> UsageError:
         is_torn = self.separator == "," and len(cell.split()) > 1
         comma = _COMMA_IN_NUMBER.search(line.text if is_torn else cell)
         if comma and not re.fullmatch(_GROUPED, cell):
@@ -148,7 +157,7 @@ class _Cells:
         problem = next(text for form, text in _PROBLEMS.items() if re.fullmatch(form, cell, re.I))
         return self.origin.error_at(line.number, problem.format(quoted(cell)))
 
-    def _respelled(self, row: list[str], line: Line) -> list[str]:
+    def _respelled(self, row: list[str], line: TextLine) -> list[str]:
         if not line.text.isascii() and (grouped := _GROUPED_BY_FIXED_SPACE.search(line.text)):
             raise self._not_a_number(grouped[0], line)
         if _PLAIN_CELLS.fullmatch("\n".join(row) + "\n"):
@@ -257,7 +266,7 @@ class _Cells:
 
 @dataclass(frozen=True)
 class Table:
-    origin: Origin
+    origin: FileOrigin
     numerals: Numerals
     shape: Shape
     # What was left out, for a report to tell.
@@ -270,7 +279,7 @@ class Table:
 
 @dataclass(frozen=True)
 class TextFile:
-    origin: Origin
+    origin: FileOrigin
     text: str
 
     def read(self, dtype: DType | None, shape: Shape | None) -> Array:

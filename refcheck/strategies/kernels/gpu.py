@@ -6,7 +6,7 @@ from functools import cache
 from refcheck.arrays.transfer import on_device, upload_table
 from refcheck.arrays.view import View, axis_table
 from refcheck.gpu import driver
-from refcheck.gpu.programs import Program, loaded
+from refcheck.gpu.programs import GpuProgram, loaded
 from refcheck.strategies.kernels.operands import ROW, TABLE, Operands, Rule, Walk, value_table
 
 THREADS = 256
@@ -15,26 +15,28 @@ UNROLL = 8
 DIRECT_FROM = 2**22
 _MOST_BLOCKS = 2048
 _KERNELS = "refcheck.strategies.kernels.gpu_kernels"
-MERGE = Program(_KERNELS, "merge_kernel")
+MERGE = GpuProgram(_KERNELS, "merge_kernel")
 
 
 @cache
-def direct_program(actual_format: int, expected_format: int) -> Program:
-    return Program(_KERNELS, "direct_kernel", (actual_format, expected_format))
+def direct_program(actual_format: int, expected_format: int) -> GpuProgram:
+    return GpuProgram(_KERNELS, "direct_kernel", (actual_format, expected_format))
 
 
-def general_program(is_complex: bool) -> Program:
-    return Program(_KERNELS, "general_kernel", (int(is_complex),))
+def general_program(is_complex: bool) -> GpuProgram:
+    return GpuProgram(_KERNELS, "general_kernel", (int(is_complex),))
 
 
 class _Workspace:
-    def __init__(self, context: driver.Context) -> None:
-        self.rows = driver.Allocation(context.ordinal, ROW.size * _MOST_BLOCKS)
+    def __init__(self, context: driver.PrimaryContext) -> None:
+        self.rows = driver.DeviceMemory(context.ordinal, ROW.size * _MOST_BLOCKS)
         self.result = driver.pinned_bytes(ROW.size)
         self.merge = loaded(MERGE, context)
 
 
-def _operand(view: View | None, code: int | None, context: driver.Context) -> tuple[int, int, int]:
+def _operand(
+    view: View | None, code: int | None, context: driver.PrimaryContext
+) -> tuple[int, int, int]:
     if view is None or code is None:
         return 0, 0, 0
     if code != TABLE:

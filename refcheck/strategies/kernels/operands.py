@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refcheck.arrays.view import Array, Axis, View, dense_strides, joint_axes
+from refcheck.arrays.view import Array, LoopAxis, View, dense_strides, joint_axes
 from refcheck.dtypes import DType, kind_of, part_type
 
 
@@ -132,7 +132,7 @@ class Walk(NamedTuple):
     # Of actual, expected, bound and where; None for one that is absent.
     formats: tuple[int | None, ...]
     # Their strides, and last that of the flat index in C order.
-    axes: list[Axis]
+    axes: list[LoopAxis]
     # The formats of actual and expected, if the rule is plain and both are dense and real.
     direct: tuple[int, int] | None
 

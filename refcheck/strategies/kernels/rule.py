@@ -6,11 +6,11 @@ so that a kernel holds only the code that it needs.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from refcheck.arrays.view import Array
 from refcheck.strategies.kernels.operands import Rule
 
 # Values may be NaN or infinite.
@@ -33,16 +33,17 @@ _NAN_BITS = 0x7FF8 << 48
 Tally = tuple[int, int, int, int, int, int, int, int, float]
 EMPTY_TALLY = (0, 0, 0, 0, 0, 0, 0, -1, 0.0)
 
-select, larger, product, sqrt = np.where, np.maximum, np.multiply, np.sqrt
-sum_in_any_order = np.add
+# What intrinsics.py replaces. A value is an array here, and a scalar there.
+select: Callable[..., Any] = np.where
+larger, product, sqrt, sum_in_any_order = np.maximum, np.multiply, np.sqrt, np.add
 
 
-def bits_of(value: Any) -> Array:
+def bits_of(value: Any) -> Any:
     """Non-negative floats order as their bits do, NaN last. So a maximum of bits keeps NaN."""
     return np.asarray(value).view(np.int64)
 
 
-def from_bits(bits: Any) -> Array:
+def from_bits(bits: Any) -> Any:
     return np.asarray(bits).view(np.float64)
 
 
