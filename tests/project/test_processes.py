@@ -15,8 +15,8 @@ FIRST_CALL = """
     import numpy, refcheck
     large = numpy.ones(2**19)
     assert refcheck.compare(large, large) and not refcheck.compare(large, 2 * large)
-    from refcheck.strategies.passes.cpu_loops import general_loop
-    print(sum(general_loop(False).stats.cache_hits.values()))
+    from refcheck.strategies.kernels.cpu_kernels import general_kernel
+    print(sum(general_kernel(False).stats.cache_hits.values()))
 """
 
 
