@@ -1,6 +1,7 @@
 """Compile refcheck's own loops for the CPU, and keep them on disk."""
 
 import contextlib
+import gc
 import hashlib
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -30,6 +31,22 @@ def jit_enabled() -> Iterator[None]:
             yield
         finally:
             config.DISABLE_JIT = disabled
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """For loading a compiler, which makes 100,000 objects that stay, and no garbage to speak of."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            if not gc.get_freeze_count():
+                # Straight to the oldest generation, which spares them two collections on the way.
+                gc.freeze()
+                gc.unfreeze()
+            gc.enable()
 
 
 def compile_cached(

@@ -1,12 +1,14 @@
 """One check's launches on the emulator, and all that they found."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from refcheck.compiling import without_collections
 from refcheck.cuda_target import Launch
 from refcheck.emulator.memory import Memory
 from refcheck.findings import Finding
@@ -38,9 +40,11 @@ class Session:
 
     def launch(self, launch: Launch, args: tuple[Any, ...]) -> None:
         """Runs a kernel in place. Its faults become findings; they are never raised."""
-        from refcheck.emulator.execution import execute
+        is_first = "refcheck.emulator.execution" not in sys.modules
+        with without_collections() if is_first else contextlib.nullcontext():
+            from refcheck.emulator.execution import execute
 
-        verdicts = execute(launch, args, self.memory)
+            verdicts = execute(launch, args, self.memory)
         self.launches += 1
         self.kernels.add(launch.full_name)
         for verdict in verdicts:

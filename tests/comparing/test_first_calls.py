@@ -1,9 +1,12 @@
 """What a new process loads and compiles for its first comparisons."""
 
+import gc
+
 import numpy as np
 import pytest
 
 import refcheck
+from refcheck.compiling import without_collections
 from refcheck.strategies.kernels import cpu, gpu
 from tests.support import normal, on, run_script
 
@@ -28,6 +31,17 @@ def test_a_report_loads_its_diagnosis_and_renderers_when_they_are_asked_for():
         assert "FAILED" in report._repr_html_() and later <= set(sys.modules)
     """
     run_script(script)
+
+
+@pytest.mark.parametrize("switch", [gc.disable, gc.enable])
+def test_loading_a_compiler_leaves_the_garbage_collector_as_it_was(switch):
+    switch()
+    before = gc.isenabled(), gc.get_freeze_count()
+    with pytest.raises(KeyError), without_collections():
+        raise KeyError
+    after = gc.isenabled(), gc.get_freeze_count()
+    gc.enable()
+    assert after == before
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
 """The runtime as machine code."""
 
 import contextlib
-import gc
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -53,24 +52,12 @@ def runtime() -> Runtime:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Loading Numba makes a great many objects that all stay; collecting takes a third as long."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@contextlib.contextmanager
 def compiled_meanwhile() -> Iterator[None]:
     """LLVM needs no GIL, so the runtime compiles while Numba's front end is loading."""
     if _compiled:
         yield
         return
-    with _without_collections(), ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool:
         compiling = pool.submit(runtime)
         yield
         compiling.result()
