@@ -10,10 +10,10 @@ from refcheck.arrays.view import View
 from refcheck.precision import BFLOAT16, FLOAT32, FLOAT64, Precision, format_of, narrowest
 from refcheck.strategies.pair import Pair, Verdict
 from refcheck.strategies.tolerance import Tolerance
-from refcheck.tolerance import arrays
 from refcheck.tolerance.bias import Sample, find_bias
 from refcheck.tolerance.envelope import Bound, Jumps
 from refcheck.tolerance.study import RUNS, Series, Study, stages
+from refcheck.tracing import arrays
 from refcheck.wording import count_of
 
 EXACT = Tolerance(equal_nan=True, round_expected=True)
@@ -183,7 +183,7 @@ class Comparison:
         if output.bits < FLOAT32.bits and not (abs(wrong.expected) == FLOAT64.largest).all():
             return None
         own = self.study.own_result(pair.position, pair.run.switches)
-        if not arrays.is_floating(own) or arrays.format_in(own).bits < output.bits:
+        if own is None or not arrays.is_floating(own) or arrays.format_in(own).bits < output.bits:
             return None
         if tuple(own.shape) != self._shape or not math.isfinite(abs(own).max()):
             return None

@@ -11,8 +11,8 @@ from refcheck.arrays.view import Array
 from refcheck.dtypes import name_of
 from refcheck.precision import BFLOAT16, FLOAT32
 from refcheck.report.diagnosis.statistics import ErrorStatistics, Values
-from refcheck.tolerance.operations import PRODUCTS, Kind
 from refcheck.tolerance.study import Study
+from refcheck.tracing.operations import PRODUCTS, Kind
 
 FEWEST = 32
 _BANDS = 16
