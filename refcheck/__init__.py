@@ -6,7 +6,8 @@ PYTEST_DONT_REWRITE
 from refcheck import fills, presets, references
 from refcheck.api import assert_close, check, compare, prepare, simulate, validate
 from refcheck.arrays.files import load
-from refcheck.arrays.flat import memory_of
+from refcheck.arrays.reading import memory_of
+from refcheck.backends import has_gpu
 from refcheck.backends.base import has_gpu
 from refcheck.backends.redzones import InvalidRegion
 from refcheck.errors import UnsupportedError, UsageError, ValidationError, WeakCheckWarning
@@ -17,15 +18,10 @@ from refcheck.plan.arguments import bits, inout, out, scratch
 from refcheck.plugins import Case, Command, Plugin, Workload, find_kernel
 from refcheck.problem import Problem
 from refcheck.report.data import Report
-from refcheck.report.hints.hint import Hint
 from refcheck.report.html import html_page
-from refcheck.strategies.pair import Pair
-from refcheck.strategies.pointwise import Exact, Pointwise
-from refcheck.strategies.protocol import Strategy, Verdict
-from refcheck.strategies.rms import RMS
-from refcheck.strategies.strided import Strided
-from refcheck.strategies.top_k import TopK
-from refcheck.strategies.unordered import Unordered
+from refcheck.report.records import Hint
+from refcheck.strategies.pair import Pair, Strategy, Verdict
+from refcheck.strategies.rules import RMS, Exact, Pointwise, Strided, TopK, Unordered
 from refcheck.sweeping.sweep import sweep
 from refcheck.timing.result import Benchmark
 from refcheck.tolerance.auto import Auto

@@ -9,8 +9,7 @@ from typing import Any
 from typing_extensions import Unpack
 
 from refcheck import emulator, harness
-from refcheck.arrays.reading import is_plain, looks_like_array, values_of
-from refcheck.arrays.trees import label, leaves
+from refcheck.arrays.reading import is_plain, label, leaves, looks_like_array, values_of
 from refcheck.backends import can_leave_gpu
 from refcheck.errors import UsageError, ValidationError
 from refcheck.gpu import driver
@@ -22,8 +21,7 @@ from refcheck.plan.expectation import Strategies, require_strategies, strategy_f
 from refcheck.problem import Options, Problem, Settings, require_pass, settings_from, with_options
 from refcheck.report.data import Device, Report
 from refcheck.strategies.pair import Pair
-from refcheck.strategies.pointwise import Pointwise
-from refcheck.strategies.presets import default_for
+from refcheck.strategies.rules import Pointwise, default_for
 
 
 def _with_default_device(

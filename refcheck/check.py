@@ -15,8 +15,7 @@ from refcheck.findings import Finding
 from refcheck.judge import Judged, find_unwritten, judge_values, may_hold_poison, unmatched
 from refcheck.plan.expectation import ExpectedOutput
 from refcheck.report.data import Report
-from refcheck.strategies.protocol import verdict_of
-from refcheck.strategies.source import Run
+from refcheck.strategies.pair import Run, verdict_of
 
 # Neither a kernel that changes with each call nor one that flips a coin is likely to follow this.
 _CONFIRMATION = (SECOND, FIRST, FIRST, SECOND)

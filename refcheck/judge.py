@@ -7,17 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from refcheck.arrays.reading import Path, label
 from refcheck.arrays.transfer import constant, to_numpy
-from refcheck.arrays.trees import Path, label
 from refcheck.arrays.view import Array, View
 from refcheck.backends.bitwise import equal_mask, identical, unequal_words
 from refcheck.backends.poison import FIRST, SECOND, Fill, poison
 from refcheck.dtypes import is_inexact, kind_of, name_of
 from refcheck.findings import Finding
 from refcheck.report.data import Output
-from refcheck.strategies.evidence import Evidence
-from refcheck.strategies.pair import Pair
-from refcheck.strategies.protocol import Strategy, Verdict, verdict_of
+from refcheck.strategies.pair import Evidence, Pair, Strategy, Verdict, verdict_of
 from refcheck.wording import count_of, first_true, subscript
 
 _UNCOMPARED = Verdict(passed=False, checked=0, saw_finite=False)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from refcheck import emulator
-from refcheck.arrays.reading import values_of
-from refcheck.arrays.trees import Path, label, leaves
+from refcheck.arrays.reading import Path, label, leaves, values_of
 from refcheck.arrays.view import View
 from refcheck.backends.poison import Fill
 from refcheck.backends.redzones import Buffer, InvalidRegion, Placement, find_corruption

@@ -19,7 +19,7 @@ from refcheck.kernels import adapt
 from refcheck.kernels.callable import function_of
 from refcheck.plugins import Plugin, Workload
 from refcheck.problem import Problem
-from refcheck.report.html.page import body_of
+from refcheck.report.html import body_of
 from refcheck.timing.baseline import BaselineError
 from refcheck.timing.result import Benchmark
 from refcheck.timing.stage import EmulatorHasNoTime

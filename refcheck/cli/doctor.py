@@ -13,7 +13,7 @@ from refcheck.gpu import driver
 from refcheck.plan.arguments import out
 from refcheck.plugins import load_registry
 from refcheck.problem import DeviceChoice
-from refcheck.strategies.pointwise import Exact
+from refcheck.strategies.rules import Exact
 from refcheck.version import __version__
 
 

@@ -17,7 +17,7 @@ from refcheck.cli.selection import select_plugins
 from refcheck.gpu import driver
 from refcheck.plugins import Case, Plugin, load_registry
 from refcheck.problem import DeviceChoice, Options
-from refcheck.report.html.page import Entry, summary_page
+from refcheck.report.html import Entry, summary_page
 from refcheck.sweeping.cluster import connected
 from refcheck.sweeping.pool import Pool, WorkKillsWorker
 

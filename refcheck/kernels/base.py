@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Protocol
 
-from refcheck.arrays.trees import label
+from refcheck.arrays.reading import label
 from refcheck.arrays.view import View
 from refcheck.emulator import Session
 from refcheck.errors import UsageError

@@ -10,18 +10,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from refcheck.arrays.library import Library
+from refcheck.arrays.libraries import Library
 from refcheck.arrays.reading import (
     JAX,
     LIBRARIES,
     NUMPY,
+    Path,
+    label,
     library_of,
     looks_like_array,
+    map_leaves,
     require_comparable,
     values_of,
 )
 from refcheck.arrays.transfer import clone, to_numpy
-from refcheck.arrays.trees import Path, label, map_leaves
 from refcheck.arrays.view import Array, View, dense_strides
 from refcheck.dtypes import DType, as_dtype, is_extended, name_of, native
 from refcheck.errors import UsageError

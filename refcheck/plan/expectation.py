@@ -7,19 +7,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from refcheck.arrays.reading import TORCH, is_plain, values_of
+from refcheck.arrays.reading import TORCH, Path, is_plain, label, leaves, values_of
 from refcheck.arrays.transfer import clone, constant, to_numpy
-from refcheck.arrays.trees import Path, label, leaves
 from refcheck.arrays.view import Array, View
 from refcheck.dtypes import is_inexact, native
 from refcheck.errors import UsageError
 from refcheck.gpu.numba_target import finish_loading, is_unconfigured, launch_of
 from refcheck.plan.arguments import Arguments
 from refcheck.plan.reference import ReferenceCaller
-from refcheck.strategies.pair import Pair
-from refcheck.strategies.protocol import Strategy, require_strategy
-from refcheck.strategies.source import Run, Source, Tracer
-from refcheck.strategies.strided import SampledSource, Strided
+from refcheck.strategies.pair import Pair, Run, Source, Strategy, Tracer, require_strategy
+from refcheck.strategies.rules import SampledSource, Strided
 from refcheck.tolerance.auto import Auto
 
 

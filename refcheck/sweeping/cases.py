@@ -21,8 +21,8 @@ from refcheck.dtypes import as_dtype, float_info
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding
 from refcheck.report.data import Output, Report
-from refcheck.report.html.page import body_of
-from refcheck.strategies.top_k import TopK
+from refcheck.report.html import body_of
+from refcheck.strategies.rules import TopK
 from refcheck.sweeping.kernels import Kernels
 from refcheck.sweeping.space import Point, Space
 from refcheck.sweeping.spelling import describe, stable_text

@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from refcheck import emulator
-from refcheck.arrays.reading import JAX, library_of, resolved
-from refcheck.arrays.trees import leaves
+from refcheck.arrays.reading import JAX, leaves, library_of, resolved
 from refcheck.backends import choose_backend
 from refcheck.backends.base import Job, why_not_on_gpu
 from refcheck.backends.cuda import device_fault, wait_for

@@ -21,8 +21,7 @@ from refcheck.precision import (
     narrowest,
     widest,
 )
-from refcheck.strategies.pair import Pair
-from refcheck.strategies.protocol import Verdict
+from refcheck.strategies.pair import Pair, Verdict
 from refcheck.tolerance.comparison import EXACT, Comparison, storing, values_at
 from refcheck.tolerance.envelope import Bound
 from refcheck.tolerance.noise import OPERATION

@@ -7,10 +7,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from refcheck.arrays.trees import map_leaves
+from refcheck.arrays.reading import map_leaves
 from refcheck.errors import UsageError
 from refcheck.precision import FLOAT32, Format, Precision, Switch, format_of, narrowest, widest
-from refcheck.strategies.source import Source
+from refcheck.strategies.pair import Source
 from refcheck.tolerance import fallback
 from refcheck.tolerance.envelope import Bound, Envelope
 from refcheck.tolerance.noise import Ranking

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from refcheck.arrays.trees import map_leaves
+from refcheck.arrays.reading import map_leaves
 from refcheck.tracing import arrays
 from refcheck.tracing.operations import (
     KINDS,
