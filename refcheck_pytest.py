@@ -44,7 +44,7 @@ def pytest_configure(config: pytest.Config) -> None:
             config.addinivalue_line("markers", f"{marker}: {_DESCRIPTION}")
     names = [f"refcheck_{name}" for name in _OPTIONS]
     if any(config.getoption(name) or config.getini(name) for name in names):
-        from refcheck.testing.configuration import configure
+        from refcheck.testing.hooks import configure
 
         configure(config)
 
@@ -61,7 +61,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if any(map(item.get_closest_marker, _markers(item.config))):
-        from refcheck.testing.gpu import skip_without_gpu
+        from refcheck.testing.hooks import skip_without_gpu
 
         skip_without_gpu(item)
 
@@ -69,7 +69,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 def _shorten(node: pytest.Item | pytest.Collector, call: pytest.CallInfo[Any], report: Any) -> None:
     # Only a process that has imported refcheck can raise its errors.
     if call.excinfo and "refcheck" in sys.modules and not node.config.getoption("fulltrace"):
-        from refcheck.testing.failures import shorten
+        from refcheck.testing.hooks import shorten
 
         shorten(node, call, report)
 

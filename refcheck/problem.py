@@ -26,9 +26,9 @@ from refcheck.run.job import Job
 from refcheck.run.outcome import Outcome, Runner
 from refcheck.run.target import can_move_to_host, require_kernel, require_launchable
 from refcheck.timing.benchmarking import Benchmarking
-from refcheck.timing.request import Request, refuse_options
 from refcheck.timing.rescaling import GoalsFor, Rescaler
 from refcheck.timing.result import Benchmark
+from refcheck.timing.rounds import BenchmarkOptions, refuse_options
 
 
 def require_runnable(kernel: Any, arguments: Arguments) -> None:
@@ -113,7 +113,9 @@ class Problem:
         """
         __tracebackhide__ = True
         refuse_options(unknown)
-        request = Request(baseline, baseline_name, bytes, flops, runs, warmups, cold, rescale)
+        request = BenchmarkOptions(
+            baseline, baseline_name, bytes, flops, runs, warmups, cold, rescale
+        )
         report = self.validate(kernel)
         names = argument_names(kernel, self._arguments)
         device = "cuda" if self._settings.device == "both" else self._settings.device

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from refcheck.cli import benching, comparing, doctor, listing, running
-from refcheck.cli.selection import report_broken
+from refcheck.cli import bench, compare, doctor, run
+from refcheck.cli.common import report_broken
 from refcheck.cuda_target import ignore_small_grids
 from refcheck.errors import UsageError, ValidationError
 from refcheck.plugins import load_registry
@@ -23,7 +23,8 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="refcheck", description="Tell whether a GPU kernel is right.")
     parser.add_argument("--version", action="version", version=f"refcheck {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (listing, running, benching, comparing, doctor):
+    run.add_list_command(commands)
+    for module in (run, bench, compare, doctor):
         module.add_command(commands)
     wanted = arguments[0] if arguments else ""
     # Plugins take seconds to import, which refcheck's own commands need not wait for.

@@ -55,7 +55,7 @@ def _try_device(device: DeviceChoice) -> tuple[bool, str]:
 
 
 def _clock() -> str:
-    from refcheck.timing.device import device_clock
+    from refcheck.timing.clocks import device_clock
 
     try:
         with driver.explaining_errors(), device_clock(driver.current_device()) as clock:

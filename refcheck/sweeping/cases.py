@@ -7,6 +7,7 @@ import os
 import re
 import threading
 import traceback
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -14,43 +15,100 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from refcheck import harness
+from refcheck.cuda_target import is_unconfigured, launch_of, relauncher
 from refcheck.dtypes import as_dtype, float_info
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding
 from refcheck.memory.guard import InvalidRegion, paged_sides
+from refcheck.plan.names import function_of
 from refcheck.report.data import Output, Report
 from refcheck.report.html.page import body_of
 from refcheck.run.failures import is_device_fault
+from refcheck.run.isolation.pickling import dumps
+from refcheck.run.isolation.surroundings import Surroundings
 from refcheck.strategies.top_k import TopK
-from refcheck.sweeping.kernels import Kernels
+from refcheck.sweeping.reproducer import describe, stable_text
 from refcheck.sweeping.space import Point, Space
-from refcheck.sweeping.spelling import describe, stable_text
-from refcheck.sweeping.varying import AS_BUILT, Variation
+from refcheck.sweeping.variations import AS_BUILT, Variation
 from refcheck.validation import check
+
+_MOST_KEPT = 64
 
 Status = Literal["passed", "failed", "skipped", "error"]
 # How a case failed: a finding's kind and argument, and for a crash, its cause.
-Way = tuple[str, str | None, str]
+FailureMode = tuple[str, str | None, str]
 # The emulator takes over `numba.cuda` for every thread, so no GPU run may overlap with it.
 _on_both = threading.Lock()
 # pytest's and unittest's, which would pass over the whole sweep, and any failure that it has found.
 _SKIPS = ("Skipped", "XFailed", "SkipTest")
 
 
-class Request(NamedTuple):
+def _digest(dispatcher: Any) -> bytes | None:
+    """Of its code, its options, and all that it closes over or names."""
+    try:
+        pickled = dumps(dispatcher, by_value=False)
+    except Exception:
+        return None
+    # A module is pickled by name, and `build` may have set a constant in it.
+    constants = repr(Surroundings.of_this_process().constants).encode(errors="replace")
+    return hashlib.sha256(pickled + constants).digest()
+
+
+class KernelCache:
+    """Puts an earlier kernel in the place of a new one that is provably the same."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._by_digest: dict[bytes, Any] = {}
+        self._codes: set[Any] = set()
+        self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def reused(self, kernel: Any) -> tuple[Any, bool]:
+        """The kernel to run, and whether it is a new variant of an earlier case's Numba kernel."""
+        if launch := launch_of(kernel):
+            known, is_new = self._known(launch.dispatcher)
+            return kernel if known is launch.dispatcher else relauncher(kernel)(known), is_new
+        any_new = False
+        for cell in getattr(function_of(kernel), "__closure__", None) or ():
+            # A cell is empty until its variable is assigned.
+            with contextlib.suppress(ValueError):
+                if is_unconfigured(cell.cell_contents):
+                    cell.cell_contents, is_new = self._known(cell.cell_contents)
+                    any_new |= is_new
+        return kernel, any_new
+
+    def _known(self, dispatcher: Any) -> tuple[Any, bool]:
+        with self._lock:
+            if dispatcher in self._seen:
+                return dispatcher, False
+            # One with a signature is compiled already, and its signature is not in the digest.
+            digest = None if dispatcher.overloads else _digest(dispatcher)
+            if digest in self._by_digest:
+                return self._by_digest[digest], False
+            self._seen.add(dispatcher)
+            if digest is not None and len(self._by_digest) < _MOST_KEPT:
+                self._by_digest[digest] = dispatcher
+            code = dispatcher.py_func.__code__
+            is_variant = code in self._codes
+            if len(self._codes) < _MOST_KEPT:
+                self._codes.add(code)
+            return dispatcher, is_variant
+
+
+class CaseRequest(NamedTuple):
     point: Point
     # Whether a failure's report is wanted; and if a way is given, only for that way.
     wants_report: bool = True
-    way: Way | None = None
+    mode: FailureMode | None = None
 
 
 @dataclass(frozen=True)
-class Result:
+class CaseResult:
     status: Status
     report: Report | None = None
     # The report as HTML, if its arrays will not be there to draw it from later.
     html: str | None = None
-    ways: tuple[Way, ...] = ()
+    modes: tuple[FailureMode, ...] = ()
     error: UsageError | None = None
     # Whether the case ruined the CUDA context of the process that ran it.
     ruined: bool = False
@@ -59,7 +117,7 @@ class Result:
     overflowed: bool = False
 
 
-def _way(finding: Finding) -> Way:
+def _failure_mode(finding: Finding) -> FailureMode:
     cause = re.split(r":| \(in run", finding.message)[0] if finding.kind == "crash" else ""
     return finding.kind, finding.argument, cause
 
@@ -126,7 +184,7 @@ class Recipe:
     runner: harness.Harness
 
     def __post_init__(self) -> None:
-        self._kernels = Kernels()
+        self._kernels = KernelCache()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recipe, (self.build, self.space, self.seed, self.options, self.runner)
@@ -135,7 +193,7 @@ class Recipe:
         sizes, *variants = self.space.case_at(point)
         return describe(sizes, *(None if name == AS_BUILT else name for name in variants))
 
-    def __call__(self, request: Request, isolate: bool, is_remote: bool) -> Result:
+    def __call__(self, request: CaseRequest, isolate: bool, is_remote: bool) -> CaseResult:
         try:
             with harness.installed(self.runner) if is_remote else contextlib.nullcontext():
                 return self._run(request, isolate, is_remote)
@@ -143,11 +201,11 @@ class Recipe:
             kind = UsageError if type(error) is UsageError else UnsupportedError
             named = kind(f"with {self.describe(request.point)}: {str(error) or 'out of memory'}")
             named.__cause__ = error.__cause__ or error
-            return Result("error", error=named)
+            return CaseResult("error", error=named)
         except BaseException as error:
             if type(error).__name__ not in _SKIPS:
                 raise
-            return Result("skipped")
+            return CaseResult("skipped")
 
     def _built(self, sizes: dict[str, Any]) -> tuple[Any, Any, Any, dict[str, Any]] | None:
         try:
@@ -172,10 +230,10 @@ class Recipe:
             )
         return built[0], built[1], built[2], self.options | dict(own)
 
-    def _run(self, request: Request, isolate: bool, is_remote: bool) -> Result:
+    def _run(self, request: CaseRequest, isolate: bool, is_remote: bool) -> CaseResult:
         sizes, layout, values = self.space.case_at(request.point)
         if (built := self._built(sizes)) is None:
-            return Result("skipped")
+            return CaseResult("skipped")
         kernel, reference, inputs, options = built
         kernel, has_new_kernel = self._kernels.reused(kernel)
         notes = []
@@ -195,13 +253,13 @@ class Recipe:
             report = check(kernel, reference, inputs, **options)
         report = replace(report, warnings=(*report.warnings, *notes))
         if report.passed:
-            return Result("passed", without_arrays(report), has_new_kernel=has_new_kernel)
+            return CaseResult("passed", without_arrays(report), has_new_kernel=has_new_kernel)
         if values != AS_BUILT and _only_overflows(report):
-            return Result("skipped", overflowed=True)
-        ways = tuple(map(_way, report.findings))
+            return CaseResult("skipped", overflowed=True)
+        modes = tuple(map(_failure_mode, report.findings))
         ruined = any(map(is_device_fault, report.findings)) and not _is_isolated(options)
-        result = Result("failed", ways=ways, ruined=ruined)
-        if not request.wants_report or request.way not in (None, *ways):
+        result = CaseResult("failed", modes=modes, ruined=ruined)
+        if not request.wants_report or request.mode not in (None, *modes):
             return result
         if is_remote:
             return replace(result, report=without_arrays(report), html=body_of(report))

@@ -15,7 +15,7 @@ _LARGEST_SIZE = 2**61
 
 
 @dataclass(frozen=True, eq=False)
-class Axis:
+class SizeAxis:
     name: str
     # Simplest first: an ascending range, or a list of choices.
     values: Sequence[Any]
@@ -43,7 +43,7 @@ def _distinct(choices: list[Any]) -> list[Any]:
     return list(kept.values())
 
 
-def axis_of(name: Any, given: Any) -> Axis:
+def axis_of(name: Any, given: Any) -> SizeAxis:
     if not isinstance(name, str):
         raise UsageError(f"sizes has the key {name!r}; each must name a parameter of build")
     place = f"sizes[{name!r}]"
@@ -60,13 +60,13 @@ def axis_of(name: Any, given: Any) -> Axis:
     if not given:
         raise UsageError(f"{place} is empty; give at least one choice")
     if isinstance(given, list):
-        return Axis(name, _distinct(given))
+        return SizeAxis(name, _distinct(given))
     if max(abs(given[0]), abs(given[-1])) > _LARGEST_SIZE:
         raise UsageError(f"{place} reaches past 2**61; give a smaller range, or a list")
-    return Axis(name, given if given.step > 0 else given[::-1])
+    return SizeAxis(name, given if given.step > 0 else given[::-1])
 
 
-def axes_of(sizes: Any) -> list[Axis]:
+def axes_of(sizes: Any) -> list[SizeAxis]:
     if not isinstance(sizes, Mapping) or not sizes:
         raise UsageError(
             f"sizes is {sizes!r}; give a dict such as {{'n': (1, 1000), 'dtype': ['float32']}}"
@@ -81,8 +81,8 @@ def moved(point: Point, places: Mapping[int, int]) -> Point:
 class Space:
     """The axes of `sizes`, and after them one of layouts and one of values."""
 
-    def __init__(self, sizes: Sequence[Axis], layouts: list[str], values: list[str]) -> None:
-        self.axes = (*sizes, Axis("layout", layouts), Axis("values", values))
+    def __init__(self, sizes: Sequence[SizeAxis], layouts: list[str], values: list[str]) -> None:
+        self.axes = (*sizes, SizeAxis("layout", layouts), SizeAxis("values", values))
         self.ranges = [n for n, axis in enumerate(self.axes) if axis.is_range and len(axis) > 1]
         self.total = math.prod(map(len, self.axes))
 

@@ -1,42 +1,96 @@
-"""Turn what a search found into a report."""
+"""Turn what a search found into a report, with a picture of the sizes that fail."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from refcheck.sweeping.cases import Recipe
-from refcheck.sweeping.picture import scatter_of, strips_of
 from refcheck.sweeping.pool import Pool
-from refcheck.sweeping.report import FailedCase, SweepReport
-from refcheck.sweeping.search import Search
+from refcheck.sweeping.report import FailedCase, Scatter, SizeStrip, SweepReport
+from refcheck.sweeping.reproducer import Reproducer, shown
+from refcheck.sweeping.search import Mark, Search
 from refcheck.sweeping.space import Point, is_whole, moved
-from refcheck.sweeping.spelling import Speller
-from refcheck.sweeping.varying import AS_BUILT, LAYOUTS, VALUES
+from refcheck.sweeping.variations import AS_BUILT, LAYOUTS, VALUES
 from refcheck.wording import count_of
+
+# A warp to each side shows the commonest period.
+_REACH = 32
+# Each crash or timeout costs a process, so few are sought.
+_COSTLY_REACH = 2
+_MOST_SHOWN_CHOICES, _MOST_DOTS = 12, 2500
 
 # A variant for each type or tile is no mistake.
 _LEAST_NEW_KERNELS = 8
 
 
+def _strip_places(search: Search) -> Iterator[tuple[int, Sequence[int]]]:
+    point, mode = search.failed_at, search.mode
+    assert point is not None and mode is not None
+    is_costly = mode[0] == "timeout" or (mode[0] == "crash" and "raised" not in mode[2])
+    for number, axis in enumerate(search.space.axes):
+        at, reach = point[number], _REACH if axis.is_range else _MOST_SHOWN_CHOICES // 2
+        end = at + 1 + (_COSTLY_REACH if is_costly else reach)
+        if not axis.is_range and len(axis) <= _MOST_SHOWN_CHOICES and not is_costly:
+            yield number, range(len(axis))
+        else:
+            yield number, range(max(at - reach, 0), min(end, len(axis)))
+
+
+def points_around(search: Search) -> list[Point]:
+    point = search.failed_at or ()
+    return [moved(point, {number: at}) for number, places in _strip_places(search) for at in places]
+
+
+def strips_of(search: Search) -> tuple[SizeStrip, ...]:
+    point, strips = search.failed_at or (), []
+    for number, places in _strip_places(search):
+        axis = search.space.axes[number]
+        marks = tuple(search.marks.get(moved(point, {number: at})) for at in places)
+        if sum(mark is not None for mark in marks) > 1:
+            values = (axis.values[at] for at in places)
+            labels = tuple(value if isinstance(value, str) else shown(value) for value in values)
+            strips.append(
+                SizeStrip(axis.name, axis.is_range, labels, marks, places.index(point[number]))
+            )
+    return tuple(strips)
+
+
+def scatter_of(search: Search) -> Scatter | None:
+    space, smallest = search.space, search.failed_at
+    # A size that could not shrink to its lowest is one that matters.
+    numbers = sorted(sorted(space.ranges, key=lambda n: not (smallest and smallest[n]))[:2])
+    if not numbers:
+        return None
+    dots: dict[tuple[int, ...], Mark] = {}
+    for point, mark in search.marks.items():
+        place = tuple(space.axes[n].values[point[n]] for n in numbers)
+        has_room = len(dots) < _MOST_DOTS or mark == "failed"
+        if mark in ("passed", "failed", "other") and has_room and dots.get(place) != "failed":
+            dots[place] = mark
+    axes = [space.axes[n] for n in numbers]
+    bounds = tuple((axis.values[0], axis.values[-1]) for axis in axes)
+    return Scatter(tuple(axis.name for axis in axes), bounds, tuple(dots.items()))
+
+
 def reproducing_line(recipe: Recipe, point: Point, names: Mapping[str, Any], isolate: bool) -> str:
     """A sweep of one case, in the words of the caller, whose `names` these are."""
-    speller = Speller(names)
+    reproducer = Reproducer(names)
     sizes, layout, values = recipe.space.case_at(point)
     chosen = (
-        f"{name!r}: [{speller.spell(size, f'sizes[{name!r}][{place}]')}]"
+        f"{name!r}: [{reproducer.source_of(size, f'sizes[{name!r}][{place}]')}]"
         for (name, size), place in zip(sizes.items(), point, strict=False)
     )
     own_name = str(getattr(recipe.build, "__name__", ""))
     arguments = [
-        speller.spell(recipe.build, own_name if own_name.isidentifier() else "build"),
+        reproducer.source_of(recipe.build, own_name if own_name.isidentifier() else "build"),
         f"{{{', '.join(chosen)}}}",
         f"seed={recipe.seed}",
         *[f"layouts=[{layout!r}]"] * (layout != AS_BUILT),
         *[f"values=[{values!r}]"] * (values != AS_BUILT),
     ]
     options = recipe.options | ({"isolate": True} if isolate else {})
-    arguments += [f"{name}={speller.spell(value, name)}" for name, value in options.items()]
-    line = f"{speller.of_package('sweep')}({', '.join(arguments)})"
-    assumed = ", ".join(dict.fromkeys(text.partition("[")[0] for text in speller.assumed))
+    arguments += [f"{name}={reproducer.source_of(value, name)}" for name, value in options.items()]
+    line = f"{reproducer.of_package('sweep')}({', '.join(arguments)})"
+    assumed = ", ".join(dict.fromkeys(text.partition("[")[0] for text in reproducer.assumed))
     return line + f"  # with {assumed} as in the sweep" * bool(assumed)
 
 

@@ -1,4 +1,4 @@
-"""`sweep` itself."""
+"""`sweep`: check its arguments, search, shrink and report."""
 
 import contextlib
 import inspect
@@ -15,15 +15,12 @@ from refcheck.cuda_target import ignore_small_grids
 from refcheck.errors import UsageError, ValidationError
 from refcheck.options import Options, settings_from, with_options
 from refcheck.sweeping.cases import Recipe
-from refcheck.sweeping.picture import points_around
 from refcheck.sweeping.pool import Pool
-from refcheck.sweeping.progress import Progress
 from refcheck.sweeping.report import InterruptedFailure, SweepReport
-from refcheck.sweeping.search import Search, Stopped, require_unruined
-from refcheck.sweeping.shrinking import Shrinker
+from refcheck.sweeping.search import Progress, Search, Shrinker, Stopped, require_unruined
 from refcheck.sweeping.space import Space, axes_of, is_whole
-from refcheck.sweeping.summary import summarise
-from refcheck.sweeping.varying import layout_names, value_names
+from refcheck.sweeping.summary import points_around, summarise
+from refcheck.sweeping.variations import layout_names, value_names
 
 
 def _whole(name: str, value: Any, least: int) -> int:

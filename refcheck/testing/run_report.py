@@ -1,18 +1,29 @@
-"""One HTML or JSON report for a whole pytest run."""
+"""One HTML or JSON report for a whole pytest run, from the checks that its tests made."""
 
 import json
+import os
+import tempfile
+import threading
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from refcheck.errors import ValidationError
 from refcheck.report.html.page import Entry, summary_page
 from refcheck.report.html.rendering import part
-from refcheck.testing.gpu import GpuRequirement
-from refcheck.testing.outcomes import Outcome, Outcomes
 from refcheck.wording import count_of
+
+ATTRIBUTE = "refcheck_checks"
+# How many of a test's first passes and first failures are kept. All are counted.
+_MOST_KEPT = {"passed": 10, "failed": 4}
+
+# A test's status is the last of these that any of its phases had.
+_STATUSES = ("unfinished", "passed", "xpassed", "skipped", "xfailed", "error", "failed")
+_LONGEST_REASON = 2000
 
 FORMAT_VERSION = 1
 # Characters for the reports on the page. Those of failed tests come first.
@@ -26,7 +37,136 @@ _WORDS = {
 }
 
 
-def _remark(test: Outcome, kept: list[dict[str, Any]]) -> str:
+class CheckRecorder:
+    """The observer of a process that runs tests."""
+
+    def __init__(self, forms: tuple[str, ...]) -> None:
+        self._forms = forms
+        self._lock = threading.Lock()
+        self._clear()
+
+    def _clear(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._kept: list[dict[str, Any]] = []
+        # The last failure is the likeliest to have failed the test, so it is kept too.
+        self._latest: Any = None
+        self._latest_id: int | None = None
+
+    def _keep(self, report: Any) -> None:
+        kept = {"ran_on": report.ran_on, "warnings": list(report.warnings)}
+        try:
+            if "json" in self._forms:
+                kept["json"] = json.loads(report.to_json())
+            if "html" in self._forms:
+                kept["html"] = Entry.of("", report).body
+        except Exception as error:
+            # As when a fault has ruined the GPU. Writing a report must not change a test's outcome.
+            kept["warnings"].append(f"a report was lost to {type(error).__name__}: {error}")
+        self._kept.append(kept)
+
+    def observe(self, report: Any) -> None:
+        verdict = "passed" if report.passed else "failed"
+        with self._lock:
+            self._counts[verdict] += 1
+            if self._counts[verdict] <= _MOST_KEPT[verdict]:
+                # Drawn at once, so that no arrays are held and the test cannot change them.
+                self._keep(report)
+            elif not report.passed:
+                self._latest = report
+            if not report.passed:
+                self._latest_id = id(report)
+
+    def pytest_runtest_logstart(self) -> None:
+        # Checks made while importing belong to no test.
+        self._clear()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, Any]:
+        report = yield
+        error = call.excinfo and call.excinfo.value
+        if isinstance(error, ValidationError) and id(error.report) != self._latest_id:
+            # Raised by simulate(), or in another process.
+            self.observe(error.report)
+        with self._lock:
+            if self._latest is not None:
+                self._keep(self._latest)
+            needs_gpu = item.get_closest_marker("refcheck_gpu")
+            if self._counts or needs_gpu:
+                # As text, since xdist cannot carry every string that a message may hold.
+                checks = {"counts": self._counts, "kept": self._kept}
+                setattr(report, ATTRIBUTE, json.dumps(checks))
+            self._clear()
+        return report
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # It has been sent or stored by now, and pytest holds its reports until the end.
+        vars(report).pop(ATTRIBUTE, None)
+
+
+@dataclass
+class ItemOutcome:
+    id: str
+    status: str = "unfinished"
+    reason: str | None = None
+    checks: Counter[str] = field(default_factory=Counter)
+    # Where in the spool its reports are.
+    places: list[int] = field(default_factory=list)
+
+    @property
+    def is_bad(self) -> bool:
+        return self.status in ("failed", "error", "unfinished")
+
+
+def _status(report: Any) -> str:
+    if hasattr(report, "wasxfail") and not report.failed:
+        return "xfailed" if report.skipped else "xpassed"
+    if report.failed:
+        is_around = report.when in ("collect", "setup", "teardown")
+        return "error" if is_around and not hasattr(report, "refcheck_lacks_gpu") else "failed"
+    if report.skipped:
+        return "skipped"
+    return "passed" if report.passed and report.when == "call" else "unfinished"
+
+
+def _reason(report: Any) -> str | None:
+    if hasattr(report, "wasxfail") and not report.failed:
+        return report.wasxfail or None
+    if report.longrepr is None:
+        return None
+    if isinstance(report.longrepr, tuple | list):
+        return str(report.longrepr[2]).removeprefix("Skipped: ")
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return crash.message[:_LONGEST_REASON] if crash else str(report.longrepr)[-_LONGEST_REASON:]
+
+
+class ItemOutcomes:
+    """Reports wait in a temporary file, so that a long run's memory stays flat."""
+
+    def __init__(self) -> None:
+        self.tests: dict[str, ItemOutcome] = {}
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def close(self) -> None:
+        self._spool.close()
+
+    def add(self, report: Any) -> None:
+        outcome = self.tests.setdefault(report.nodeid, ItemOutcome(report.nodeid))
+        status = _status(report)
+        if _STATUSES.index(status) > _STATUSES.index(outcome.status):
+            outcome.status, outcome.reason = status, _reason(report)
+        if checks := getattr(report, ATTRIBUTE, None):
+            outcome.checks.update(json.loads(checks)["counts"])
+            outcome.places.append(self._spool.seek(0, os.SEEK_END))
+            self._spool.write(checks.encode() + b"\n")
+
+    def kept(self, outcome: ItemOutcome) -> Iterator[dict[str, Any]]:
+        for place in outcome.places:
+            self._spool.seek(place)
+            yield from json.loads(self._spool.readline())["kept"]
+
+
+def _remark(test: ItemOutcome, kept: list[dict[str, Any]]) -> str:
     parts = [_WORDS.get(test.status), test.reason]
     if test.status == "passed":
         if failed := test.checks["failed"]:
@@ -41,9 +181,9 @@ def _remark(test: Outcome, kept: list[dict[str, Any]]) -> str:
 class RunReport:
     """The hooks of the process that writes the files: under xdist, the controller."""
 
-    def __init__(self, files: dict[str, Path], requirement: GpuRequirement | None) -> None:
-        self._files, self._requirement = files, requirement
-        self._outcomes = Outcomes()
+    def __init__(self, files: dict[str, Path], complaint: Callable[[], str | None]) -> None:
+        self._files, self._complaint = files, complaint
+        self._outcomes = ItemOutcomes()
         self._order: dict[str, int] = {}
 
     def close(self) -> None:
@@ -83,7 +223,7 @@ class RunReport:
         if status := int(session.exitstatus):
             names = {code.value: code.name.lower().replace("_", " ") for code in pytest.ExitCode}
             reason = f"pytest exited with {status}: {names.get(status, 'an unknown code')}"
-        self._write((self._requirement and self._requirement.complaint) or reason)
+        self._write(self._complaint() or reason)
 
     def _write(self, why_failed: str | None) -> None:
         tests = [test for test in self._outcomes.tests.values() if test.places or test.is_bad]
@@ -99,7 +239,7 @@ class RunReport:
                     "give a file in a writable folder"
                 ) from None
 
-    def _json(self, tests: list[Outcome], why_failed: str | None) -> Iterator[str]:
+    def _json(self, tests: list[ItemOutcome], why_failed: str | None) -> Iterator[str]:
         counts = Counter(test.status for test in self._outcomes.tests.values())
         head = {
             "format": "refcheck-pytest",
@@ -121,7 +261,7 @@ class RunReport:
             yield f"{',' * bool(number)}\n{json.dumps(entry)}"
         yield "\n]}\n"
 
-    def _html(self, tests: list[Outcome], why_failed: str | None) -> Iterator[str]:
+    def _html(self, tests: list[ItemOutcome], why_failed: str | None) -> Iterator[str]:
         by_id, room = {}, _ROOM
         for test in sorted(tests, key=lambda test: not test.is_bad):
             kept = list(self._outcomes.kept(test))

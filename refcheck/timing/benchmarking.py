@@ -11,15 +11,18 @@ from refcheck.memory.bitwise import identical
 from refcheck.plan.names import kernel_name
 from refcheck.report.data import Report
 from refcheck.run.job import Job
-from refcheck.timing import text
-from refcheck.timing.baseline import baseline_error, prime_baseline
-from refcheck.timing.changes import Change, slight_changes
-from refcheck.timing.recheck import Outputs, Recheck, failure, missing_from, outputs_of
-from refcheck.timing.request import Request
-from refcheck.timing.rescaling import Rescaler, Rescaling
-from refcheck.timing.result import Benchmark
-from refcheck.timing.rounds import Rounds
-from refcheck.timing.samples import Contender
+from refcheck.timing.recheck import (
+    Outputs,
+    Recheck,
+    baseline_error,
+    failure,
+    missing_from,
+    outputs_of,
+    prime_baseline,
+)
+from refcheck.timing.rescaling import Change, Rescaler, Rescaling, slight_changes
+from refcheck.timing.result import Benchmark, place
+from refcheck.timing.rounds import BenchmarkOptions, Candidate, Rounds
 from refcheck.timing.stage import EmulatorHasNoTime, RunFailed, Stage
 
 
@@ -37,7 +40,12 @@ class Benchmarking:
     """`report` is the kernel's pass, on the inputs as given, for which it had these `goals`."""
 
     def __init__(
-        self, job: Job, report: Report, goals: list[Goal], rescaler: Rescaler, request: Request
+        self,
+        job: Job,
+        report: Report,
+        goals: list[Goal],
+        rescaler: Rescaler,
+        request: BenchmarkOptions,
     ) -> None:
         self._job, self._report, self._goals = job, report, goals
         self._rescaler, self._request = rescaler, request
@@ -62,26 +70,26 @@ class Benchmarking:
         stale = outputs_of(stage, stage.prime())
         rescaling = self._rescaling(stage, stale)
         try:
-            return self._time(Contender(name, stage), rescaling, stale)
+            return self._time(Candidate(name, stage), rescaling, stale)
         except _NeedsItsSigns as refusal:
             as_given = Rescaling(self._job.arguments, tolerated=rescaling.tolerated)
             rescaling = rescaling.gentler or replace(as_given, obstacle=str(refusal))
-        return self._time(Contender(name, stage), rescaling, stale)
+        return self._time(Candidate(name, stage), rescaling, stale)
 
-    def _time(self, kernel: Contender, rescaling: Rescaling, stale: Outputs) -> Benchmark:
+    def _time(self, kernel: Candidate, rescaling: Rescaling, stale: Outputs) -> Benchmark:
         __tracebackhide__ = True
         stage, change = kernel.stage, rescaling.change
         self._warnings += self._blind_spots(rescaling)
-        contenders = [kernel, *self._baseline()]
+        candidates = [kernel, *self._baseline()]
         judged = stage.placement_of(rescaling.arguments)
-        rounds = Rounds(contenders, self._inputs(rescaling), self._request)
+        rounds = Rounds(candidates, self._inputs(rescaling), self._request)
         runs = rounds.warm_up()
         rounds.take_wall_times(runs)
         timed = rounds.take_times(runs, judged)
 
         stage.load(judged)
         stage.poison_free_memory()
-        last = outputs_of(stage, stage.run(stage.meter.wall_clock())[0])
+        last = outputs_of(stage, stage.run(stage.timer.wall_clock())[0])
         recheck = Recheck(self._report, self._goals, rescaling, self._job.names)
         for outputs, when in ((last, "after the timed runs"), (timed, "in a timed run")):
             if (failed := recheck.failure_of(outputs, when)) is None:
@@ -97,7 +105,7 @@ class Benchmarking:
                 "the answer may be a cached one: it stayed the same on rescaled inputs, and the "
                 "strategy is wide enough to pass it"
             )
-        return self._result(*(contender.result(self._request) for contender in contenders))
+        return self._result(*(candidate.result(self._request) for candidate in candidates))
 
     def _rescaling(self, stage: Stage, stale: Outputs) -> Rescaling:
         job = self._job
@@ -124,7 +132,7 @@ class Benchmarking:
             return itertools.repeat(None)
         return slight_changes(self._job.arguments, rescaling.tolerated)
 
-    def _baseline(self) -> list[Contender]:
+    def _baseline(self) -> list[Candidate]:
         baseline = self._request.baseline
         if baseline is None:
             return []
@@ -136,7 +144,7 @@ class Benchmarking:
         except UnsupportedError as error:
             self._warnings.append(f"there is no ratio, since {name} is not timed: {error}")
             return []
-        return [Contender(name, stage)]
+        return [Candidate(name, stage)]
 
     def _result(self, kernel: Benchmark, baseline: Benchmark | None = None) -> Benchmark:
         warnings = [*self._warnings, *kernel.warnings]
@@ -144,7 +152,7 @@ class Benchmarking:
             warnings += baseline.warnings
             if baseline.device != kernel.device:
                 warnings.append(
-                    f"the ratio is across devices: the baseline ran on {text.place(baseline)}"
+                    f"the ratio is across devices: the baseline ran on {place(baseline)}"
                 )
         distinct = tuple(dict.fromkeys(warnings))
         return replace(kernel, baseline=baseline, warnings=distinct, report=self._report)

@@ -1,24 +1,43 @@
-"""Find other inputs, on which a right kernel still passes and its earlier answer does not."""
+"""Other inputs for the timed runs, on which a right kernel passes and a cached answer fails."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from refcheck.arrays.transfer import to_numpy
-from refcheck.arrays.view import View
-from refcheck.dtypes import DType, float_info, is_inexact
+from refcheck.arrays.layout import axis_table, joint_axes
+from refcheck.arrays.transfer import gather, on_device, to_numpy, upload_table
+from refcheck.arrays.view import Array, View
+from refcheck.dtypes import (
+    DType,
+    bits_type,
+    float_info,
+    is_extended,
+    is_inexact,
+    part_type,
+    widened,
+)
 from refcheck.errors import UsageError
+from refcheck.gpu import driver
+from refcheck.gpu.programs import Program, loaded
 from refcheck.judge.trial import Goal
-from refcheck.plan.arguments import Arguments
+from refcheck.plan.arguments import Arguments, privatise
 from refcheck.report.data import Report
 from refcheck.strategies.pair import ANY_FINITE, Pair
 from refcheck.strategies.protocol import Verdict, verdict_of
 from refcheck.strategies.tolerance import Tolerance
-from refcheck.timing.changes import Change, candidates
 from refcheck.tolerance.auto import Auto
+
+SCALE = Program("refcheck.timing.probes", "scale_kernel")
+_THREADS = 256
+
+Group = tuple[int, ...]
+_SAMPLE = 4096
+_GOLDEN_STEP = (math.sqrt(5) - 1) / 2
 
 # What the outputs should be, given the names of a kernel's arrays.
 GoalsFor = Callable[[list[str]], list[Goal]]
@@ -26,6 +45,132 @@ GoalsFor = Callable[[list[str]], list[Goal]]
 Pose = Callable[[Arguments], GoalsFor]
 # An error of more than this many times the validated kernel's is no matter of rounding.
 BEYOND_ROUNDING = 8
+
+
+def can_scale(views: Sequence[View]) -> bool:
+    """Whether arrays that share memory, or just one, agree on where each floating value is."""
+    dtype = views[0].dtype
+    if not is_inexact(dtype) or is_extended(dtype):
+        return False
+    word = part_type(dtype).itemsize
+    return all(view.size and view.dtype == dtype and view.word_size >= word for view in views)
+
+
+def products_table(part: DType, factor: float) -> Array:
+    """For the bits of each value of a narrow type, those of its product. NaN stays as it is."""
+    bits = np.arange(256**part.itemsize).astype(bits_type(part))
+    with np.errstate(all="ignore"):
+        values = bits.view(part).astype(np.float32)
+        products = (values * np.float32(factor)).astype(part)
+    return np.where(np.isnan(values), bits, products.view(bits.dtype))
+
+
+def scale(target: View, source: View, factor: float) -> None:
+    """`source` is other memory, on the same device. The gaps in `target` are left alone."""
+    part = part_type(target.dtype)
+    to, at = target.as_words(part.itemsize), source.as_words(part.itemsize)
+    products = products_table(part, factor) if part.itemsize <= 2 else None
+    if target.device is not None:
+        _scale_on_gpu(to, at, factor, products, target.device)
+    elif products is None:
+        with np.errstate(all="ignore"):
+            np.multiply(at.as_type(part).numpy(), part.type(factor), out=to.as_type(part).numpy())
+    else:
+        to.numpy()[...] = products[at.numpy()]
+
+
+def _scale_on_gpu(to: View, at: View, factor: float, products: Array | None, device: int) -> None:
+    axes = joint_axes(to.shape, (to.strides, at.strides))
+    count = math.prod(axis.extent for axis in axes)
+    uploaded = None if products is None else on_device(View.of(products), device)
+    with driver.context(device) as context:
+        blocks = min(-(-count // _THREADS), 8 * context.multiprocessors)
+        table = upload_table(axis_table(axes), context)
+        integers = (to.address, at.address, count, table, len(axes), to.dtype.itemsize)
+        lookup = 0 if uploaded is None else uploaded.address
+        loaded(SCALE, context).launch(blocks, _THREADS, (*integers, lookup), (factor,))
+        driver.wait()
+
+
+class Change(NamedTuple):
+    factor: float
+    # The arrays that are multiplied, in their groups that share memory.
+    groups: tuple[Group, ...]
+
+    @property
+    def numbers(self) -> list[int]:
+        return [number for group in self.groups for number in group]
+
+    def described(self, names: Sequence[str]) -> str:
+        arrays = ", ".join(names[number] for number in sorted(self.numbers))
+        return f"{arrays} rescaled by {Fraction(self.factor)}"
+
+    def applied_to(self, arguments: Arguments) -> Arguments:
+        arrays = list(arguments.arrays)
+        for group in self.groups:
+            privatise(arrays, list(group))
+        for number in self.numbers:
+            scale(arrays[number].view, arguments.arrays[number].view, self.factor)
+        return replace(arguments, arrays=arrays)
+
+
+def _floating_groups(arguments: Arguments) -> tuple[Group, ...]:
+    arrays = arguments.arrays
+    return tuple(
+        tuple(group)
+        for group in arguments.groups
+        if all(arrays[number].has_values and not arrays[number].as_bits for number in group)
+        and can_scale([arrays[number].view for number in group])
+    )
+
+
+def _looks_whole(view: View) -> bool:
+    if view.size > _SAMPLE:
+        flat = np.random.default_rng(0).integers(view.size, size=_SAMPLE)
+        view = gather(view, np.unravel_index(flat, view.shape))
+    with np.errstate(all="ignore"):
+        values = to_numpy(view).astype(widened(view.dtype))
+        return bool(np.all((np.rint(values) == values) | np.isnan(values)))
+
+
+def _step(arguments: Arguments, groups: Sequence[Group]) -> float:
+    """A change that is slight, yet many times the rounding of the narrowest type."""
+    widths = [part_type(arguments.arrays[group[0]].view.dtype).itemsize for group in groups]
+    return 1 / 16 if min(widths) > 2 else 1 / 8
+
+
+def changes_to_try(arguments: Arguments, *, exact: bool, integer_outputs: bool) -> list[Change]:
+    """In the order to try them. A power of two, which `exact` asks for, rounds nothing anew."""
+    floating = _floating_groups(arguments)
+    if not floating:
+        return []
+    # Whole numbers among others are likely masks, labels or counts, which have no other scale.
+    fractional = tuple(
+        group for group in floating if not _looks_whole(arguments.arrays[group[0]].view)
+    )
+    groups = fractional or floating
+    if integer_outputs and not fractional:
+        factors = [2.0, 0.5]
+    elif exact or integer_outputs or not fractional:
+        factors = [0.5, 2.0]
+    else:
+        step = _step(arguments, groups)
+        factors = [1 - step, 1 + step]
+    changes = [Change(factor, groups) for factor in factors]
+    # For what no common scale moves: an order, a normalised value, a quotient. A change of sign
+    # comes late, since it unsorts what was sorted and spoils probabilities.
+    changes += [Change(0.5, groups[:1])] if len(groups) > 1 else []
+    changes += [Change(-1.0, groups[:1]), Change(0.5, groups[:1]), Change(0.5, floating)]
+    return list(dict.fromkeys(changes))
+
+
+def slight_changes(arguments: Arguments, like: Change) -> Iterator[Change]:
+    """Without end, each unlike all before it, and unlike those of any other benchmark."""
+    step = _step(arguments, like.groups) * (1 if like.factor > 1 else -1)
+    place = random.SystemRandom().random()
+    while True:
+        place = (place + _GOLDEN_STEP) % 1
+        yield Change(1 + step * (1 + 6 * place) / 8, like.groups)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +269,7 @@ class Rescaler:
             return replace(as_given, obstacle="the expected result is a stored one")
         if not any(output.checked for output in report.outputs):
             return replace(as_given, obstacle="no element is compared")
-        changes = candidates(
+        changes = changes_to_try(
             self._arguments,
             exact=not all(map(is_auto, old)),
             integer_outputs=not all(is_inexact(view.dtype) for view in stale.values()),

@@ -1,8 +1,10 @@
-"""The time of a kernel."""
+"""The time of a kernel: its data, and that as text, JSON and HTML."""
 
 import json
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from refcheck.report.data import Report
 from refcheck.report.html.page import Entry, body_of
 from refcheck.report.html.rendering import fragment, render
-from refcheck.timing import text
+from refcheck.wording import count_of
 
 FORMAT_VERSION = 1
 _JSON_FIELDS = (
@@ -79,10 +81,11 @@ class Benchmark:
         return None if self.baseline is None else self.baseline.median / self.median
 
     def __str__(self) -> str:
-        return text.to_text(self)
+        lines = [f"{self.kernel}: {duration(self.median)} on {place(self)}", *facts(self)]
+        lines += [f"warning: {warning}" for warning in self.warnings]
+        return "\n  ".join(" ".join(line.splitlines()) for line in lines)
 
-    def __repr__(self) -> str:
-        return str(self)
+    __repr__ = __str__
 
     def to_json(self) -> str:
         """Strict JSON, in the format that docs/timing.md describes."""
@@ -100,6 +103,74 @@ class Benchmark:
 
     def _entry(self) -> Entry:
         validation = "" if self.report is None else body_of(self.report)
-        body = render("benchmark.html", result=self, validation=validation, words=text)
-        remark = f"{text.duration(self.median)} on {text.place(self)}"
+        body = render("benchmark.html", result=self, validation=validation, words=WORDS)
+        remark = f"{duration(self.median)} on {place(self)}"
         return Entry(self.kernel, "passed", remark, body)
+
+
+def _scaled(value: float, units: dict[str, float]) -> str:
+    """Three figures, in the largest of `units`, which descend, that leaves 1 or more."""
+    value = float(f"{value:.3g}")
+    unit = next((unit for unit, size in units.items() if value >= size), list(units)[-1])
+    number = value / units[unit]
+    return f"{number:.{2 - (number >= 10) - (number >= 100)}f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    return _scaled(seconds, {"s": 1, "ms": 1e-3, "us": 1e-6})
+
+
+def _rate(amount: float, unit: str) -> str:
+    prefixes = {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6, "k": 1e3, "": 1}
+    return _scaled(amount, {f"{prefix}{unit}/s": size for prefix, size in prefixes.items()})
+
+
+def bandwidth(amount: float) -> str:
+    return _rate(amount, "B")
+
+
+def ratio(times: float) -> str:
+    return f"{times:.0f}x" if times >= 100 else f"{times:#.3g}".rstrip(".") + "x"
+
+
+def spread(result: Benchmark) -> str:
+    share = result.spread / result.median
+    return f"{share:.1%}" if share < 0.1 else f"{share:.0%}"
+
+
+def rates(result: Benchmark) -> list[str]:
+    """Arithmetic first."""
+    amounts = ((result.flops_per_second, "FLOP"), (result.bytes_per_second, "B"))
+    return [_rate(amount, unit) for amount, unit in amounts if amount is not None]
+
+
+def place(result: Benchmark) -> str:
+    return f"the {'GPU' if result.device == 'cuda' else 'CPU'} ({result.device_name})"
+
+
+def method(result: Benchmark) -> str:
+    cache = f", with a {'cold' if result.cold else 'warm'} L2 cache" * (result.device == "cuda")
+    return f"timed by {result.method}{cache}"
+
+
+def facts(result: Benchmark) -> Iterator[str]:
+    runs = count_of(len(result.samples), "run")
+    yield f"median of {runs}, spread {spread(result)}; {method(result)}"
+    if result.device == "cuda":
+        yield f"wall time, with the launch: {duration(result.wall)}"
+    rate = ", ".join(rates(result))
+    if result.bandwidth_share is not None and result.copy_bandwidth:
+        rate += f", {result.bandwidth_share:.0%} of a copy's {bandwidth(result.copy_bandwidth)}"
+    if rate:
+        yield rate
+    if result.baseline is not None and result.speedup is not None:
+        other = result.baseline
+        wall = f", wall time {duration(other.wall)}" * (other.device == "cuda")
+        yield (
+            f"{ratio(result.speedup)} as fast as {other.kernel}: "
+            f"{duration(other.median)}, spread {spread(other)}{wall}"
+        )
+
+
+# What the templates call.
+WORDS = SimpleNamespace(duration=duration, place=place, facts=facts)

@@ -22,11 +22,10 @@ from refcheck.plan.arguments import Arguments
 from refcheck.run.failures import device_fault, raised
 from refcheck.run.job import Job
 from refcheck.run.target import choose_target, takes_device_arrays
-from refcheck.timing import meters
-from refcheck.timing.changes import Change
-from refcheck.timing.clock import Clock, Reading
-from refcheck.timing.finishing import Finisher
-from refcheck.timing.scaling import scale
+from refcheck.timing import timers
+from refcheck.timing.clocks import Clock, Reading
+from refcheck.timing.rescaling import Change, scale
+from refcheck.timing.timers import Synchronizer
 
 
 class RunFailed(Exception):
@@ -69,8 +68,8 @@ class Stage:
         self._with_gradients = False
         self._gpus = {device for device in devices if device is not None}
         self.has_device_arrays = bool(self._gpus)
-        self.finisher = Finisher()
-        self.meter = meters.meter_for(min(self._gpus, default=None))
+        self.synchronizer = Synchronizer()
+        self.timer = timers.timer_for(min(self._gpus, default=None))
         # The arguments that are handed over: for a baseline, perhaps not all.
         self.passed = job.arguments
 
@@ -105,7 +104,7 @@ class Stage:
         self.load()
         try:
             with watching_launches() as launches:
-                result, _ = self.run(self.meter.wall_clock())
+                result, _ = self.run(self.timer.wall_clock())
         except RunFailed as failure:
             if self._with_gradients or not lacked_gradients(failure.finding.message):
                 raise
@@ -119,23 +118,23 @@ class Stage:
             if library := library_of(leaf):
                 device = library.view(resolved(leaf), "the result").device
                 self._gpus.update(() if device is None else (device,))
-        self.meter = meters.meter_for(min(self._gpus, default=None))
+        self.timer = timers.timer_for(min(self._gpus, default=None))
         self._wait()
         return result
 
     def run(self, clock: Clock, *, cold: bool = False) -> tuple[Any, Reading]:
         """On what `load` wrote."""
         inputs, kwargs = self.passed.filled(self._array)
-        call = self.finisher.whole(partial(self.job.kernel, *inputs, **kwargs))
+        call = self.synchronizer.synchronized(partial(self.job.kernel, *inputs, **kwargs))
         with _NoLaunches().hosting() if self._is_hosted else contextlib.nullcontext():
             if cold:
-                self.meter.flush_cache()
+                self.timer.flush_cache()
             try:
                 result, reading = clock.measure(partial(self._attempt, call))
             except driver.DriverError:
                 self._wait()
                 raise
-        self.finisher.note(result)
+        self.synchronizer.note(result)
         return result, reading
 
     def _attempt(self, call: Any) -> Any:

@@ -13,8 +13,8 @@ import pytest
 from markupsafe import Markup
 
 import refcheck
-from refcheck.cli import main, running
-from refcheck.cli.outputs import add_output_arguments, require_writable, write_report
+from refcheck.cli import main, run
+from refcheck.cli.common import add_output_arguments, require_writable, write_report
 from refcheck.report.html.survey import Grid, Survey
 from refcheck.strategies.evidence import Evidence
 from tests.explaining import html_samples as samples
@@ -308,7 +308,7 @@ def test_a_run_lists_failures_and_errors(tmp_path, monkeypatch):
     ]
     plugin = refcheck.Plugin(name="same", kernel=np.negative, reference=np.copy, cases=cases)
     registry = SimpleNamespace(plugins={"same": plugin}, broken=[("lost", "no such module")])
-    monkeypatch.setattr(running, "select_plugins", lambda names: registry)
+    monkeypatch.setattr(run, "select_plugins", lambda names: registry)
     assert main(["run", "--html", str(tmp_path / "run.html")]) == 1
     page = Page((tmp_path / "run.html").read_text("utf-8"))
     assert page.texts("rc-checks", "td") == [

@@ -106,6 +106,6 @@ def test_doctor(device):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     result = python("-m", "refcheck", "doctor", **hidden)
     assert (result.returncode, result.stderr) == (0, "")
-    assert "emulator works" in result.stdout
+    assert "emulator     works" in result.stdout
     assert ("GPU          none" if device == "cpu" else "GPU          works") in result.stdout
     assert ("GPU timing   by " in result.stdout) == (device == "cuda")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refcheck.sweeping.edges import is_prime
+from refcheck.sweeping.design import is_prime
 
 ONE = {"n": (1, 1000)}
 TWO = {"m": (1, 300), "k": (1, 1000)}

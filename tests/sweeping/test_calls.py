@@ -14,7 +14,7 @@ import refcheck
 from refcheck import harness
 from refcheck.emulator.compiler import program
 from refcheck.gpu.driver import why_no_gpu
-from refcheck.sweeping import progress
+from refcheck.sweeping import search
 from tests.sweeping import kernels
 from tests.sweeping.edge_bugs import build_with
 from tests.sweeping.harness import QUICK, failure, right
@@ -195,7 +195,7 @@ def test_the_bar_shows_in_a_terminal_and_not_in_a_log(monkeypatch, is_terminal, 
     stream = io.StringIO()
     stream.isatty = lambda: is_terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
+    monkeypatch.setattr(search, "_DELAY_SECONDS", 0)
     refcheck.sweep(right, FEW, progress=wanted)
     assert "0/12" in stream.getvalue() if is_shown else stream.getvalue() == ""
 

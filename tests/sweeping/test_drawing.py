@@ -7,8 +7,7 @@ import pytest
 
 import refcheck
 from refcheck.sweeping.cases import rng_for
-from refcheck.sweeping.drawing import Design
-from refcheck.sweeping.edges import is_prime
+from refcheck.sweeping.design import Design, is_prime
 from refcheck.sweeping.space import Space, axes_of
 from tests.support import run_script
 from tests.sweeping.edge_bugs import BUGS, ONE, THREE, TWO, TYPED

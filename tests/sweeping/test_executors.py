@@ -207,7 +207,7 @@ def test_run_on_a_scheduler_prints_and_stores_the_same(client, tmp_path, capsys)
 
 def test_a_cluster_with_no_worker_is_no_hang(monkeypatch, capsys):
     monkeypatch.setattr(pool, "_PATIENCE_SECONDS", 0.1)
-    monkeypatch.setattr("refcheck.sweeping.cluster._PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("refcheck.cli.run._CONNECT_SECONDS", 1)
     with local_cluster(0) as client:
         with pytest.raises(refcheck.UnsupportedError, match="has had no worker"):
             refcheck.sweep(right, {"n": [1]}, executor=client.get_executor())

@@ -6,7 +6,7 @@ import pytest
 import refcheck
 from refcheck.arrays.reading import values_of
 from refcheck.arrays.transfer import to_numpy
-from refcheck.sweeping.varying import LAYOUTS, Variation
+from refcheck.sweeping.variations import LAYOUTS, Variation
 from tests.support import normal, on
 from tests.sweeping import kernels
 from tests.sweeping.harness import failure

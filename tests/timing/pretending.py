@@ -1,10 +1,10 @@
-"""A stand-in for a GPU's meter, so that the logic around it runs on any machine."""
+"""A stand-in for a GPU's timer, so that the logic around it runs on any machine."""
 
 import contextlib
 
 from refcheck.run.target import Target
-from refcheck.timing import meters, stage
-from refcheck.timing.clock import Reading
+from refcheck.timing import stage, timers
+from refcheck.timing.clocks import Reading, WallClock
 
 
 class PretendedGpu:
@@ -14,14 +14,14 @@ class PretendedGpu:
 
     def __init__(self, monkeypatch, reading=lambda result: Reading(2e-5)):
         self.events, self._reading = [], reading
-        monkeypatch.setattr(meters, "meter_for", lambda ordinal: self)
+        monkeypatch.setattr(timers, "timer_for", lambda ordinal: self)
         monkeypatch.setattr(stage, "choose_target", self._on_host)
 
     def _on_host(self, kernel, arguments, device):
         return Target(False, [None] * len(arguments.arrays))
 
     def wall_clock(self):
-        return meters.WallClock()
+        return WallClock()
 
     @contextlib.contextmanager
     def clock(self):

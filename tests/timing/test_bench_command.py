@@ -8,10 +8,10 @@ import pytest
 from numba import cuda
 
 import refcheck
-from refcheck.cli import main, selection
+from refcheck.cli import common, main
+from refcheck.cli.bench import WIDTH
 from refcheck.plugins import Registry, load_registry
-from refcheck.timing.clock import Reading
-from refcheck.timing.table import WIDTH
+from refcheck.timing.clocks import Reading
 from tests.timing.pretending import PretendedGpu
 
 
@@ -41,7 +41,7 @@ def bench(monkeypatch, capsys, tmp_path):
 
     def bench(plugins, *arguments, broken=()):
         registry = Registry({each.name: each for each in plugins}, list(broken))
-        monkeypatch.setattr(selection, "load_registry", lambda: registry)
+        monkeypatch.setattr(common, "load_registry", lambda: registry)
         files = tmp_path / "a.json", tmp_path / "a.html"
         flags = ["--device", "cpu", "--runs", "3", "--json", files[0], "--html", files[1]]
         code = main(["bench", *map(str, flags), *arguments])

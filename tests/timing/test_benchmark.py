@@ -9,7 +9,7 @@ import pytest
 from numba import cuda
 
 import refcheck
-from refcheck.timing.clock import Reading
+from refcheck.timing.clocks import Reading
 from tests.support import normal
 from tests.timing.pretending import PretendedGpu
 
@@ -112,8 +112,14 @@ def test_inout_is_restored_and_the_caller_s_array_is_left_alone():
 
 
 def test_only_floating_values_change_and_the_layout_stays():
-    whole, mask, seen = normal(6, 8), np.float32([0, 1, 1, 0]), set()
-    inputs = (whole[:, ::2], whole[:, :4], mask, np.arange(4), refcheck.bits(normal(4)))
+    synchronized, mask, seen = normal(6, 8), np.float32([0, 1, 1, 0]), set()
+    inputs = (
+        synchronized[:, ::2],
+        synchronized[:, :4],
+        mask,
+        np.arange(4),
+        refcheck.bits(normal(4)),
+    )
 
     def kernel(left, right, mask, counts, raw):
         assert left.ctypes.data == right.ctypes.data and left.strides == (32, 8)

@@ -8,11 +8,17 @@ import pytest
 
 from refcheck.cuda_target import has_numba_cuda
 from refcheck.gpu import driver, programs
-from refcheck.timing.cupti import Activity, Tracer, TracingError
-from refcheck.timing.device import READ, device_clock
-from refcheck.timing.event_clock import event_clock
-from refcheck.timing.traced_clock import busy_ticks
-from refcheck.timing.waiting import WAIT, Waiter
+from refcheck.timing.clocks import (
+    WAIT,
+    Activity,
+    Cupti,
+    SpinKernel,
+    TracingError,
+    busy_ticks,
+    device_clock,
+    event_clock,
+)
+from refcheck.timing.timers import READ
 
 SPIN = 2e-3
 
@@ -47,7 +53,7 @@ def tracer_of(*records):
         cuptiActivityGetNextRecord=next_record,
         cuptiActivityGetNumDroppedRecords=lambda *arguments: 0,
     )
-    tracer = Tracer(library)
+    tracer = Cupti(library)
     return tracer
 
 
@@ -71,9 +77,10 @@ def test_the_clocks_kernels_compile(program):
 
 def share_of_spin(clock):
     """The least of several, since other processes may interrupt the GPU."""
-    waiter = Waiter(driver.context(0))
+    spinner = SpinKernel(driver.context(0))
     return min(
-        clock.measure(lambda: waiter.spin(SPIN))[1].seconds / waiter.seconds_spun for _ in range(25)
+        clock.measure(lambda: spinner.spin(SPIN))[1].seconds / spinner.seconds_spun
+        for _ in range(25)
     )
 
 

@@ -11,7 +11,7 @@ from refcheck.cuda_target import has_numba_cuda, launch_of
 from refcheck.dtypes import part_type
 from refcheck.emulator import Session
 from refcheck.gpu import programs
-from refcheck.timing import scale_kernel, scaling
+from refcheck.timing import probes, rescaling
 from tests.support import normal
 
 TYPES = ["float8_e4m3fn", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
@@ -35,13 +35,13 @@ def test_elements_are_scaled_and_gaps_left_alone(device, dtype):
     place = 0 if device == "cuda" else None
     copied = clone(View.of(memory), place)
     target = View.of(memory[:, ::2]).moved(copied, 0)
-    scaling.scale(target, clone(View.of(source), place), FACTOR)
+    rescaling.scale(target, clone(View.of(source), place), FACTOR)
     assert to_numpy(copied).tobytes() == wanted.tobytes()
 
 
 @pytest.fixture(scope="module")
 def kernel_on_the_cpu():
-    function, _ = scale_kernel.scale_kernel()
+    function, _ = probes.scale_kernel()
     return cuda.jit(function)[2, 8]
 
 
@@ -52,7 +52,7 @@ def test_the_kernel_on_the_emulator(kernel_on_the_cpu, dtype):
     to, at = (View.of(x).as_words(part.itemsize) for x in (memory[:, ::2], source))
     axes = joint_axes(to.shape, (to.strides, at.strides))
     table = np.int64(axis_table(axes))
-    products = scaling.products_table(part, FACTOR) if part.itemsize <= 2 else table
+    products = rescaling.products_table(part, FACTOR) if part.itemsize <= 2 else table
     places = to.address, at.address, to.size, table.ctypes.data, len(axes)
     session = Session()
     for array in (memory, source, table, products):
@@ -65,6 +65,6 @@ def test_the_kernel_on_the_emulator(kernel_on_the_cpu, dtype):
 
 @pytest.mark.skipif(not has_numba_cuda(), reason="needs the extra 'cuda'")
 def test_the_kernel_compiles_and_assembles():
-    ptx = scaling.SCALE.ptx((7, 5))
+    ptx = rescaling.SCALE.ptx((7, 5))
     assert "mul.f32" in ptx and "mul.f64" in ptx and ".local" not in ptx
     assert programs.assemble(ptx, (9, 0)).startswith(b"\x7fELF")

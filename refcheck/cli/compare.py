@@ -10,7 +10,7 @@ import numpy as np
 from refcheck.arrays.files.binary import NamedArrays
 from refcheck.arrays.files.loading import ArrayFile, Side, knows_type, open_file, read_pair
 from refcheck.arrays.files.requests import Origin, Shape, requested_dtype, requested_shape
-from refcheck.cli.outputs import add_output_arguments, require_writable, write_report
+from refcheck.cli.common import add_output_arguments, require_writable, write_report
 from refcheck.comparison import compare
 from refcheck.dtypes import DType, is_inexact, name_of, part_type
 from refcheck.errors import UsageError

@@ -1,4 +1,4 @@
-"""Choices and options as text: for a person, for a seed, and as Python that gives them again."""
+"""Choices and options as text: for a person, for a seed, and as Python that reproduces a case."""
 
 import ast
 import contextlib
@@ -53,7 +53,7 @@ def describe(sizes: Mapping[str, Any], layout: str | None = None, values: str | 
     return ", ".join(parts)
 
 
-class Speller:
+class Reproducer:
     """Writes expressions with the names that the caller of `sweep` has."""
 
     def __init__(self, names: Mapping[str, Any]) -> None:
@@ -63,7 +63,7 @@ class Speller:
         # What had to be written with names that the caller does not have.
         self.assumed: list[str] = []
 
-    def spell(self, value: Any, otherwise: str) -> str:
+    def source_of(self, value: Any, otherwise: str) -> str:
         found = self._expression(value)
         if found is None:
             self.assumed.append(otherwise)

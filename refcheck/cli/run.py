@@ -1,27 +1,57 @@
-"""`refcheck run`."""
+"""`refcheck list` and `refcheck run`: the plugins' cases, here or on workers."""
 
 import argparse
 import contextlib
 import json
+import logging
 import textwrap
 from collections import Counter, deque
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from refcheck.cli.outputs import add_output_arguments, require_writable, write_json, write_output
-from refcheck.cli.selection import select_plugins
+from refcheck.cli.common import (
+    add_output_arguments,
+    require_writable,
+    select_plugins,
+    write_json,
+    write_output,
+)
+from refcheck.errors import UnsupportedError, UsageError
 from refcheck.gpu import driver
 from refcheck.options import DeviceChoice, Options
 from refcheck.plugins import Case, Plugin, load_registry
 from refcheck.report.html.page import Entry, summary_page
-from refcheck.sweeping.cluster import connected
 from refcheck.sweeping.pool import Pool, WorkKillsWorker
 from refcheck.validation import check
+from refcheck.wording import count_of
 
 FORMAT_VERSION = 1
+
+_CONNECT_SECONDS = 10
+
+
+def add_list_command(commands: Any) -> None:
+    parser = commands.add_parser("list", help="list the registered kernels")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="list the cases of these")
+    parser.set_defaults(command=_list)
+
+
+def _list(options: argparse.Namespace) -> int:
+    plugins = select_plugins(options.names).plugins
+    width = max(map(len, plugins), default=0)
+    for name, plugin in plugins.items():
+        print(
+            f"{name:{width}}  {count_of(len(plugin.cases), 'case'):>9}  {plugin.summary}".rstrip()
+        )
+        for case in plugin.cases if options.names else ():
+            print(f"  {case.name}{' (GPU only)' if case.large else ''}")
+    if not plugins:
+        print("no kernels are registered")
+    return 0
 
 
 def add_command(commands: Any) -> None:
@@ -154,3 +184,38 @@ def _run(options: argparse.Namespace) -> int:
     if options.html:
         write_output("--html", options.html, summary_page(entries, "refcheck run", passed))
     return 0 if passed else 1
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[Executor]:
+    try:
+        import dask
+        from distributed import Client
+    except ImportError:
+        raise UnsupportedError(
+            "--scheduler needs Dask; install refcheck with its extra 'dask'"
+        ) from None
+    if not address.strip():
+        raise UsageError("--scheduler is empty; give an address such as tcp://HOST:8786")
+    # Dask's own setting counts if it is the shorter.
+    setting = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+    seconds = min(setting, _CONNECT_SECONDS)
+    # Dask logs with a traceback what it goes on to raise.
+    logging.disable(logging.CRITICAL)
+    try:
+        client = Client(address, timeout=seconds, set_as_default=False)
+    except Exception as error:
+        raise UsageError(
+            f"--scheduler {address} cannot be reached ({error}); give the address that "
+            "`dask scheduler` printed"
+        ) from None
+    finally:
+        logging.disable(logging.NOTSET)
+    with contextlib.closing(client):
+        try:
+            client.wait_for_workers(1, timeout=seconds)
+        except TimeoutError:
+            raise UsageError(
+                f"--scheduler {address} has no worker; start one with `dask worker {address}`"
+            ) from None
+        yield client.get_executor()

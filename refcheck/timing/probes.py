@@ -1,4 +1,4 @@
-"""The CUDA kernels that timing needs for itself."""
+"""The CUDA kernels that timing needs for itself. Importing this loads Numba's CUDA target."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import cuda, types
 from numba.cuda.extending import intrinsic
 
-from refcheck.arrays.addressing import read_word, write
+from refcheck.arrays.addressing import move, read_byte, read_float32, read_float64, read_word, write
 
 
 def _assemble(builder: Any, text: str, constraints: str, arguments: Any) -> Any:
@@ -52,3 +52,37 @@ def read_kernel() -> tuple[Any, tuple[Any, ...]]:
             write(zeros, 0)
 
     return read, (types.int64,) * 2
+
+
+def scale_kernel() -> tuple[Any, tuple[Any, ...]]:
+    def scale(
+        target: int,
+        source: int,
+        count: int,
+        table: int,
+        axes: int,
+        word: int,
+        products: int,
+        factor: float,
+    ) -> None:
+        """A value of one or two bytes is looked up in `products`, whatever its format."""
+        for position in range(cuda.grid(1), count, cuda.gridsize(1)):
+            rest, to, at = position, target, source
+            for axis in range(axes):
+                row = table + 24 * axis
+                index = rest
+                if axis < axes - 1:
+                    rest, index = divmod(rest, read_word(row))
+                to += index * read_word(row + 8)
+                at += index * read_word(row + 16)
+            if word == 8:
+                write(to, read_float64(at) * factor)
+            elif word == 4:
+                write(to, read_float32(at) * types.float32(factor))
+            else:
+                bits = types.int64(read_byte(at))
+                if word == 2:
+                    bits += 256 * types.int64(read_byte(at + 1))
+                move(to, products + word * bits, word)
+
+    return scale, (*(types.int64,) * 7, types.float64)

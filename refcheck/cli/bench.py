@@ -1,33 +1,187 @@
-"""`refcheck bench`."""
+"""`refcheck bench`: time the plugins' workloads, and show them as one table."""
 
 import argparse
 import contextlib
 import gc
 import json
 import sys
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from refcheck.cli.outputs import add_output_arguments, require_writable, write_json, write_output
-from refcheck.cli.selection import select_plugins
+from refcheck.cli.common import (
+    add_output_arguments,
+    require_writable,
+    select_plugins,
+    write_json,
+    write_output,
+)
 from refcheck.errors import UsageError, ValidationError
 from refcheck.gpu import driver
 from refcheck.plan.names import function_of
 from refcheck.plugins import Plugin, Workload
 from refcheck.problem import Problem
 from refcheck.report.html.page import body_of
+from refcheck.report.html.rendering import document, render
 from refcheck.run.target import takes_device_arrays
-from refcheck.timing.baseline import BaselineError
-from refcheck.timing.result import Benchmark
+from refcheck.timing.recheck import BaselineError
+from refcheck.timing.result import (
+    WORDS,
+    Benchmark,
+    bandwidth,
+    duration,
+    method,
+    place,
+    rates,
+    ratio,
+    spread,
+)
 from refcheck.timing.stage import EmulatorHasNoTime
-from refcheck.timing.table import Line, TextTable, to_page
 from refcheck.validation import prepare
+
+WIDTH = 110
+# Each heading, and its column's width.
+_COLUMNS = {
+    "time": 7,
+    "spread": 6,
+    "rate": 12,
+    "of copy": 7,
+    "baseline": 8,
+    "ratio": 6,
+    "target": 11,
+    "wall": 7,
+}
+_MOST_WORK_WIDTH = WIDTH - sum(width + 1 for width in _COLUMNS.values())
 
 FORMAT_VERSION = 1
 # Its plugins declare all that is worth timing; the cases of the others would swamp the table.
 _BUNDLED = "refcheck_kernels"
+
+
+class BenchRow(NamedTuple):
+    """One workload. It holds no arrays."""
+
+    kernel: str
+    work: str
+    status: Literal["timed", "skipped", "failed", "error"]
+    result: Benchmark | None = None
+    target: float | None = None
+    # Why there is no result; and for a wrong kernel, its report's HTML.
+    reason: str = ""
+    body: str = ""
+
+    @property
+    def met(self) -> bool | None:
+        if self.result is None or self.result.speedup is None or self.target is None:
+            return None
+        return self.result.speedup >= self.target
+
+    @property
+    def heading(self) -> str:
+        baseline = self.result and self.result.baseline
+        return f"{self.kernel}, against {baseline.kernel}" if baseline else self.kernel
+
+
+def _cells(line: BenchRow, result: Benchmark) -> list[str]:
+    share, speedup = result.bandwidth_share, result.speedup
+    verdict = {True: " met", False: " MISSED", None: ""}[line.met]
+    return [
+        duration(result.median),
+        spread(result),
+        next(iter(rates(result)), "-"),
+        "-" if share is None else f"{share:.0%}",
+        duration(result.baseline.median) if result.baseline else "-",
+        "-" if speedup is None else ratio(speedup),
+        "-" if line.target is None else f"{line.target:g}x{verdict}",
+        duration(result.wall),
+    ]
+
+
+def _methods(lines: Sequence[BenchRow]) -> Iterator[str]:
+    results = [line.result for line in lines if line.result]
+    yield from dict.fromkeys(f"On {place(r)}, {method(r)}." for r in results)
+    copies = {r.device.replace("cuda", "gpu").upper(): r.copy_bandwidth for r in results if r.bytes}
+    if results:
+        yield (
+            "Times are medians, and the spread is the interquartile range. The ratio is the "
+            "baseline's time over the kernel's. Wall time includes the launch."
+            + "".join(f" A copy on the {d} moves {bandwidth(b)}." for d, b in copies.items() if b)
+        )
+
+
+def tally(lines: Sequence[BenchRow]) -> str:
+    counts = Counter(line.status for line in lines)
+    counted = f"{counts['timed']} timed, {counts['failed'] + counts['error']} failed"
+    targets = [line.met for line in lines if line.result and line.target is not None]
+    met = f"; {targets.count(True)} of {len(targets)} targets met" * bool(targets)
+    return f"{counted}, {counts['skipped']} not timed{met}"
+
+
+def _wrapped(message: str, indent: int) -> Iterator[str]:
+    yield from textwrap.wrap(
+        message,
+        WIDTH,
+        initial_indent=" " * indent,
+        subsequent_indent=" " * (indent + 2 * bool(indent)),
+    )
+
+
+class TextTable:
+    """Gives each line as soon as it is known, since the whole may take minutes."""
+
+    def __init__(self, works: Sequence[str]) -> None:
+        self._width = min(max(map(len, ["work", *works])) + 2, _MOST_WORK_WIDTH)
+        self._heading: str | None = None
+
+    def _row(self, work: str, cells: Sequence[str]) -> str:
+        padded = (f"{cell:>{width}}" for cell, width in zip(cells, _COLUMNS.values(), strict=True))
+        return " ".join([f"{work:{self._width}}", *padded])
+
+    def head(self) -> str:
+        return self._row("work", list(_COLUMNS))
+
+    def rows(self, line: BenchRow) -> Iterator[str]:
+        if line.heading != self._heading:
+            self._heading = line.heading
+            yield line.heading
+        work = f"  {line.work}"
+        if len(work) > self._width:
+            yield work
+            work = ""
+        if line.result is not None:
+            yield self._row(work, _cells(line, line.result))
+            for warning in line.result.warnings:
+                yield from _wrapped(f"warning: {warning}", 4)
+        elif line.status == "skipped":
+            yield f"{work:{self._width}} not timed: {line.reason}"
+        else:
+            yield f"{work:{self._width}} {line.status.upper()}, so not timed"
+            yield textwrap.indent(line.reason, "    ")
+
+    def foot(self, lines: Sequence[BenchRow]) -> Iterator[str]:
+        yield ""
+        for sentence in _methods(lines):
+            yield from _wrapped(sentence, 0)
+        yield tally(lines)
+
+
+def to_page(lines: Sequence[BenchRow], title: str, passed: bool) -> str:
+    body = render(
+        "bench.html",
+        title=title,
+        passed=passed,
+        tally=tally(lines),
+        lines=lines,
+        columns=list(_COLUMNS),
+        cells=_cells,
+        methods=_methods(lines),
+        words=WORDS,
+    )
+    return document(title, passed, body)
 
 
 def add_command(commands: Any) -> None:
@@ -98,9 +252,9 @@ def _require_cpu_callable(plugin: Plugin, options: argparse.Namespace) -> None:
 
 def _measure(
     plugin: Plugin, workload: Workload, options: argparse.Namespace, on_gpu: bool
-) -> tuple[Line, dict[str, Any]]:
+) -> tuple[BenchRow, dict[str, Any]]:
     """The table's line, and what the JSON has beside it."""
-    line = Line(plugin.name, workload.name, "timed", target=workload.target)
+    line = BenchRow(plugin.name, workload.name, "timed", target=workload.target)
     try:
         if plugin.workloads and not on_gpu:
             _require_cpu_callable(plugin, options)
@@ -143,10 +297,10 @@ def _bench(options: argparse.Namespace) -> int:
         if name not in left_out
     }
     table = TextTable([workload.name for plan in plans.values() for workload in plan])
-    lines: list[Line] = []
+    lines: list[BenchRow] = []
     entries: list[dict[str, Any]] = []
 
-    def add(line: Line, details: dict[str, Any]) -> None:
+    def add(line: BenchRow, details: dict[str, Any]) -> None:
         print(*table.rows(line), sep="\n", flush=True)
         lines.append(line)
         head = {"kernel": line.kernel, "workload": line.work or None, "status": line.status}
@@ -154,11 +308,11 @@ def _bench(options: argparse.Namespace) -> int:
 
     print(table.head())
     for name, reason in registry.broken:
-        add(Line(name, "", "error", reason=reason), {"reason": reason})
+        add(BenchRow(name, "", "error", reason=reason), {"reason": reason})
     for name, plan in plans.items():
         if not plan:
             reason = "its cases are all large, and run only on a GPU"
-            add(Line(name, "", "skipped", reason=reason), {"reason": reason})
+            add(BenchRow(name, "", "skipped", reason=reason), {"reason": reason})
         for workload in plan:
             add(*_measure(registry.plugins[name], workload, options, on_gpu))
             _free_memory()
