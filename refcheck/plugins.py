@@ -1,8 +1,6 @@
 """Kernels that packages register, through entry points in the group `refcheck.kernels`."""
 
-import os
 import pkgutil
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from importlib.metadata import entry_points
@@ -104,18 +102,13 @@ def load_registry() -> Registry:
 
 
 def find_kernel(name: str) -> Any:
-    """The kernel of the plugin with this name, or for `module:name`, that object.
-
-    A module is looked for in the current folder too.
-    """
+    """The kernel of the plugin with this name, or for `module:name`, that object."""
     if ":" not in name:
         registry = load_registry()
         if name in registry.plugins:
             return registry.plugins[name].kernel
         known = f"give module:name, or one of {', '.join(registry.plugins)}"
         raise UsageError(f"no kernel is named {name!r}: {dict(registry.broken).get(name, known)}")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     try:
         found = pkgutil.resolve_name(name)
     except (Exception, SystemExit) as error:

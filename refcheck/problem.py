@@ -116,7 +116,7 @@ class Problem:
         request = BenchmarkOptions(
             baseline, baseline_name, bytes, flops, runs, warmups, cold, rescale
         )
-        report = self.validate(kernel)
+        report = require_pass(self.check(kernel))
         names = argument_names(kernel, self._arguments)
         device = "cuda" if self._settings.device == "both" else self._settings.device
         job = self._job(kernel, names, device)

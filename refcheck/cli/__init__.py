@@ -8,9 +8,9 @@ from typing import NoReturn
 
 from refcheck.cli import bench, compare, doctor, run
 from refcheck.cli.common import report_broken
-from refcheck.cuda_target import ignore_small_grids
 from refcheck.errors import UsageError, ValidationError
 from refcheck.plugins import load_registry
+from refcheck.sweeping.pool import allowing_small_grids
 from refcheck.version import __version__
 
 
@@ -23,7 +23,6 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="refcheck", description="Tell whether a GPU kernel is right.")
     parser.add_argument("--version", action="version", version=f"refcheck {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    run.add_list_command(commands)
     for module in (run, bench, compare, doctor):
         module.add_command(commands)
     wanted = arguments[0] if arguments else ""
@@ -38,15 +37,18 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
                 added.set_defaults(command=command.run)
         if wanted not in commands.choices:
             report_broken(registry)
+        elif os.getcwd() not in sys.path:
+            # For `--kernel module:name`.
+            sys.path.append(os.getcwd())
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
-    ignore_small_grids()
     try:
         options = _parser(arguments).parse_args(arguments)
-        return int(options.command(options))
+        with allowing_small_grids():
+            return int(options.command(options))
     except ValidationError as error:
         print(error.report)
         return 1

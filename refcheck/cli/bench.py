@@ -14,16 +14,17 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from refcheck.cli.common import (
+    Subparsers,
     add_output_arguments,
+    add_plugin_arguments,
     require_writable,
     select_plugins,
-    write_json,
-    write_output,
+    write_outputs,
 )
 from refcheck.errors import UsageError, ValidationError
 from refcheck.gpu import driver
 from refcheck.plan.names import function_of
-from refcheck.plugins import Plugin, Workload
+from refcheck.plugins import Case, Plugin, Workload
 from refcheck.problem import Problem
 from refcheck.report.html.page import body_of
 from refcheck.report.html.rendering import document, render
@@ -70,9 +71,10 @@ class BenchRow(NamedTuple):
     status: Literal["timed", "skipped", "failed", "error"]
     result: Benchmark | None = None
     target: float | None = None
-    # Why there is no result; and for a wrong kernel, its report's HTML.
+    # Why there is no result; and for a wrong kernel, its report's HTML and JSON.
     reason: str = ""
     body: str = ""
+    report_json: str = ""
 
     @property
     def met(self) -> bool | None:
@@ -84,6 +86,15 @@ class BenchRow(NamedTuple):
     def heading(self) -> str:
         baseline = self.result and self.result.baseline
         return f"{self.kernel}, against {baseline.kernel}" if baseline else self.kernel
+
+    def document(self) -> dict[str, object]:
+        head = {"kernel": self.kernel, "workload": self.work or None, "status": self.status}
+        details: dict[str, object] = {"reason": self.reason}
+        if self.result is not None:
+            details = {"benchmark": json.loads(self.result.to_json())}
+        elif self.report_json:
+            details = {"report": json.loads(self.report_json)}
+        return {**head, "target": self.target, "met": self.met, **details}
 
 
 def _cells(line: BenchRow, result: Benchmark) -> list[str]:
@@ -113,7 +124,7 @@ def _methods(lines: Sequence[BenchRow]) -> Iterator[str]:
         )
 
 
-def tally(lines: Sequence[BenchRow]) -> str:
+def _tally(lines: Sequence[BenchRow]) -> str:
     counts = Counter(line.status for line in lines)
     counted = f"{counts['timed']} timed, {counts['failed'] + counts['error']} failed"
     targets = [line.met for line in lines if line.result and line.target is not None]
@@ -166,15 +177,16 @@ class TextTable:
         yield ""
         for sentence in _methods(lines):
             yield from _wrapped(sentence, 0)
-        yield tally(lines)
+        yield _tally(lines)
 
 
-def to_page(lines: Sequence[BenchRow], title: str, passed: bool) -> str:
+def _page(lines: Sequence[BenchRow], passed: bool) -> str:
+    title = "refcheck bench"
     body = render(
         "bench.html",
         title=title,
         passed=passed,
-        tally=tally(lines),
+        tally=_tally(lines),
         lines=lines,
         columns=list(_COLUMNS),
         cells=_cells,
@@ -184,14 +196,10 @@ def to_page(lines: Sequence[BenchRow], title: str, passed: bool) -> str:
     return document(title, passed, body)
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Subparsers) -> None:
     parser = commands.add_parser("bench", help="validate and time the registered kernels")
-    parser.add_argument("names", nargs="*", metavar="NAME", help="only these kernels")
-    parser.add_argument(
-        "--device",
-        choices=("auto", "cuda", "cpu", "both"),
-        default="auto",
-        help="auto, the default, takes a GPU if there is one; cpu times only CPU callables",
+    add_plugin_arguments(
+        parser, "auto, the default, takes a GPU if there is one; cpu times only CPU callables"
     )
     parser.add_argument(
         "--runs", type=int, metavar="N", help="timed runs; by default 5 to 100, as fit in 0.5 s"
@@ -208,12 +216,15 @@ def _is_left_out(plugin: Plugin) -> bool:
     return not plugin.workloads and module.partition(".")[0] == _BUNDLED
 
 
+def _as_workload(case: Case) -> Workload:
+    return Workload(case.name, case.inputs, strategy=case.strategy)
+
+
 def _workloads(plugin: Plugin, on_gpu: bool) -> list[Workload]:
     large = [case for case in plugin.cases if case.large]
     small = [case for case in plugin.cases if not case.large]
     cases = (large or small) if on_gpu else small
-    stand_ins = [Workload(case.name, case.inputs, strategy=case.strategy) for case in cases]
-    return list(plugin.workloads) or stand_ins
+    return list(plugin.workloads or map(_as_workload, cases))
 
 
 def _problem(plugin: Plugin, workload: Workload, options: argparse.Namespace) -> Problem:
@@ -244,34 +255,28 @@ def _require_cpu_callable(plugin: Plugin, options: argparse.Namespace) -> None:
         raise EmulatorHasNoTime
     # Only a run shows whether a plain function launches a Numba kernel.
     for case in [case for case in plugin.cases if not case.large][:1]:
-        problem = _problem(
-            plugin, Workload(case.name, case.inputs, strategy=case.strategy), options
-        )
+        problem = _problem(plugin, _as_workload(case), options)
         problem.benchmark(plugin.kernel, runs=1, warmups=0, rescale=False)
 
 
 def _measure(
     plugin: Plugin, workload: Workload, options: argparse.Namespace, on_gpu: bool
-) -> tuple[BenchRow, dict[str, Any]]:
-    """The table's line, and what the JSON has beside it."""
+) -> BenchRow:
     line = BenchRow(plugin.name, workload.name, "timed", target=workload.target)
     try:
         if plugin.workloads and not on_gpu:
             _require_cpu_callable(plugin, options)
-        result = _benchmark(plugin, workload, options)
+        return line._replace(result=_benchmark(plugin, workload, options))
     except ValidationError as error:
         # Drawn at once: a later kernel may fault, and take the GPU's memory with it.
         body = body_of(error.report) if options.html else ""
-        line = line._replace(status="failed", reason=str(error.report), body=body)
-        return line, {"report": json.loads(error.report.to_json())}
+        line = line._replace(body=body, report_json=error.report.to_json())
+        return line._replace(status="failed", reason=str(error.report))
     except EmulatorHasNoTime:
-        line = line._replace(status="skipped", reason="a Numba kernel is timed only on a GPU")
+        return line._replace(status="skipped", reason="a Numba kernel is timed only on a GPU")
     except Exception as error:
         # One plugin's mistake must not hide the times of the others.
-        line = line._replace(status="error", reason=f"{type(error).__name__}: {error}")
-    else:
-        return line._replace(result=result), {"benchmark": json.loads(result.to_json())}
-    return line, {"reason": line.reason}
+        return line._replace(status="error", reason=f"{type(error).__name__}: {error}")
 
 
 def _free_memory() -> None:
@@ -298,32 +303,30 @@ def _bench(options: argparse.Namespace) -> int:
     }
     table = TextTable([workload.name for plan in plans.values() for workload in plan])
     lines: list[BenchRow] = []
-    entries: list[dict[str, Any]] = []
 
-    def add(line: BenchRow, details: dict[str, Any]) -> None:
+    def add(line: BenchRow) -> None:
         print(*table.rows(line), sep="\n", flush=True)
         lines.append(line)
-        head = {"kernel": line.kernel, "workload": line.work or None, "status": line.status}
-        entries.append(head | {"target": line.target, "met": line.met} | details)
 
     print(table.head())
     for name, reason in registry.broken:
-        add(BenchRow(name, "", "error", reason=reason), {"reason": reason})
+        add(BenchRow(name, "", "error", reason=reason))
     for name, plan in plans.items():
         if not plan:
             reason = "its cases are all large, and run only on a GPU"
-            add(BenchRow(name, "", "skipped", reason=reason), {"reason": reason})
+            add(BenchRow(name, "", "skipped", reason=reason))
         for workload in plan:
-            add(*_measure(registry.plugins[name], workload, options, on_gpu))
+            add(_measure(registry.plugins[name], workload, options, on_gpu))
             _free_memory()
     print(*table.foot(lines), sep="\n")
     if left_out:
         print(f"With no workloads, and timed on their cases if named: {', '.join(left_out)}")
 
     passed = not any(line.status in ("failed", "error") for line in lines)
-    if options.json:
-        document = {"format": "refcheck-bench", "version": FORMAT_VERSION, "passed": passed}
-        write_json(options.json, document | {"workloads": entries})
-    if options.html:
-        write_output("--html", options.html, to_page(lines, "refcheck bench", passed))
+    head = {"format": "refcheck-bench", "version": FORMAT_VERSION, "passed": passed}
+    write_outputs(
+        options,
+        lambda: json.dumps(head | {"workloads": [line.document() for line in lines]}, indent=2),
+        lambda: _page(lines, passed),
+    )
     return 0 if passed else 1

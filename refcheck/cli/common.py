@@ -1,17 +1,19 @@
 """What the commands share: plugins picked by name, `--json FILE` and `--html FILE`."""
 
 import argparse
-import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias, get_args
 
 from refcheck.errors import UsageError
+from refcheck.options import DeviceChoice
 from refcheck.plugins import Registry, load_registry
 from refcheck.report.data import Report
 from refcheck.report.html import html_page
+
+Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def report_broken(registry: Registry) -> None:
@@ -35,6 +37,13 @@ def select_plugins(names: Sequence[str]) -> Registry:
     return registry
 
 
+def add_plugin_arguments(parser: argparse.ArgumentParser, device_help: str) -> None:
+    parser.add_argument("names", nargs="*", metavar="NAME", help="only these kernels")
+    parser.add_argument(
+        "--device", choices=get_args(DeviceChoice), default="auto", help=device_help
+    )
+
+
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write them as a web page")
@@ -52,19 +61,17 @@ def require_writable(options: argparse.Namespace) -> None:
         raise UsageError(f"--json and --html both name {options.json}; give each its own file")
 
 
-def write_output(flag: str, path: Path, text: str) -> None:
-    try:
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"{flag} {path} cannot be written: {error.strerror}") from None
-
-
-def write_json(path: Path, document: dict[str, Any]) -> None:
-    write_output("--json", path, json.dumps(document, indent=2) + "\n")
+def write_outputs(
+    options: argparse.Namespace, as_json: Callable[[], str], as_html: Callable[[], str]
+) -> None:
+    for flag, path, text in (("--json", options.json, as_json), ("--html", options.html, as_html)):
+        if path is None:
+            continue
+        try:
+            path.write_text(text().removesuffix("\n") + "\n", encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"{flag} {path} cannot be written: {error.strerror}") from None
 
 
 def write_report(options: argparse.Namespace, report: Report) -> None:
-    if options.json:
-        write_output("--json", options.json, report.to_json() + "\n")
-    if options.html:
-        write_output("--html", options.html, html_page(report))
+    write_outputs(options, report.to_json, lambda: html_page(report))

@@ -10,7 +10,7 @@ import numpy as np
 from refcheck.arrays.files.binary import NamedArrays
 from refcheck.arrays.files.loading import ArrayFile, Side, knows_type, open_file, read_pair
 from refcheck.arrays.files.requests import Origin, Shape, requested_dtype, requested_shape
-from refcheck.cli.common import add_output_arguments, require_writable, write_report
+from refcheck.cli.common import Subparsers, add_output_arguments, require_writable, write_report
 from refcheck.comparison import compare
 from refcheck.dtypes import DType, is_inexact, name_of, part_type
 from refcheck.errors import UsageError
@@ -26,7 +26,7 @@ _USUAL_DIGITS = 6
 _MOST_NAMES = 8
 
 
-def add_command(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def add_command(commands: Subparsers) -> None:
     parser = commands.add_parser(
         "compare",
         help="compare the arrays in two files",

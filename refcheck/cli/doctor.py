@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from refcheck.cli.common import Subparsers
 from refcheck.errors import UnsupportedError
 from refcheck.gpu import driver
 from refcheck.options import DeviceChoice
 from refcheck.plan.marks import out
 from refcheck.plugins import load_registry
 from refcheck.strategies.pointwise import Exact
+from refcheck.timing.clocks import device_clock
 from refcheck.validation import check
 from refcheck.version import __version__
 
 
-def add_command(commands: Any) -> None:
+def add_command(commands: Subparsers) -> None:
     parser = commands.add_parser("doctor", help="say what will run on this machine")
     parser.set_defaults(command=_doctor)
 
@@ -55,8 +57,6 @@ def _try_device(device: DeviceChoice) -> tuple[bool, str]:
 
 
 def _clock() -> str:
-    from refcheck.timing.clocks import device_clock
-
     try:
         with driver.explaining_errors(), device_clock(driver.current_device()) as clock:
             return f"by {clock.method}"

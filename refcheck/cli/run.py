@@ -4,40 +4,68 @@ import argparse
 import contextlib
 import json
 import logging
+import multiprocessing
+import os
+import signal
+import sys
 import textwrap
-from collections import Counter, deque
-from collections.abc import Iterator
-from concurrent.futures import Executor
+import threading
+from collections import Counter
+from collections.abc import Generator, Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple
 
 import numpy as np
 
 from refcheck.cli.common import (
+    Subparsers,
     add_output_arguments,
+    add_plugin_arguments,
     require_writable,
     select_plugins,
-    write_json,
-    write_output,
+    write_outputs,
 )
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.gpu import driver
 from refcheck.options import DeviceChoice, Options
-from refcheck.plugins import Case, Plugin, load_registry
+from refcheck.plugins import Plugin, load_registry
 from refcheck.report.html.page import Entry, summary_page
-from refcheck.sweeping.pool import Pool, WorkKillsWorker
+from refcheck.sweeping.pool import Pool
 from refcheck.validation import check
 from refcheck.wording import count_of
 
 FORMAT_VERSION = 1
 
 _CONNECT_SECONDS = 10
+# Each job imports and compiles for itself, and may hold a large case.
+_MOST_JOBS, _CASES_FOR_A_JOB = 8, 16
+_GPU_BYTES_FOR_A_JOB, _HOST_BYTES_FOR_A_JOB = 4 * 2**30, 8 * 2**30
 
 
-def add_list_command(commands: Any) -> None:
+def add_command(commands: Subparsers) -> None:
     parser = commands.add_parser("list", help="list the registered kernels")
     parser.add_argument("names", nargs="*", metavar="NAME", help="list the cases of these")
     parser.set_defaults(command=_list)
+
+    parser = commands.add_parser("run", help="validate the registered kernels")
+    add_plugin_arguments(
+        parser, "cpu is the emulator; auto, the default, takes a GPU if there is one"
+    )
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "--jobs",
+        type=int,
+        metavar="N",
+        help=f"run the cases in N processes; by default 1, or up to {_MOST_JOBS} on a GPU",
+    )
+    where.add_argument(
+        "--scheduler",
+        metavar="ADDRESS",
+        help="run the cases on the workers of this Dask scheduler, such as tcp://HOST:8786",
+    )
+    add_output_arguments(parser)
+    parser.set_defaults(command=_run)
 
 
 def _list(options: argparse.Namespace) -> int:
@@ -54,140 +82,77 @@ def _list(options: argparse.Namespace) -> int:
     return 0
 
 
-def add_command(commands: Any) -> None:
-    parser = commands.add_parser("run", help="validate the registered kernels")
-    parser.add_argument("names", nargs="*", metavar="NAME", help="only these kernels")
-    parser.add_argument(
-        "--device",
-        choices=get_args(DeviceChoice),
-        default="auto",
-        help="cpu is the emulator; auto, the default, takes a GPU if there is one",
-    )
-    parser.add_argument(
-        "--scheduler",
-        metavar="ADDRESS",
-        help="run the cases on the workers of this Dask scheduler, such as tcp://HOST:8786",
-    )
-    add_output_arguments(parser)
-    parser.set_defaults(command=_run)
-
-
-class _Verdict(NamedTuple):
-    """All that is printed and stored of a case. It holds no arrays."""
-
-    text: str
-    result: dict[str, Any]
-    entry: Entry | None
-
-
-def _without_report(title: str, status: str, reason: str) -> _Verdict:
-    text = f"SKIPPED {title}, {reason}" if status == "skipped" else f"ERROR   {title}\n  {reason}"
-    return _Verdict(text, {"status": status, "reason": reason}, Entry(title, status, reason))
-
-
-def _run_case(
-    plugin: Plugin, case: Case, device: DeviceChoice, *, isolate: bool, html: bool
-) -> _Verdict:
-    title = f"{plugin.name}: {case.name}"
-    if case.large and not (device in ("auto", "cuda") and driver.why_no_gpu() is None):
-        return _without_report(title, "skipped", "too large for the emulator")
-    try:
-        inputs = case.inputs(np.random.default_rng(0))
-        settings: Options = {"strategy": case.strategy, "device": device, "isolate": isolate}
-        report = check(plugin.kernel, plugin.reference, inputs, **settings)
-    except Exception as error:
-        # One plugin's mistake must not hide the verdicts of the others.
-        return _without_report(title, "error", f"{type(error).__name__}: {error}")
-    if report:
-        text = "\n  warning: ".join([f"PASSED  {title}, {report.ran_on}", *report.warnings])
-    else:
-        text = f"FAILED  {title}\n{textwrap.indent(str(report), '  ')}"
-    result = {"status": "passed" if report else "failed", "report": json.loads(report.to_json())}
-    # Drawn at once: a later kernel may fault, and take the GPU's memory with it.
-    return _Verdict(text, result, Entry.of(title, report) if html else None)
-
-
-class _Place(NamedTuple):
+class _CaseName(NamedTuple):
     plugin: str
     number: int
     case: str
 
+    def __str__(self) -> str:
+        return f"{self.plugin}: {self.case}"
+
+
+class _CaseVerdict(NamedTuple):
+    """All that is printed and stored of a case. It holds no arrays."""
+
+    text: str
+    result: dict[str, object]
+    entry: Entry | None
+
+
+def _without_report(name: _CaseName, status: str, reason: str) -> _CaseVerdict:
+    text = f"SKIPPED {name}, {reason}" if status == "skipped" else f"ERROR   {name}\n  {reason}"
+    return _CaseVerdict(
+        text, {"status": status, "reason": reason}, Entry(str(name), status, reason)
+    )
+
 
 @dataclass
-class _Checker:
+class _CaseRunner:
     """Runs a case by its name. A worker finds the case among the plugins that it has installed."""
 
     device: DeviceChoice
     html: bool
     plugins: dict[str, Plugin] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Checker, (self.device, self.html)
+    def __reduce__(self) -> tuple[object, ...]:
+        return _CaseRunner, (self.device, self.html)
 
-    def __call__(self, place: _Place, isolate: bool, is_remote: bool) -> _Verdict:
+    def lost(self, name: _CaseName, reason: str) -> _CaseVerdict:
+        return _without_report(name, "error", reason)
+
+    def run(self, name: _CaseName, *, isolate: bool, is_remote: bool) -> _CaseVerdict:
         if is_remote and self.device in ("cuda", "both"):
             driver.require_gpu(f"on a worker, --device {self.device}")
         if self.plugins is None:
             self.plugins = load_registry().plugins
-        plugin = self.plugins.get(place.plugin)
-        cases = plugin.cases[place.number :][:1] if plugin else ()
-        if plugin is None or [case.name for case in cases] != [place.case]:
-            reason = "the worker has no such case; install the same plugins there"
-            return _without_report(f"{place.plugin}: {place.case}", "error", reason)
-        return _run_case(plugin, cases[0], self.device, isolate=isolate, html=self.html)
-
-
-def _verdicts(pool: Pool, places: list[_Place]) -> Iterator[tuple[_Place, _Verdict]]:
-    waiting = deque(places)
-    while waiting:
+        plugin = self.plugins.get(name.plugin)
+        cases = plugin.cases[name.number :][:1] if plugin else ()
+        if plugin is None or [case.name for case in cases] != [name.case]:
+            return self.lost(name, "the worker has no such case; install the same plugins there")
+        case = cases[0]
+        if case.large and not (self.device in ("auto", "cuda") and driver.why_no_gpu() is None):
+            return _without_report(name, "skipped", "too large for the emulator")
+        settings: Options = {"strategy": case.strategy, "device": self.device, "isolate": isolate}
         try:
-            for _, verdict in pool.results(list(waiting)):
-                yield waiting.popleft(), verdict
-        except WorkKillsWorker:
-            place = waiting.popleft()
-            reason = "the worker dies each time, even with the kernel in another process"
-            yield place, _without_report(f"{place.plugin}: {place.case}", "error", reason)
-
-
-def _run(options: argparse.Namespace) -> int:
-    require_writable(options)
-    is_local = options.scheduler is None
-    if is_local and options.device in ("cuda", "both"):
-        driver.require_gpu(f"--device {options.device}")
-    registry = select_plugins(options.names)
-    results: list[dict[str, Any]] = [
-        {"kernel": name, "case": None, "status": "error", "reason": reason}
-        for name, reason in registry.broken
-    ]
-    entries = [Entry(name, "error", reason) for name, reason in registry.broken]
-    places = [
-        _Place(plugin.name, number, case.name)
-        for plugin in registry.plugins.values()
-        for number, case in enumerate(plugin.cases)
-    ]
-    with contextlib.nullcontext() if is_local else connected(options.scheduler) as executor:
-        pool = Pool(executor, _Checker(options.device, bool(options.html), registry.plugins))
-        for place, verdict in _verdicts(pool, places):
-            print(verdict.text, flush=True)
-            results.append({"kernel": place.plugin, "case": place.case, **verdict.result})
-            entries += filter(None, [verdict.entry])
-
-    counts = Counter(result["status"] for result in results)
-    failed = counts["failed"] + counts["error"]
-    passed = counts["passed"] > 0 and not failed
-    print(f"{counts['passed']} passed, {failed} failed, {counts['skipped']} skipped")
-    if not counts["passed"] and not failed:
-        print("no case ran, so nothing was shown to be right")
-    if options.json:
-        document = {"format": "refcheck-run", "version": FORMAT_VERSION, "passed": passed}
-        write_json(options.json, document | {"cases": results})
-    if options.html:
-        write_output("--html", options.html, summary_page(entries, "refcheck run", passed))
-    return 0 if passed else 1
+            inputs = case.inputs(np.random.default_rng(0))
+            report = check(plugin.kernel, plugin.reference, inputs, **settings)
+        except Exception as error:
+            # One plugin's mistake must not hide the verdicts of the others.
+            return _without_report(name, "error", f"{type(error).__name__}: {error}")
+        if report:
+            text = "\n  warning: ".join([f"PASSED  {name}, {report.ran_on}", *report.warnings])
+        else:
+            text = f"FAILED  {name}\n{textwrap.indent(str(report), '  ')}"
+        result = {
+            "status": "passed" if report else "failed",
+            "report": json.loads(report.to_json()),
+        }
+        # Drawn at once: a later kernel may fault, and take the GPU's memory with it.
+        return _CaseVerdict(text, result, Entry.of(str(name), report) if self.html else None)
 
 
 @contextlib.contextmanager
-def connected(address: str) -> Iterator[Executor]:
+def _dask_executor(address: str) -> Iterator[Executor]:
     try:
         import dask
         from distributed import Client
@@ -219,3 +184,90 @@ def connected(address: str) -> Iterator[Executor]:
                 f"--scheduler {address} has no worker; start one with `dask worker {address}`"
             ) from None
         yield client.get_executor()
+
+
+def _default_jobs(device: DeviceChoice, cases: int) -> int:
+    """On a GPU the time goes to compiling and to the references, so more cores can share it."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    jobs = min(cores // 2, cases // _CASES_FOR_A_JOB, _MOST_JOBS)
+    if jobs < 2 or device == "cpu" or driver.why_no_gpu() or os.name != "posix":
+        return 1
+    with driver.explaining_errors(), driver.context(driver.current_device()):
+        on_gpu = int(driver.checked(driver.api().cuMemGetInfo()))
+    on_host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(min(jobs, on_gpu // _GPU_BYTES_FOR_A_JOB, on_host // _HOST_BYTES_FOR_A_JOB), 1)
+
+
+def _end_with_the_command() -> None:
+    """For a job's process, which would otherwise outlive a killed command, and hold the GPU."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _verdicts(
+    runner: _CaseRunner, names: list[_CaseName], options: argparse.Namespace
+) -> Generator[tuple[_CaseName, _CaseVerdict], None, None]:
+    if options.scheduler is not None:
+        with _dask_executor(options.scheduler) as executor:
+            yield from Pool(executor, runner).results(names)
+        return
+    jobs = min(options.jobs or _default_jobs(options.device, len(names)), len(names))
+    if jobs < 2:
+        yield from Pool(None, runner).results(names)
+        return
+    # CUDA does not survive a fork.
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(jobs, spawn, _end_with_the_command) as executor:
+        # All are sent at once, so that one long case holds up no other.
+        pool = Pool(executor, runner, ahead=len(names))
+        with contextlib.closing(pool.results(names)) as verdicts:
+            for name, verdict in verdicts:
+                # Another case may be to blame, for taking the memory or ruining a job's context.
+                if verdict.result["status"] == "error" and not pool.has_lost_worker:
+                    verdict = runner.run(name, isolate=False, is_remote=False)
+                yield name, verdict
+
+
+def _run(options: argparse.Namespace) -> int:
+    require_writable(options)
+    if options.jobs is not None and options.jobs < 1:
+        raise UsageError(f"--jobs {options.jobs} must be 1 or more")
+    if options.scheduler is None and options.device in ("cuda", "both"):
+        driver.require_gpu(f"--device {options.device}")
+    registry = select_plugins(options.names)
+    results: list[dict[str, object]] = [
+        {"kernel": name, "case": None, "status": "error", "reason": reason}
+        for name, reason in registry.broken
+    ]
+    entries = [Entry(name, "error", reason) for name, reason in registry.broken]
+    names = [
+        _CaseName(plugin.name, number, case.name)
+        for plugin in registry.plugins.values()
+        for number, case in enumerate(plugin.cases)
+    ]
+    runner = _CaseRunner(options.device, bool(options.html), registry.plugins)
+    with contextlib.closing(_verdicts(runner, names, options)) as verdicts:
+        for name, verdict in verdicts:
+            print(verdict.text, flush=True)
+            results.append({"kernel": name.plugin, "case": name.case, **verdict.result})
+            entries += filter(None, [verdict.entry])
+
+    counts = Counter(result["status"] for result in results)
+    failed = counts["failed"] + counts["error"]
+    passed = counts["passed"] > 0 and not failed
+    print(f"{counts['passed']} passed, {failed} failed, {counts['skipped']} skipped")
+    if not counts["passed"] and not failed:
+        print("no case ran, so nothing was shown to be right")
+    head = {"format": "refcheck-run", "version": FORMAT_VERSION, "passed": passed}
+    write_outputs(
+        options,
+        lambda: json.dumps(head | {"cases": results}, indent=2),
+        lambda: summary_page(entries, "refcheck run", passed),
+    )
+    return 0 if passed else 1

@@ -10,6 +10,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from types import CodeType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -55,12 +56,15 @@ def _digest(dispatcher: Any) -> bytes | None:
 
 
 class KernelCache:
-    """Puts an earlier kernel in the place of a new one that is provably the same."""
+    """Puts an earlier kernel in the place of a new one that is provably the same.
+
+    A Numba kernel that `build` defines is a new one in each case, and would compile each time.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._by_digest: dict[bytes, Any] = {}
-        self._codes: set[Any] = set()
+        self._codes: set[CodeType] = set()
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def reused(self, kernel: Any) -> tuple[Any, bool]:
@@ -97,7 +101,7 @@ class KernelCache:
 
 class CaseRequest(NamedTuple):
     point: Point
-    # Whether a failure's report is wanted; and if a way is given, only for that way.
+    # Whether a failure's report is wanted; and if a mode is given, only for that mode.
     wants_report: bool = True
     mode: FailureMode | None = None
 
@@ -128,17 +132,17 @@ def rng_for(seed: int, sizes: Mapping[str, Any]) -> "np.random.Generator":
     return np.random.default_rng(int.from_bytes(digest, "little"))
 
 
-def _without_arrays(output: Output) -> Output:
+def _bare(output: Output) -> Output:
     bare = replace(output, _views=None, _evidence=None, _unwritten=None)
     vars(bare)["_explanation"] = output._explanation
     return bare
 
 
-def without_arrays(report: Report) -> Report:
-    return replace(report, outputs=tuple(map(_without_arrays, report.outputs)))
+def _without_arrays(report: Report) -> Report:
+    return replace(report, outputs=tuple(map(_bare, report.outputs)))
 
 
-def _holds_inputs(strategy: Any) -> bool:
+def _holds_inputs(strategy: object) -> bool:
     if isinstance(strategy, Mapping | list | tuple):
         return any(
             map(_holds_inputs, strategy.values() if hasattr(strategy, "values") else strategy)
@@ -190,10 +194,16 @@ class Recipe:
         return Recipe, (self.build, self.space, self.seed, self.options, self.runner)
 
     def describe(self, point: Point) -> str:
-        sizes, *variants = self.space.case_at(point)
-        return describe(sizes, *(None if name == AS_BUILT else name for name in variants))
+        return describe(*self.space.case_at(point))
 
-    def __call__(self, request: CaseRequest, isolate: bool, is_remote: bool) -> CaseResult:
+    def lost(self, request: CaseRequest, reason: str) -> CaseResult:
+        error = UnsupportedError(
+            f"with {self.describe(request.point)}: {reason}; so build or the reference ends it, "
+            "or the case needs more memory than there is"
+        )
+        return CaseResult("error", error=error)
+
+    def run(self, request: CaseRequest, *, isolate: bool, is_remote: bool) -> CaseResult:
         try:
             with harness.installed(self.runner) if is_remote else contextlib.nullcontext():
                 return self._run(request, isolate, is_remote)
@@ -253,7 +263,7 @@ class Recipe:
             report = check(kernel, reference, inputs, **options)
         report = replace(report, warnings=(*report.warnings, *notes))
         if report.passed:
-            return CaseResult("passed", without_arrays(report), has_new_kernel=has_new_kernel)
+            return CaseResult("passed", _without_arrays(report), has_new_kernel=has_new_kernel)
         if values != AS_BUILT and _only_overflows(report):
             return CaseResult("skipped", overflowed=True)
         modes = tuple(map(_failure_mode, report.findings))
@@ -262,7 +272,7 @@ class Recipe:
         if not request.wants_report or request.mode not in (None, *modes):
             return result
         if is_remote:
-            return replace(result, report=without_arrays(report), html=body_of(report))
+            return replace(result, report=_without_arrays(report), html=body_of(report))
         if report.device == "cpu":
             return replace(result, report=report)
         # A later case may fault, and take the GPU's memory with it.

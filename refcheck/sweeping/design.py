@@ -10,7 +10,7 @@ import random
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ _WITNESSES = (2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37)
 _LONGEST_WHOLE_POOL, _MOST_CHOICES, _CHOICE_CLASSES = 160, 512, 16
 
 # How much a trait matters, and which values of the pool have it.
-Trait = tuple[float, Any]
+Trait = tuple[float, Array]
 
 # What is left of a weight once a case has shown it. A bug may need more than we know of, so
 # showing it again is worth a little.

@@ -4,38 +4,73 @@ import contextlib
 import itertools
 import os
 import pickle
+import re
 import threading
 import time
 import uuid
+import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, wait
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Generic, Protocol, Self, TypeVar
 
-from refcheck.cuda_target import ignore_small_grids
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.run.isolation.pickling import dumps
 from refcheck.run.isolation.process import WorkerLost, return_worker, take_worker
 
-# Takes an item, whether to isolate the kernel, and whether the result will leave this process.
-Work = Callable[[Any, bool, bool], Any]
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_In = TypeVar("_In", contravariant=True)
+_Out = TypeVar("_Out", covariant=True)
 _TASKS_FOR_A_WORKER = 4
 _POLL_SECONDS = 1.0
 # Dask waits for ever when its last worker is gone. A nanny restarts one in seconds.
 _PATIENCE_SECONDS = 60.0
 _loading = threading.Lock()
+_in_case = ContextVar("in_case", default=False)
 
 
-class WorkKillsWorker(Exception):
-    """A worker died of this item although the kernel ran in another process."""
+class Work(Protocol[_In, _Out]):
+    def run(self, item: _In, /, *, isolate: bool, is_remote: bool) -> _Out:
+        """`is_remote` says that the result will leave this process."""
+
+    def lost(self, item: _In, reason: str, /) -> _Out:
+        """What stands for the result of an item that no worker survives."""
+
+
+class _MatchesInCase(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return _in_case.get()
+
+
+class _WarningInCase(Warning, metaclass=_MatchesInCase):
+    """As a filter's category: any warning, but only of a thread that is running a case."""
+
+
+@contextlib.contextmanager
+def allowing_small_grids() -> Iterator[None]:
+    """Numba advises against small grids, which is what test cases are made of.
+
+    `catch_warnings` would silence other threads too, and then undo their changes to the filters.
+    """
+    filters: Any = warnings.filters
+    entry = "ignore", re.compile(".*Grid size.*under-utilization"), _WarningInCase, None, 0
+    filters.insert(0, entry)
+    token = _in_case.set(True)
+    try:
+        yield
+    finally:
+        _in_case.reset(token)
+        with contextlib.suppress(ValueError):
+            filters.remove(entry)
 
 
 @lru_cache(8)
 def _unpickled(pickles: tuple[bytes, ...]) -> Work:
     """A worker keeps the work, so that its kernels stay compiled from one task to the next."""
-    ignore_small_grids()
     errors = []
     for pickled in pickles:
         try:
@@ -77,11 +112,10 @@ class _Shipment:
         return _Shipment, (None, self._arrived or self._pickles)
 
     def run(self, item: Any, isolate: bool) -> Any:
-        if self._work is not None:
-            return self._work(item, isolate, False)
-        with _loading:
-            work = _unpickled(self._arrived)
-        return work(item, isolate, True)
+        with allowing_small_grids():
+            with _loading:
+                work = self._work or _unpickled(self._arrived)
+            return work.run(item, isolate=isolate, is_remote=self._work is None)
 
 
 @dataclass(frozen=True)
@@ -97,28 +131,44 @@ def run_case(task: _Task) -> Any:
     return task.shipment.run(task.item, task.isolate)
 
 
+def _in_own_worker(task: _Task) -> Any:
+    call = pickle.dumps((run_case, task))
+    worker = take_worker()
+    kind, content = worker.ask("call", call)
+    return_worker(worker)
+    if kind == "failed":
+        raise RuntimeError(f"refcheck's worker failed:\n{content[1]}")
+    if kind == "raised":
+        raise content
+    return content
+
+
 def _is_death(error: BaseException) -> bool:
-    return isinstance(error, BrokenExecutor) or type(error).__name__ == "KilledWorker"
+    return isinstance(error, BrokenExecutor | WorkerLost) or type(error).__name__ == "KilledWorker"
 
 
-class Pool:
+class Pool(Generic[_Item, _Result]):
     """With no executor, the work runs here.
 
     Once a worker has died of the work, kernels run isolated, where a crash is a finding. An
     executor that the death has broken gives way to a worker process of refcheck's own.
+    `ahead` is the most tasks to have out at a time: by default, a few for each worker.
     """
 
-    def __init__(self, executor: Executor | None, work: Work) -> None:
-        self._executor, self._shipment = executor, _Shipment(work)
+    def __init__(
+        self, executor: Executor | None, work: Work[_Item, _Result], ahead: int = 0
+    ) -> None:
+        self._executor, self._work, self._ahead = executor, work, ahead
+        self._shipment = _Shipment(work)
         self.has_lost_worker = self.is_broken = False
         # The tasks after the one whose result was given last.
-        self._pending: deque[tuple[Any, Future[Any]]] = deque()
-        self._dropped: list[Future[Any]] = []
+        self._pending: deque[tuple[_Item, Future[_Result]]] = deque()
+        self._dropped: list[Future[_Result]] = []
 
-    def __enter__(self) -> "Pool":
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: Any, *rest: object) -> None:
+    def __exit__(self, kind: object, *rest: object) -> None:
         # A case that still runs on a thread would keep `numba.cuda` on the emulator.
         if kind is not KeyboardInterrupt:
             wait(self._dropped, _PATIENCE_SECONDS)
@@ -137,7 +187,7 @@ class Pool:
         workers = getattr(self._executor, "_max_workers", None) or self._dask_threads()
         return _TASKS_FOR_A_WORKER * int(workers or os.cpu_count() or 1)
 
-    def results(self, items: Iterable[Any]) -> Generator[tuple[Any, Any], None, None]:
+    def results(self, items: Iterable[_Item]) -> Generator[tuple[_Item, _Result], None, None]:
         """Each item with its result. Closing the generator cancels what was sent ahead."""
         if self._executor is None:
             yield from ((item, self._shipment.run(item, False)) for item in items)
@@ -145,7 +195,7 @@ class Pool:
         waiting, pending = iter(items), self._pending
         try:
             while not self.is_broken:
-                for item in itertools.islice(waiting, self._window - len(pending)):
+                for item in itertools.islice(waiting, (self._ahead or self._window) - len(pending)):
                     pending.append((item, self._submit(item)))
                 if not pending:
                     return
@@ -165,7 +215,7 @@ class Pool:
         finally:
             self._cancel()
 
-    def results_ahead(self) -> list[tuple[Any, Any]]:
+    def results_ahead(self) -> list[tuple[_Item, _Result]]:
         """Those of the tasks that were sent ahead, once they have ended."""
         ended = []
         for item, future in self._pending:
@@ -179,22 +229,22 @@ class Pool:
             if not future.cancel() and not self._shipment.has_left:
                 self._dropped = [future, *(other for other in self._dropped if not other.done())]
 
-    def _task(self, item: Any) -> _Task:
+    def _task(self, item: _Item) -> _Task:
         return _Task(self._shipment, item, self.has_lost_worker, uuid.uuid4().hex)
 
-    def _submit(self, item: Any) -> Future[Any]:
+    def _submit(self, item: _Item) -> Future[_Result]:
         assert self._executor is not None
         try:
             return self._executor.submit(run_case, self._task(item))
         except BrokenExecutor as error:
-            failed: Future[Any] = Future()
+            failed: Future[_Result] = Future()
             failed.set_exception(error)
             return failed
         except Exception as error:
             refusal = UsageError(f"the executor takes no work ({error}); give one that is running")
             raise self._shipment.error or refusal from error
 
-    def _result(self, future: Future[Any]) -> Any:
+    def _result(self, future: Future[_Result]) -> _Result:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not future.done() and not wait([future], _POLL_SECONDS).done:
             if self._dask_threads() != 0:
@@ -211,23 +261,13 @@ class Pool:
                 "the executor cancelled a case, as when it shuts down"
             ) from error
 
-    def _run_alone(self, item: Any) -> Any:
-        if not self.is_broken:
-            try:
-                return self._result(self._submit(item))
-            except Exception as error:
-                if not _is_death(error):
-                    raise
-                raise WorkKillsWorker(item) from error
-        call = pickle.dumps((run_case, self._task(item)))
-        worker = take_worker()
+    def _run_alone(self, item: _Item) -> _Result:
         try:
-            kind, content = worker.ask("call", call)
-        except WorkerLost as lost:
-            raise WorkKillsWorker(item) from lost
-        return_worker(worker)
-        if kind == "failed":
-            raise RuntimeError(f"refcheck's worker failed:\n{content[1]}")
-        if kind == "raised":
-            raise content
-        return content
+            if self.is_broken:
+                return _in_own_worker(self._task(item))
+            return self._result(self._submit(item))
+        except Exception as error:
+            if not _is_death(error):
+                raise
+        reason = "the worker dies each time, even with the kernel in another process"
+        return self._work.lost(item, reason)

@@ -36,7 +36,7 @@ MEANINGS = {
 _MOST_WARNINGS = 6
 
 
-def _picklable(value: Any) -> Any:
+def _picklable(value: object) -> object:
     try:
         pickle.dumps(value)
     except Exception:
@@ -44,7 +44,7 @@ def _picklable(value: Any) -> Any:
     return value
 
 
-def _for_json(value: Any) -> Any:
+def _for_json(value: object) -> object:
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, tuple | list):
         return [_for_json(item) for item in value]
@@ -102,8 +102,7 @@ class FailedCase:
     reproduce: str | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
-        variants = (None if name == AS_BUILT else name for name in (self.layout, self.values))
-        return describe(self.sizes, *variants)
+        return describe(self.sizes, self.layout, self.values)
 
     def __getstate__(self) -> dict[str, Any]:
         # A choice such as a lambda becomes its name.

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from refcheck.sweeping.variations import AS_BUILT
+
 _LONGEST_SEARCHED = 1000
 
 
@@ -38,7 +40,7 @@ def stable_text(value: Any) -> str:
     return name if isinstance(name, str) else f"<{type(value).__name__}>"
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """For a person: an object's own words, if they are short and hold no address."""
     text = stable_text(value)
     if text == f"<{type(value).__name__}>":
@@ -47,23 +49,29 @@ def shown(value: Any) -> str:
     return text
 
 
-def describe(sizes: Mapping[str, Any], layout: str | None = None, values: str | None = None) -> str:
+def describe(sizes: Mapping[str, Any], layout: str, values: str) -> str:
     parts = [f"{name}={shown(size)}" for name, size in sizes.items()]
-    parts += [f"{layout} layout"] * bool(layout) + [f"{values} values"] * bool(values)
+    parts += [f"{layout} layout"] * (layout != AS_BUILT)
+    parts += [f"{values} values"] * (values != AS_BUILT)
     return ", ".join(parts)
 
 
 class Reproducer:
     """Writes expressions with the names that the caller of `sweep` has."""
 
-    def __init__(self, names: Mapping[str, Any]) -> None:
+    def __init__(self) -> None:
+        frame = sys._getframe(1)
+        while frame.f_back and str(frame.f_globals.get("__name__")).startswith("refcheck."):
+            frame = frame.f_back
+        # A test's own names come first, and hide the module's.
+        names = {**frame.f_locals, **frame.f_globals, **frame.f_locals}
         # Names with an underscore include a notebook's `_`, which changes with each cell.
         usable = [name for name in names if str(name).isidentifier() and name.strip("_0123456789")]
         self._names = {name: names[name] for name in usable if not name.startswith("__")}
         # What had to be written with names that the caller does not have.
         self.assumed: list[str] = []
 
-    def source_of(self, value: Any, otherwise: str) -> str:
+    def source_of(self, value: object, otherwise: str) -> str:
         found = self._expression(value)
         if found is None:
             self.assumed.append(otherwise)
@@ -74,7 +82,7 @@ class Reproducer:
             f"{self._name_of(sys.modules['refcheck']) or 'refcheck'}.{name}"
         )
 
-    def _name_of(self, value: Any) -> str | None:
+    def _name_of(self, value: object) -> str | None:
         return next((name for name, held in self._names.items() if held is value), None)
 
     def _module(self, name: str) -> str:
@@ -144,7 +152,7 @@ class Reproducer:
                 yield f"{maker}({', '.join(f'{name}={part}' for name, part in parts.items())})"
 
 
-def _paths_to(value: Any, held: Any, depth: int) -> Iterator[str]:
+def _paths_to(value: object, held: Any, depth: int) -> Iterator[str]:
     """The subscripts that lead to an object in nested lists and dicts."""
     if not depth or type(held) not in (dict, list, tuple) or len(held) > _LONGEST_SEARCHED:
         return

@@ -5,12 +5,13 @@ ahead are dropped. So the outcome is the same with any executor, or none.
 """
 
 import contextlib
+import importlib.util
 import itertools
 import re
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ from refcheck.errors import UnsupportedError, UsageError
 from refcheck.report.data import Report
 from refcheck.sweeping.cases import CaseRequest, CaseResult, FailureMode, Recipe
 from refcheck.sweeping.design import OTHER_TILES, TILES, WARP, Design, plain_edges
-from refcheck.sweeping.pool import Pool, WorkKillsWorker
+from refcheck.sweeping.pool import Pool
 from refcheck.sweeping.space import Point, moved
 
 _DELAY_SECONDS = 1.0
@@ -38,30 +39,28 @@ _FIRST_TRADED = 8
 _PERIODS = sorted({1, 2, *TILES, *OTHER_TILES, *(2**n for n in range(11, 21))}, reverse=True)
 
 
-def _is_watched() -> bool:
+def _in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
-    if ipython is not None and hasattr(ipython.get_ipython(), "kernel"):
-        return True
-    return bool(getattr(sys.stderr, "isatty", bool)())
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 class Progress:
-    """`wanted` is None to show a bar only where someone is watching."""
+    """A bar. With `wanted` None, long work has one in a terminal or a notebook, not in a log."""
 
     def __init__(self, wanted: bool | None) -> None:
-        self._is_shown = _is_watched() if wanted is None else wanted
+        is_watched = _in_notebook() or getattr(sys.stderr, "isatty", bool)()
+        self._is_shown = is_watched if wanted is None else wanted
         self._delay = 0 if wanted else _DELAY_SECONDS
         self._bar: Any = None
 
     def start(self, title: str, total: int | None = None) -> None:
         self.close()
-        if self._is_shown:
-            with warnings.catch_warnings():
-                # Without ipywidgets a notebook gets a bar of text, and needs no advice.
-                warnings.simplefilter("ignore")
-                from tqdm.auto import tqdm
-
-            self._bar = tqdm(desc=title, total=total, unit=" cases", leave=False, delay=self._delay)
+        if not self._is_shown:
+            return
+        # `tqdm.auto` would warn in a notebook that has no widgets, where a bar of text will do.
+        has_widgets = _in_notebook() and importlib.util.find_spec("ipywidgets")
+        bar = importlib.import_module("tqdm.notebook" if has_widgets else "tqdm").tqdm
+        self._bar = bar(desc=title, total=total, unit=" cases", leave=False, delay=self._delay)
 
     def advance(self) -> None:
         if self._bar is not None:
@@ -87,9 +86,11 @@ class RepeatedWarning:
 
 
 class Search:
-    def __init__(self, recipe: Recipe, pool: Pool, progress: Progress) -> None:
+    def __init__(
+        self, recipe: Recipe, pool: Pool[CaseRequest, CaseResult], progress: Progress
+    ) -> None:
         self.recipe, self.space = recipe, recipe.space
-        self._pool, self._progress = pool, progress
+        self.pool, self._progress = pool, progress
         self.marks: dict[Point, Mark] = {}
         # Of the drawn cases, up to the first failure.
         self.ran = self.compared = self.skipped = self.overflowed = self.new_kernels = 0
@@ -130,24 +131,15 @@ class Search:
                 skipped = {point for point in points if self.marks[point] == "skipped"}
                 design.learn(set(points) - skipped, skipped)
 
-    @contextlib.contextmanager
     def _running(
         self, requests: Iterable[CaseRequest]
-    ) -> Iterator[Iterator[tuple[CaseRequest, CaseResult]]]:
-        try:
-            with contextlib.closing(self._pool.results(requests)) as results:
-                yield results
-        except WorkKillsWorker as killed:
-            raise UsageError(
-                f"with {self.recipe.describe(killed.args[0].point)}: the worker dies each time, "
-                "even with the kernel in another process; so build or the reference ends it, or "
-                "the case needs more memory than there is"
-            ) from killed.__cause__
+    ) -> AbstractContextManager[Iterator[tuple[CaseRequest, CaseResult]]]:
+        return contextlib.closing(self.pool.results(requests))
 
     def _note_drawn(self, point: Point, result: CaseResult) -> None:
         if result.error is not None:
             # A later case may have reached the worker first, and ruined its GPU.
-            faults = [pair for pair in self._pool.results_ahead() if pair[1].ruined]
+            faults = [pair for pair in self.pool.results_ahead() if pair[1].ruined]
             if not faults:
                 raise result.error
             point, result = faults[0][0].point, faults[0][1]
@@ -213,7 +205,7 @@ class Search:
         return mark
 
     def _require_more(self, result: CaseResult) -> None:
-        require_unruined(result)
+        _require_unruined(result)
         if isinstance(result.error, UnsupportedError):
             raise Stopped("a case could not run")
         skips = len(self.marks) - self.ran - self.skipped - self.later_runs
@@ -224,7 +216,7 @@ class Search:
             raise Stopped("it reached its limit; shrink= sets that")
 
 
-def require_unruined(result: CaseResult) -> None:
+def _require_unruined(result: CaseResult) -> None:
     if result.ruined:
         raise Stopped(
             "a fault has ruined the CUDA context; start Python again, and give isolate=True"
@@ -249,6 +241,8 @@ class Shrinker:
 
     def shrink(self) -> None:
         """After any gain the quicker searches go again, since the next ones then cost less."""
+        assert self._search.failure is not None
+        _require_unruined(self._search.failure)
         quick = (self._to_edges, self._together, self._by_periods, self._trade)
         while True:
             before = self._best

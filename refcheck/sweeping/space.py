@@ -43,7 +43,7 @@ def _distinct(choices: list[Any]) -> list[Any]:
     return list(kept.values())
 
 
-def axis_of(name: Any, given: Any) -> SizeAxis:
+def _axis_of(name: object, given: object) -> SizeAxis:
     if not isinstance(name, str):
         raise UsageError(f"sizes has the key {name!r}; each must name a parameter of build")
     place = f"sizes[{name!r}]"
@@ -66,12 +66,12 @@ def axis_of(name: Any, given: Any) -> SizeAxis:
     return SizeAxis(name, given if given.step > 0 else given[::-1])
 
 
-def axes_of(sizes: Any) -> list[SizeAxis]:
+def axes_of(sizes: object) -> list[SizeAxis]:
     if not isinstance(sizes, Mapping) or not sizes:
         raise UsageError(
             f"sizes is {sizes!r}; give a dict such as {{'n': (1, 1000), 'dtype': ['float32']}}"
         )
-    return [axis_of(name, given) for name, given in sizes.items()]
+    return [_axis_of(name, given) for name, given in sizes.items()]
 
 
 def moved(point: Point, places: Mapping[int, int]) -> Point:

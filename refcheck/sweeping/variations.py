@@ -36,7 +36,7 @@ _MIXED = ("transposed", AS_BUILT, "padded", "offset")
 _WIDEST_PEAK = 2.0**32
 
 
-def _names(option: str, given: Any, usual: list[str], others: list[str]) -> list[str]:
+def _names(option: str, given: object, usual: list[str], others: list[str]) -> list[str]:
     if given is None or isinstance(given, bool):
         return [AS_BUILT, *usual] if given else [AS_BUILT]
     known = {name.lower(): name for name in (AS_BUILT, *usual, *others)}
@@ -49,11 +49,11 @@ def _names(option: str, given: Any, usual: list[str], others: list[str]) -> list
     return list(dict.fromkeys(known[name.lower()] for name in names))
 
 
-def layout_names(given: Any) -> list[str]:
+def layout_names(given: object) -> list[str]:
     return _names("layouts", given, list(LAYOUTS), [])
 
 
-def value_names(given: Any) -> list[str]:
+def value_names(given: object) -> list[str]:
     return _names("values", given, [*VALUES, *_USUAL_FILLS], list(fills.BY_NAME))
 
 

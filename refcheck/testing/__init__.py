@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 from typing_extensions import Unpack
@@ -42,14 +41,6 @@ def _chosen(wanted: Sequence[str | Plugin]) -> tuple[list[Plugin], list[tuple[st
     return plugins, [(name, fault) for name, fault in registry.broken if name in names]
 
 
-def _validate(plugin: Plugin, case: Case, options: Options) -> None:
-    __tracebackhide__ = True
-    settings: Options = {"strategy": case.strategy, **options}
-    if case.large:
-        settings["device"] = "cuda"
-    validate(plugin.kernel, plugin.reference, case.inputs(np.random.default_rng(0)), **settings)
-
-
 def case_tests(*plugins: str | Plugin, **options: Unpack[Options]) -> Callable[..., None]:
     """A pytest test for each case: `test_kernels = case_tests()`.
 
@@ -69,12 +60,15 @@ def case_tests(*plugins: str | Plugin, **options: Unpack[Options]) -> Callable[.
             name = f"{plugin.name}-{case.name}"
             parameters.append(pytest.param((plugin, case), id=name, marks=marks))
 
-    def test(refcheck_case: Any) -> None:
+    def test(refcheck_case: str | tuple[Plugin, Case]) -> None:
         __tracebackhide__ = True
         if isinstance(refcheck_case, str):
             raise UsageError(refcheck_case)
         plugin, case = refcheck_case
-        _validate(plugin, case, options)
+        settings: Options = {"strategy": case.strategy, **options}
+        if case.large:
+            settings["device"] = "cuda"
+        validate(plugin.kernel, plugin.reference, case.inputs(np.random.default_rng(0)), **settings)
 
     # pytest then places the tests at the caller's line.
     caller = sys._getframe(1)

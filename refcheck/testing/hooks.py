@@ -78,7 +78,7 @@ class GpuRequirement:
             self.complaint = self._complaint(reason)
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if self.complaint:
             terminalreporter.write_line(f"The run fails: {self.complaint}", red=True, bold=True)
 

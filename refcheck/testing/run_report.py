@@ -13,11 +13,12 @@ from typing import Any
 import pytest
 
 from refcheck.errors import ValidationError
+from refcheck.report.data import Report
 from refcheck.report.html.page import Entry, summary_page
 from refcheck.report.html.rendering import part
 from refcheck.wording import count_of
 
-ATTRIBUTE = "refcheck_checks"
+_ATTRIBUTE = "refcheck_checks"
 # How many of a test's first passes and first failures are kept. All are counted.
 _MOST_KEPT = {"passed": 10, "failed": 4}
 
@@ -38,7 +39,7 @@ _WORDS = {
 
 
 class CheckRecorder:
-    """The observer of a process that runs tests."""
+    """Turns a test's reports into plain data on pytest's own report, which xdist carries home."""
 
     def __init__(self, forms: tuple[str, ...]) -> None:
         self._forms = forms
@@ -49,11 +50,11 @@ class CheckRecorder:
         self._counts: Counter[str] = Counter()
         self._kept: list[dict[str, Any]] = []
         # The last failure is the likeliest to have failed the test, so it is kept too.
-        self._latest: Any = None
+        self._latest: Report | None = None
         self._latest_id: int | None = None
 
-    def _keep(self, report: Any) -> None:
-        kept = {"ran_on": report.ran_on, "warnings": list(report.warnings)}
+    def _keep(self, report: Report) -> None:
+        kept: dict[str, Any] = {"ran_on": report.ran_on, "warnings": list(report.warnings)}
         try:
             if "json" in self._forms:
                 kept["json"] = json.loads(report.to_json())
@@ -64,7 +65,7 @@ class CheckRecorder:
             kept["warnings"].append(f"a report was lost to {type(error).__name__}: {error}")
         self._kept.append(kept)
 
-    def observe(self, report: Any) -> None:
+    def observe(self, report: Report) -> None:
         verdict = "passed" if report.passed else "failed"
         with self._lock:
             self._counts[verdict] += 1
@@ -81,7 +82,9 @@ class CheckRecorder:
         self._clear()
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
         report = yield
         error = call.excinfo and call.excinfo.value
         if isinstance(error, ValidationError) and id(error.report) != self._latest_id:
@@ -94,14 +97,14 @@ class CheckRecorder:
             if self._counts or needs_gpu:
                 # As text, since xdist cannot carry every string that a message may hold.
                 checks = {"counts": self._counts, "kept": self._kept}
-                setattr(report, ATTRIBUTE, json.dumps(checks))
+                setattr(report, _ATTRIBUTE, json.dumps(checks))
             self._clear()
         return report
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # It has been sent or stored by now, and pytest holds its reports until the end.
-        vars(report).pop(ATTRIBUTE, None)
+        vars(report).pop(_ATTRIBUTE, None)
 
 
 @dataclass
@@ -155,7 +158,7 @@ class ItemOutcomes:
         status = _status(report)
         if _STATUSES.index(status) > _STATUSES.index(outcome.status):
             outcome.status, outcome.reason = status, _reason(report)
-        if checks := getattr(report, ATTRIBUTE, None):
+        if checks := getattr(report, _ATTRIBUTE, None):
             outcome.checks.update(json.loads(checks)["counts"])
             outcome.places.append(self._spool.seek(0, os.SEEK_END))
             self._spool.write(checks.encode() + b"\n")
@@ -211,7 +214,7 @@ class RunReport:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._outcomes.add(report)
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         for path in self._files.values():
             terminalreporter.write_sep("-", f"refcheck's report: {path}")
 

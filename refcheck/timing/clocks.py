@@ -48,7 +48,7 @@ class Reading(NamedTuple):
     excludes_host: bool = True
 
 
-class Clock(Protocol):
+class CallClock(Protocol):
     # Completes "timed by ...".
     method: str
 
@@ -276,10 +276,10 @@ def event_clock(context: driver.Context, reason: str) -> Iterator[EventClock]:
 
 
 @contextlib.contextmanager
-def device_clock(ordinal: int) -> Iterator[Clock]:
+def device_clock(ordinal: int) -> Iterator[CallClock]:
     context = driver.context(ordinal)
     with contextlib.ExitStack() as stack:
-        clock: Clock
+        clock: CallClock
         try:
             stack.enter_context(tracer().tracing())
             clock = TracedClock(context, tracer())

@@ -13,12 +13,11 @@ from typing import Any
 from refcheck.errors import UsageError
 from refcheck.memory.buffers import Placement
 from refcheck.run.target import require_kernel
-from refcheck.timing.clocks import Clock, Reading
+from refcheck.timing.clocks import CallClock, Reading, WallClock
 from refcheck.timing.recheck import Outputs, outputs_of
 from refcheck.timing.rescaling import Change
 from refcheck.timing.result import Benchmark, duration
 from refcheck.timing.stage import Stage
-from refcheck.timing.timers import WallClock
 
 # Copies that take longer are of data, and not of a launch's parameters.
 _DATA_COPY_SECONDS = 1e-5
@@ -178,7 +177,7 @@ class Rounds:
         """One run, which the kernel cannot foresee, has `judged`. Returns that run's outputs."""
         chosen, outputs = random.SystemRandom().randrange(runs), {}
         with contextlib.ExitStack() as stack:
-            clocks: dict[int | None, Clock] = {}
+            clocks: dict[int | None, CallClock] = {}
             for timer in (candidate.stage.timer for candidate in self._candidates):
                 if timer.ordinal not in clocks:
                     clocks[timer.ordinal] = stack.enter_context(timer.clock())

@@ -23,7 +23,7 @@ from refcheck.run.failures import device_fault, raised
 from refcheck.run.job import Job
 from refcheck.run.target import choose_target, takes_device_arrays
 from refcheck.timing import timers
-from refcheck.timing.clocks import Clock, Reading
+from refcheck.timing.clocks import CallClock, Reading
 from refcheck.timing.rescaling import Change, scale
 from refcheck.timing.timers import Synchronizer
 
@@ -122,7 +122,7 @@ class Stage:
         self._wait()
         return result
 
-    def run(self, clock: Clock, *, cold: bool = False) -> tuple[Any, Reading]:
+    def run(self, clock: CallClock, *, cold: bool = False) -> tuple[Any, Reading]:
         """On what `load` wrote."""
         inputs, kwargs = self.passed.filled(self._array)
         call = self.synchronizer.synchronized(partial(self.job.kernel, *inputs, **kwargs))

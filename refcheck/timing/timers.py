@@ -18,7 +18,7 @@ from refcheck.arrays.trees import leaves, map_leaves
 from refcheck.gpu import driver
 from refcheck.gpu.driver import api, checked
 from refcheck.gpu.programs import Program, loaded
-from refcheck.timing.clocks import Clock, WallClock, device_clock
+from refcheck.timing.clocks import CallClock, WallClock, device_clock
 
 READ = Program("refcheck.timing.probes", "read_kernel")
 # The cache does not evict in strict order of age, so its own size would leave some lines.
@@ -57,11 +57,11 @@ class Timer:
     def name(self) -> str:
         return _host_name()
 
-    def wall_clock(self) -> Clock:
+    def wall_clock(self) -> CallClock:
         """From the call to the end of its work, as the caller sees it."""
         return WallClock()
 
-    def clock(self) -> AbstractContextManager[Clock]:
+    def clock(self) -> AbstractContextManager[CallClock]:
         """Of the work alone."""
         return contextlib.nullcontext(WallClock())
 
@@ -84,10 +84,10 @@ class GpuTimer(Timer):
     def name(self) -> str:
         return driver.name_of_device(self.ordinal)
 
-    def wall_clock(self) -> Clock:
+    def wall_clock(self) -> CallClock:
         return WallClock(driver.context(self.ordinal).synchronize)
 
-    def clock(self) -> AbstractContextManager[Clock]:
+    def clock(self) -> AbstractContextManager[CallClock]:
         return device_clock(self.ordinal)
 
     def flush_cache(self) -> None:

@@ -1,8 +1,11 @@
 import json
+import os
+import sys
 import textwrap
 
 import pytest
 
+import refcheck
 from refcheck.cli import main
 from refcheck.gpu.driver import why_no_gpu
 from tests.support import python
@@ -85,6 +88,47 @@ def test_a_case_that_cannot_be_built_hides_no_other(install, capsys):
     assert "1 passed, 1 failed" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_jobs_print_and_store_what_one_process_does(install, device, capsys, tmp_path):
+    install("wrong", kernel="3 * x")
+    install("careless", size=-1)
+    files, seen = [tmp_path / "run.json", tmp_path / "run.html"], []
+    for jobs in ("1", "2"):
+        flags = ["--jobs", jobs, "--device", device, "--json", files[0], "--html", files[1]]
+        assert main(["run", "wrong", "careless", "beam-init", *map(str, flags)]) == 1
+        seen.append([capsys.readouterr().out, *(file.read_text() for file in files)])
+    assert seen[0] == seen[1]
+    assert "passed, 2 failed" in seen[0][0]
+
+
+@pytest.mark.slow
+def test_a_kernel_that_kills_its_job_is_a_crash_and_hides_no_other(install):
+    install("deadly", kernel="__import__('os')._exit(3)")
+    install("twice")
+    path = os.pathsep.join(sys.path)
+    result = python("-m", "refcheck", "run", "deadly", "twice", "--jobs", "2", PYTHONPATH=path)
+    assert result.returncode == 1
+    assert "crash" in result.stdout and "PASSED  twice" in result.stdout
+
+
+@pytest.mark.slow
+def test_a_case_that_cannot_run_in_its_job_gets_another_try(install, capsys):
+    install("hungry", size=f"5 if __import__('os').getpid() == {os.getpid()} else 2**50")
+    install("twice")
+    assert main(["run", "hungry", "twice", "--jobs", "2"]) == 0
+
+
+def test_only_the_command_line_looks_for_a_kernel_in_the_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "kernel_beside.py").write_text("raise ImportError('it was found')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(filter(None, sys.path)))
+    with pytest.raises(refcheck.UsageError, match="No module named"):
+        refcheck.find_kernel("kernel_beside:kernel")
+    assert main(["hgemm", "--kernel", "kernel_beside:kernel"]) == 2
+    with pytest.raises(refcheck.UsageError, match="it was found"):
+        refcheck.find_kernel("kernel_beside:kernel")
+
+
 def test_running_no_case_fails(install, capsys):
     install("huge", large=True)
     assert main(["run", "huge", "--device", "cpu"]) == 1
@@ -94,6 +138,7 @@ def test_running_no_case_fails(install, capsys):
 @pytest.mark.parametrize(
     "arguments",
     [[], ["fly"], ["run", "nothing"], ["run", "--device", "tpu"], ["run", "--json", "no/such/file"]]
+    + [["run", "--jobs", "0"], ["run", "--jobs", "2", "--scheduler", "unused"]]
     + [["run", "--device", "cuda"]] * bool(why_no_gpu()),
 )
 def test_bad_usage_exits_2_in_one_line(arguments, capsys):
@@ -102,6 +147,7 @@ def test_bad_usage_exits_2_in_one_line(arguments, capsys):
     assert (output.out, len(output.err.splitlines())) == ("", 1)
 
 
+@pytest.mark.slow
 def test_doctor(device):
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     result = python("-m", "refcheck", "doctor", **hidden)

@@ -69,12 +69,13 @@ def test_names_objects_and_options_and_a_large_case_in_a_gpu_job(registered):
     }
 
 
+@pytest.mark.slow
 def test_an_unknown_name_stops_the_run_at_the_users_line(project):
     project.tests('test_kernels = case_tests("hgem")')
     result, document, _ = project.report()
     assert (result.returncode, document["passed"]) == (pytest.ExitCode.INTERRUPTED, False)
     assert "test_it.py:6: in <module>" in result.stdout
-    assert "cases.py" not in result.stdout
+    assert "testing/__init__.py" not in result.stdout
     assert "no kernel is named 'hgem'; there are: " in document["tests"][0]["reason"]
 
 

@@ -64,7 +64,7 @@ def test_requiring_a_gpu_turns_the_skip_into_a_failure(project):
     assert not (project.folder / "set up").exists()
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_gpu_job_fails_even_if_every_test_passes(project, workers):
     if workers:
         pytest.importorskip("xdist")
@@ -82,6 +82,7 @@ def test_a_project_can_name_its_own_markers(project):
     assert "4 skipped, 1 deselected" in project.run("--strict-markers", "-m", "gpu").stdout
 
 
+@pytest.mark.slow
 def test_cuda_without_a_gpu_fails_all_but_the_calls_that_name_the_cpu(project):
     project.tests(
         MARKED + '    def test_named(): refcheck.validate(double, double, (x,), device="cpu")\n'

@@ -23,7 +23,10 @@ FAILING = """
 """
 
 
-@pytest.mark.parametrize("style", ["auto", "short", "line", "native"])
+@pytest.mark.parametrize(
+    "style",
+    ["auto", *(pytest.param(s, marks=pytest.mark.slow) for s in ("short", "line", "native"))],
+)
 def test_each_report_is_shown_once_with_no_frame_of_refcheck(project, style):
     project.tests(FAILING)
     # In CI pytest repeats each whole message in its summary.
@@ -37,6 +40,7 @@ def test_each_report_is_shown_once_with_no_frame_of_refcheck(project, style):
     assert "KeyError: 'in the reference'" in out
 
 
+@pytest.mark.slow
 def test_full_trace_shows_the_frames(project):
     project.tests(FAILING)
     out = project.run("--full-trace", "-k", "test_option").stdout

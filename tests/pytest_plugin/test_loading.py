@@ -64,6 +64,7 @@ def test_a_bad_option_is_refused_before_any_test(project, arguments, message):
     assert not (project.folder / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_refcheck_that_cannot_be_imported_is_an_ordinary_error(project):
     project.write(
         "test_it.py", "import sys\nsys.modules['refcheck.plugins'] = None\nimport refcheck"

@@ -98,6 +98,7 @@ def test_many_checks_are_counted_and_few_are_kept_the_last_failure_among_them(pr
     assert "and 206 more checks" in page(project)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "arguments", "status"),
     [
@@ -116,6 +117,7 @@ def test_a_run_that_is_cut_short_leaves_no_pass_behind(project, ending, argument
     assert tests.get("test_it", {}).get("status") == status
 
 
+@pytest.mark.slow
 def test_an_ini_path_is_from_the_root_and_collecting_writes_nothing(project):
     project.write("pytest.ini", "[pytest]\nrefcheck_html = run.html\n")
     project.write("deep/test_it.py", "import os\ndef test_it(): os.chdir('deep')")

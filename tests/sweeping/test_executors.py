@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import threading
+import warnings
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
@@ -24,7 +25,7 @@ from tests.sweeping.edge_bugs import build_with
 from tests.sweeping.harness import QUICK, failure, right
 
 SIZES = {"m": [2, 3], "k": (50, 100)}
-ON_EXECUTOR = {"device": "cpu", "strategy": refcheck.Pointwise(rtol=1e-5)}
+ON_EMULATOR = {"device": "cpu", "strategy": refcheck.Pointwise(rtol=1e-5)}
 
 
 def assert_as_serial(executor, build, sizes=SIZES, **options):
@@ -87,7 +88,7 @@ def test_threads(is_hosted):
         return (lambda x, y: kernel(x, y)) if is_hosted else kernel, *rest
 
     with ThreadPoolExecutor(4) as executor:
-        assert_as_serial(executor, build, **ON_EXECUTOR)
+        assert_as_serial(executor, build, **ON_EMULATOR)
         assert not refcheck.emulator.is_hosting()
 
 
@@ -106,6 +107,26 @@ def test_threads_need_nothing_pickled_and_a_closed_executor_is_a_mistake():
         refcheck.sweep(build, {"n": (1, 9)}, executor=Pickling())
 
 
+@pytest.mark.parametrize("executor", [None, Pickling()], ids=["here", "worker"])
+def test_advice_on_small_grids_is_dropped_only_within_a_case(executor):
+    def advise(grid):
+        warnings.warn(f"Grid size {grid} will likely result in GPU under-utilization", stacklevel=1)
+
+    def build(rng, n):
+        advise(1)
+        with ThreadPoolExecutor(1) as other:
+            other.submit(advise, 2).result()
+        warnings.filterwarnings("ignore", "the user's own")
+        return right(rng)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        refcheck.sweep(build, {"n": [1]}, executor=executor, **QUICK)
+        advise(3)
+        warnings.warn("the user's own", stacklevel=1)
+    assert [str(each.message)[:11] for each in caught] == ["Grid size 2", "Grid size 3"]
+
+
 def processes(method):
     return ProcessPoolExecutor(2, multiprocessing.get_context(method))
 
@@ -118,7 +139,7 @@ def test_processes(method):
         pytest.skip("CUDA does not survive a fork")
     build = kernels.wrong_rows if method == "fork" else toy
     with processes(method) as executor:
-        assert_as_serial(executor, lambda rng, m, k: build(rng, m, k), **ON_EXECUTOR)
+        assert_as_serial(executor, lambda rng, m, k: build(rng, m, k), **ON_EMULATOR)
         with pytest.raises(refcheck.UsageError, match="with n=2: build raised KeyError"):
             refcheck.sweep(lambda rng, n: {1: None}[n], {"n": (1, 9)}, executor=executor)
 
@@ -205,6 +226,7 @@ def test_run_on_a_scheduler_prints_and_stores_the_same(client, tmp_path, capsys)
     assert {case["status"] for case in json.loads(seen[1][1])["cases"]} == {"passed", "skipped"}
 
 
+@pytest.mark.slow
 def test_a_cluster_with_no_worker_is_no_hang(monkeypatch, capsys):
     monkeypatch.setattr(pool, "_PATIENCE_SECONDS", 0.1)
     monkeypatch.setattr("refcheck.cli.run._CONNECT_SECONDS", 1)

@@ -14,7 +14,7 @@ def test_every_registered_plugin_has_a_sweep():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SWEEPS)
-def test_on_the_executor(name):
+def test_on_the_emulator(name):
     build, sizes, _ = SWEEPS[name]
     report = refcheck.sweep(build, sizes, cases=25, device="cpu")
     assert (report.cases, report.ran_on) == (25, "on the emulator, in 25 cases")

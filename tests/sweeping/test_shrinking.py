@@ -34,7 +34,7 @@ def test_edge_bugs_shrink_to_their_smallest(bug):
         (kernels.racing, ONE, {"n": 65}, "race"),
     ],
 )
-def test_numba_kernels_on_the_executor(build, sizes, wanted, kind):
+def test_numba_kernels_on_the_emulator(build, sizes, wanted, kind):
     report = failure(build, sizes, device="cpu", strategy=refcheck.Pointwise(rtol=1e-5))
     assert (report.smallest.sizes, report.findings[0].kind) == (wanted, kind)
     assert type(report.smallest.sizes) is dict

@@ -294,3 +294,10 @@ def test_work_that_the_device_did_not_do_gets_the_wall_time(problem, monkeypatch
     PretendedGpu(monkeypatch, lambda result: reading)
     result = problem.benchmark(product, **QUICK)
     assert result.samples == result.wall_samples and words in result.warnings[0]
+
+
+def test_a_weak_pass_warns_once_at_the_callers_line():
+    problem = refcheck.prepare(np.negative, (np.zeros(8), refcheck.out(8, "float64")))
+    with pytest.warns(refcheck.WeakCheckWarning) as caught:
+        problem.benchmark(lambda x, y: np.copyto(y, -x), runs=2)
+    assert [each.filename for each in caught] == [__file__]
