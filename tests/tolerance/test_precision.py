@@ -115,3 +115,41 @@ def test_a_function_that_closes_over_weights(torch):
     problem = refcheck.prepare(lambda x: layer(x).relu(), (torch.tensor(A),))
     problem.validate(lambda x: (x.flip(1) @ layer.weight.flip(1).T + layer.bias).relu())
     assert not problem.check(lambda x: layer(x.half().float()).relu())
+
+
+def test_an_eight_bit_input_does_not_set_the_precision():
+    def dequantised(x, scale):
+        return x.astype(f64) * scale
+
+    problem = refcheck.prepare(dequantised, (A.astype(f8), B[:, 0].copy()))
+    problem.validate(lambda x, scale: x.astype(f32) * scale)
+    (finding,) = problem.check(lambda x, scale: dequantised(x, scale).astype(f8)).findings
+    assert finding.kind == "dtype"
+
+
+def masked(x):
+    return np.where(x < 0, np.finfo(x.dtype).min, x)
+
+
+def normalised(x):
+    return x / np.sqrt((x * x).mean(1, keepdims=True) + np.finfo(x.dtype).eps)
+
+
+@pytest.mark.parametrize(("reference", "dtype"), [(masked, f32), (masked, f16), (normalised, f32)])
+def test_a_reference_that_depends_on_its_type(reference, dtype):
+    problem = refcheck.prepare(reference, ((A / 100).astype(dtype),))
+    assert "on the inputs' own types" in str(problem.validate(reference))
+    assert not problem.check(lambda x: reference(x) * dtype(0.99))
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: np.cumsum(x, 1), abs(A).astype(f16)),
+        (lambda x: np.sqrt(x * x), A * f32(1e-30)),
+        (lambda x: np.log(np.exp(x)), A * 100),
+    ],
+)
+def test_a_kernel_that_is_as_inaccurate_as_the_narrow_reference_fails(function, x):
+    with np.errstate(all="ignore"):
+        assert not refcheck.check(function, function, (x,))
