@@ -148,7 +148,7 @@ class SweepReport(Report):
     __repr__ = __str__
 
     def to_json(self) -> str:
-        """Strict JSON, in the format that docs/sweeps.md describes."""
+        """Strict JSON, in the format that docs/reports.md describes."""
         plain = Report(self.findings, self.warnings, self.outputs, self.device)
         shared = json.loads(plain.to_json())
         document = {
