@@ -7,7 +7,6 @@ from refcheck import fills, presets, references
 from refcheck.api import assert_close, check, compare, prepare, simulate, validate
 from refcheck.arrays.files import load
 from refcheck.arrays.reading import memory_of
-from refcheck.backends import has_gpu
 from refcheck.backends.base import has_gpu
 from refcheck.backends.redzones import InvalidRegion
 from refcheck.errors import UnsupportedError, UsageError, ValidationError, WeakCheckWarning

@@ -19,7 +19,8 @@ from refcheck.kernels.base import Kernel
 from refcheck.plan.arguments import Arguments, plan_arguments
 from refcheck.plan.expectation import Strategies, require_strategies, strategy_for_each
 from refcheck.problem import Options, Problem, Settings, require_pass, settings_from, with_options
-from refcheck.report.data import Device, Report
+from refcheck.report.data import Report
+from refcheck.report.records import Device
 from refcheck.strategies.pair import Pair
 from refcheck.strategies.rules import Pointwise, default_for
 

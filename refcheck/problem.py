@@ -29,9 +29,9 @@ from refcheck.plan.expectation import (
 )
 from refcheck.report.data import Report
 from refcheck.timing.benchmarking import Benchmarking
-from refcheck.timing.request import Request, refuse_options
 from refcheck.timing.rescaling import GoalsFor, Rescaler
 from refcheck.timing.result import Benchmark
+from refcheck.timing.rounds import BenchmarkOptions, refuse_options
 
 DeviceChoice = Literal["auto", "cuda", "cpu", "both"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -178,7 +178,9 @@ class Problem:
         """
         __tracebackhide__ = True
         refuse_options(unknown)
-        request = Request(baseline, baseline_name, bytes, flops, runs, warmups, cold, rescale)
+        request = BenchmarkOptions(
+            baseline, baseline_name, bytes, flops, runs, warmups, cold, rescale
+        )
         adapted = self._adapted(kernel)
         report, job = require_pass(self._check(adapted)), self._job(adapted)
         with driver.explaining_errors():

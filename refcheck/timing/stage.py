@@ -17,11 +17,10 @@ from refcheck.gpu import driver
 from refcheck.gpu.numba_target import Launch, watching_launches
 from refcheck.kernels import needs_gpu
 from refcheck.plan.arguments import Arguments
-from refcheck.timing import meters
-from refcheck.timing.changes import Change
-from refcheck.timing.clock import Clock, Reading
-from refcheck.timing.finishing import Finisher
-from refcheck.timing.scaling import scale
+from refcheck.timing import timers
+from refcheck.timing.clocks import CallClock, Reading
+from refcheck.timing.rescaling import Change, scale
+from refcheck.timing.timers import Synchronizer
 
 
 class RunFailed(Exception):
@@ -61,8 +60,8 @@ class Stage:
         self._with_gradients = False
         self._gpus = {device for device in devices if device is not None}
         self.has_device_arrays = bool(self._gpus)
-        self.finisher = Finisher()
-        self.meter = meters.meter_for(min(self._gpus, default=None))
+        self.synchronizer = Synchronizer()
+        self.timer = timers.timer_for(min(self._gpus, default=None))
         # The arguments that are handed over: for a baseline, perhaps not all.
         self.passed = job.arguments
 
@@ -96,7 +95,7 @@ class Stage:
         self.load()
         try:
             with watching_launches() as launches:
-                result, _ = self.run(self.meter.wall_clock())
+                result, _ = self.run(self.timer.wall_clock())
         except RunFailed as failure:
             if self._with_gradients or not self.job.wants_gradients(failure.__cause__):
                 raise
@@ -110,23 +109,23 @@ class Stage:
             if library := library_of(leaf):
                 device = library.view(resolved(leaf), "the result").device
                 self._gpus.update(() if device is None else (device,))
-        self.meter = meters.meter_for(min(self._gpus, default=None))
+        self.timer = timers.timer_for(min(self._gpus, default=None))
         self._wait()
         return result
 
-    def run(self, clock: Clock, *, cold: bool = False) -> tuple[Any, Reading]:
+    def run(self, clock: CallClock, *, cold: bool = False) -> tuple[Any, Reading]:
         """On what `load` wrote."""
         inputs, kwargs = self.passed.filled(self._array)
-        call = self.finisher.whole(partial(self.job.kernel.given, *inputs, **kwargs))
+        call = self.synchronizer.synchronized(partial(self.job.kernel.given, *inputs, **kwargs))
         with _NoLaunches().hosting() if self._is_hosted else contextlib.nullcontext():
             if cold:
-                self.meter.flush_cache()
+                self.timer.flush_cache()
             try:
                 result, reading = clock.measure(partial(self._attempt, call))
             except driver.DriverError:
                 self._wait()
                 raise
-        self.finisher.note(result)
+        self.synchronizer.note(result)
         return result, reading
 
     def _attempt(self, call: Any) -> Any:

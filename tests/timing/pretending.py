@@ -1,11 +1,11 @@
-"""A stand-in for a GPU's meter, so that the logic around it runs on any machine."""
+"""A stand-in for a GPU's timer, so that the logic around it runs on any machine."""
 
 import contextlib
 
 from refcheck.backends.base import Target
 from refcheck.backends.host import HostBackend
-from refcheck.timing import meters, stage
-from refcheck.timing.clock import Reading
+from refcheck.timing import stage, timers
+from refcheck.timing.clocks import Reading, WallClock
 
 
 class PretendedGpu:
@@ -15,14 +15,14 @@ class PretendedGpu:
 
     def __init__(self, monkeypatch, reading=lambda result: Reading(2e-5)):
         self.events, self._reading = [], reading
-        monkeypatch.setattr(meters, "meter_for", lambda ordinal: self)
+        monkeypatch.setattr(timers, "timer_for", lambda ordinal: self)
         monkeypatch.setattr(stage, "choose_backend", self._on_host)
 
     def _on_host(self, job):
         return Target(HostBackend, [None] * len(job.arguments.arrays))
 
     def wall_clock(self):
-        return meters.WallClock()
+        return WallClock()
 
     @contextlib.contextmanager
     def clock(self):
