@@ -9,7 +9,7 @@ from refcheck.arrays.view import View
 from refcheck.backends import can_leave_gpu, open_backend
 from refcheck.backends.base import Backend, Job, Outcome
 from refcheck.backends.bitwise import equal_mask, identical
-from refcheck.backends.poison import FIRST, SECOND, Fill
+from refcheck.backends.poison import FIRST, SECOND, FillPatterns
 from refcheck.errors import UsageError
 from refcheck.findings import Finding
 from refcheck.judge import Judged, find_unwritten, judge_values, may_hold_poison, unmatched
@@ -114,7 +114,7 @@ class _Runs:
         poisoned = [(each.actual, each.poisoned_number) for each in compared]
         return 1 + any(n is not None and may_hold_poison(view, n) for view, n in poisoned)
 
-    def again(self, fill: Fill) -> Outcome:
+    def again(self, fill: FillPatterns) -> Outcome:
         outcome = self._backend.run(fill)
         self._count += 1
         self.has_faulted |= outcome.faulted
@@ -128,7 +128,7 @@ class _Runs:
         if each.is_settled or not each.judged.output.checked or later.outputs is None:
             return
 
-        def differs_under(fill: Fill) -> bool:
+        def differs_under(fill: FillPatterns) -> bool:
             outcome = self.again(fill)
             if outcome.outputs is None:
                 raise _UnfinishedRun
@@ -205,7 +205,7 @@ def _differs(wanted: ExpectedOutput, first: View, first_passed: bool, other: Vie
 
 
 def _explain_difference(
-    name: str, job: Job, differs_under: Callable[[Fill], bool]
+    name: str, job: Job, differs_under: Callable[[FillPatterns], bool]
 ) -> list[Finding]:
     """Output `name` changed when the poison and the redzones did. Was it because of them?
 
@@ -215,16 +215,16 @@ def _explain_difference(
     if all(differs_under(fill) == (fill == SECOND) for fill in _CONFIRMATION):
         findings = []
         for number, array in enumerate(arguments.arrays):
-            if not array.has_values and differs_under(Fill(1 << number, 0)):
+            if not array.has_values and differs_under(FillPatterns(1 << number, 0)):
                 message = f"{name} depends on what {names[number]} held before the kernel wrote it"
                 findings.append(Finding("uninitialized-read", message, names[number]))
         for number in (group[0] for group in arguments.groups):
-            if differs_under(Fill(0, 1 << number)):
+            if differs_under(FillPatterns(0, 1 << number)):
                 message = f"{name} depends on memory outside the elements of {names[number]}"
                 findings.append(Finding("out-of-bounds-read", message, names[number]))
         if findings:
             return findings
-        if differs_under(Fill(SECOND.poison, 0)):
+        if differs_under(FillPatterns(SECOND.poison, 0)):
             return [Finding("uninitialized-read", f"{name} depends on unwritten memory", name)]
         return [Finding("out-of-bounds-read", f"{name} depends on memory outside the arrays", name)]
     message = f"runs on the same inputs differ in {name} by more than the strategy allows"

@@ -11,7 +11,7 @@ from refcheck.arrays.reading import Path, label
 from refcheck.arrays.transfer import constant, to_numpy
 from refcheck.arrays.view import Array, View
 from refcheck.backends.bitwise import equal_mask, identical, unequal_words
-from refcheck.backends.poison import FIRST, SECOND, Fill, poison
+from refcheck.backends.poison import FIRST, SECOND, FillPatterns, poison
 from refcheck.dtypes import is_inexact, kind_of, name_of
 from refcheck.findings import Finding
 from refcheck.report.data import Output
@@ -175,7 +175,7 @@ def unmatched(root: str, found: Collection[Path], wanted: Collection[Path]) -> l
     return [Finding("shape", message, root)]
 
 
-def _poison_for(view: View, fill: Fill, number: int, device: int | None) -> View:
+def _poison_for(view: View, fill: FillPatterns, number: int, device: int | None) -> View:
     return constant(poison(view.dtype, fill, number), view.shape, device)
 
 

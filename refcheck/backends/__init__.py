@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from refcheck.arrays.reading import NUMBA
-from refcheck.backends.base import Backend, Job, Target, has_gpu, why_not_on_gpu
+from refcheck.backends.base import Backend, BackendChoice, Job, has_gpu, why_not_on_gpu
 from refcheck.backends.cuda import CudaBackend
 from refcheck.backends.emulator import EmulatorBackend
 from refcheck.backends.guard_pages import GuardPageBackend
@@ -27,10 +27,10 @@ def can_leave_gpu(kernel: Kernel | None, arguments: Arguments) -> bool:
     return not _pinned_to_gpu(arguments)
 
 
-def choose_backend(job: Job) -> Target:
+def choose_backend(job: Job) -> BackendChoice:
     kernel, device = job.kernel, job.device
     given = [array.view.device for array in job.arguments.arrays]
-    emulator = Target(EmulatorBackend, [None] * len(given))
+    emulator = BackendChoice(EmulatorBackend, [None] * len(given))
 
     def avoids_gpu() -> bool:
         # Asked as late as can be, since it starts the driver.
@@ -38,7 +38,7 @@ def choose_backend(job: Job) -> Target:
 
     if kernel.takes_device_arrays:
         if not avoids_gpu():
-            return Target(CudaBackend, [driver.current_device()] * len(given))
+            return BackendChoice(CudaBackend, [driver.current_device()] * len(given))
         if not kernel.runs_on_emulator:
             raise UnsupportedError(
                 f"{kernel.name} is of a kind that the emulator does not run, so it needs a GPU, "
@@ -53,20 +53,20 @@ def choose_backend(job: Job) -> Target:
         )
     if kernel.runs_on_emulator and not pinned and avoids_gpu():
         return emulator
-    return Target(HostBackend if all(at is None for at in given) else CudaBackend, given)
+    return BackendChoice(HostBackend if all(at is None for at in given) else CudaBackend, given)
 
 
 @contextlib.contextmanager
 def open_backend(job: Job) -> Iterator[Backend]:
-    target = choose_backend(job)
-    if target.is_emulated and not job.kernel.has_host_code and paged_sides(job.guard):
+    choice = choose_backend(job)
+    if choice.is_emulated and not job.kernel.has_host_code and paged_sides(job.guard):
         # The emulator checks every index itself, and pages would add nothing.
         job = replace(job, guard=InvalidRegion())
     if not (job.isolate or job.timeout or paged_sides(job.guard)):
-        yield target.backend(job, target.devices)
+        yield choice.backend(job, choice.devices)
         return
 
     from refcheck.backends.worker.backend import WorkerBackend
 
-    with WorkerBackend(job, target) as worker:
+    with WorkerBackend(job, choice) as worker:
         yield GuardPageBackend(worker, job) if paged_sides(job.guard) else worker

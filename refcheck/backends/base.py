@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from refcheck import emulator
 from refcheck.arrays.reading import Path, label, leaves, values_of
 from refcheck.arrays.view import View
-from refcheck.backends.poison import Fill
+from refcheck.backends.poison import FillPatterns
 from refcheck.backends.redzones import Buffer, InvalidRegion, Placement, find_corruption
 from refcheck.dtypes import bits_type
 from refcheck.errors import UnsupportedError
@@ -80,7 +80,7 @@ class Outcome:
 
 
 class Backend(Protocol):
-    def run(self, fill: Fill) -> Outcome:
+    def run(self, fill: FillPatterns) -> Outcome:
         """Run the job's kernel once, on fresh buffers that hold these patterns."""
 
 
@@ -122,11 +122,11 @@ class LocalBackend:
         # Tensors come detached, unless the kernel turns out to use autograd.
         self._with_gradients = False
 
-    def execute(self, buffers: dict[int, Buffer], fill: Fill) -> tuple[Outcome, Any]:
+    def execute(self, buffers: dict[int, Buffer], fill: FillPatterns) -> tuple[Outcome, Any]:
         """The outcome, whose `outputs` are empty if the kernel finished; and what it returned."""
         raise NotImplementedError
 
-    def run(self, fill: Fill) -> Outcome:
+    def run(self, fill: FillPatterns) -> Outcome:
         job, fresh = self.job, self.placement.fresh(fill)
         buffers = {number: buffer for buffer in fresh for number in buffer.members}
         try:
@@ -198,7 +198,7 @@ class LocalBackend:
             return Attempt(None, kernel.finding_for(error))
 
 
-class Target(NamedTuple):
+class BackendChoice(NamedTuple):
     """Where a job runs, and where each of its arrays goes."""
 
     backend: type[LocalBackend]

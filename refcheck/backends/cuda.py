@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from refcheck.backends.base import LocalBackend, Outcome
-from refcheck.backends.poison import Fill, poison_allocators
+from refcheck.backends.poison import FillPatterns, poison_allocators
 from refcheck.backends.redzones import Buffer
 from refcheck.findings import Finding
 from refcheck.gpu import driver, numba_target
@@ -35,7 +35,7 @@ def wait_for(devices: Iterable[int | None]) -> driver.DriverError | None:
 
 
 class CudaBackend(LocalBackend):
-    def execute(self, buffers: dict[int, Buffer], fill: Fill) -> tuple[Outcome, Any]:
+    def execute(self, buffers: dict[int, Buffer], fill: FillPatterns) -> tuple[Outcome, Any]:
         job = self.job
         inputs, kwargs = self.bind(buffers)
         held = {device for device in self.placement.devices if device is not None}

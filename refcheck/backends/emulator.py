@@ -7,7 +7,7 @@ import numpy as np
 
 from refcheck import emulator
 from refcheck.backends.base import LocalBackend, Outcome
-from refcheck.backends.poison import Fill, poison_allocators
+from refcheck.backends.poison import FillPatterns, poison_allocators
 from refcheck.backends.redzones import Buffer
 from refcheck.gpu.numba_target import Launch
 from refcheck.kernels.base import Inputs, Pausable
@@ -26,10 +26,10 @@ class _TimedSession(emulator.Session):
         self._clock.pause()
         # The launch meets the same error, and makes a finding of it.
         with contextlib.suppress(Exception):
-            from refcheck.emulator import arguments
+            from refcheck.emulator.arguments import LaunchArguments
             from refcheck.emulator.compiler.program import program_for
 
-            program_for(launch.dispatcher, arguments.Arguments(launch.dispatcher, args).types)
+            program_for(launch.dispatcher, LaunchArguments(launch.dispatcher, args).types)
         self._clock.resume()
         super().launch(launch, args)
 
@@ -37,7 +37,7 @@ class _TimedSession(emulator.Session):
 class EmulatorBackend(LocalBackend):
     is_emulated = True
 
-    def execute(self, buffers: dict[int, Buffer], fill: Fill) -> tuple[Outcome, Any]:
+    def execute(self, buffers: dict[int, Buffer], fill: FillPatterns) -> tuple[Outcome, Any]:
         job = self.job
         session = emulator.Session() if self.clock is None else _TimedSession(self.clock)
         for number, buffer in buffers.items():

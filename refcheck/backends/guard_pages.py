@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from refcheck.backends.base import Backend, Job, Outcome
-from refcheck.backends.poison import Fill, Side
+from refcheck.backends.poison import FillPatterns, Side
 from refcheck.backends.redzones import paged_sides
 from refcheck.findings import Finding, Region
 
@@ -26,7 +26,7 @@ class GuardPageBackend:
         self._fenced = dict.fromkeys(paged_sides(job.guard), -1)
         self._runs = 0
 
-    def run(self, fill: Fill) -> Outcome:
+    def run(self, fill: FillPatterns) -> Outcome:
         first, *others = self._fenced
         outcome = self._run_on(first, fill)
         for side in others if not self._runs else ():
@@ -39,7 +39,7 @@ class GuardPageBackend:
         self._runs += 1
         return outcome
 
-    def _run_on(self, side: Side, fill: Fill) -> Outcome:
+    def _run_on(self, side: Side, fill: FillPatterns) -> Outcome:
         fill = fill._replace(side=side)
         outcome = self._backend.run(fill._replace(fenced=self._fenced[side]))
         if not outcome.faulted:

@@ -3,7 +3,7 @@
 from refcheck.backends.base import NoGpuError, Outcome
 from refcheck.backends.cuda import CudaBackend
 from refcheck.backends.emulator import EmulatorBackend
-from refcheck.backends.poison import Fill
+from refcheck.backends.poison import FillPatterns
 from refcheck.gpu import numba_target
 
 
@@ -12,7 +12,7 @@ class HostBackend(CudaBackend):
 
     _emulator: EmulatorBackend | None = None
 
-    def run(self, fill: Fill) -> Outcome:
+    def run(self, fill: FillPatterns) -> Outcome:
         if self._emulator is None:
             try:
                 with numba_target.lending_row_stack():

@@ -15,7 +15,7 @@ from refcheck.gpu import driver
 Side = Literal["front", "back"]
 
 
-class Fill(NamedTuple):
+class FillPatterns(NamedTuple):
     """Which arguments get the second of two patterns, in their poison and in their guards.
 
     Each field has a bit for each argument. The first pattern is NaN wherever the type has one, and
@@ -30,7 +30,7 @@ class Fill(NamedTuple):
     fenced: int = 0
 
 
-FIRST, SECOND = Fill(0, 0), Fill(-1, -1)
+FIRST, SECOND = FillPatterns(0, 0), FillPatterns(-1, -1)
 
 
 def _float_bits(dtype: DType, variant: int, salt: int) -> int:
@@ -63,12 +63,12 @@ def pattern(dtype: DType, variant: int, salt: int) -> Array:
     return raw.view(dtype).reshape(())
 
 
-def poison(dtype: DType, fill: Fill, number: int) -> Array:
+def poison(dtype: DType, fill: FillPatterns, number: int) -> Array:
     """What argument `number` holds until the kernel writes it."""
     return pattern(dtype, fill.poison >> number & 1, 2 * number)
 
 
-def guard_pattern(dtype: DType, fill: Fill, number: int) -> Array:
+def guard_pattern(dtype: DType, fill: FillPatterns, number: int) -> Array:
     return pattern(dtype, fill.guard >> number & 1, 2 * number + 1)
 
 
@@ -124,7 +124,7 @@ def _on_gpu(sizes: list[int], byte: int, device: int) -> None:
             _decoys(lambda size: cupy.full(size, byte, "u1"), _several(sizes))
 
 
-def poison_allocators(sizes: list[int], devices: set[int], fill: Fill) -> None:
+def poison_allocators(sizes: list[int], devices: set[int], fill: FillPatterns) -> None:
     """Poison the memory that a kernel is about to be given for results of these sizes, in bytes.
 
     Allocators hand back what was freed last. That may be the reference's result or an earlier

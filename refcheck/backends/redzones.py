@@ -10,7 +10,7 @@ from refcheck.arrays.transfer import ALIGNMENT, allocate, constant, copy, on_dev
 from refcheck.arrays.view import Array, View
 from refcheck.backends.bitwise import equal_mask, unequal_words
 from refcheck.backends.pages import FENCE, allocate_fenced
-from refcheck.backends.poison import Fill, Side, guard_pattern, poison
+from refcheck.backends.poison import FillPatterns, Side, guard_pattern, poison
 from refcheck.errors import UsageError
 from refcheck.findings import Finding, Region
 from refcheck.plan.arguments import Argument, Arguments
@@ -132,7 +132,11 @@ def _at_page_edge(
 
 
 def _lay_out(
-    arguments: Arguments, group: list[int], device: int | None, guard: InvalidRegion, fill: Fill
+    arguments: Arguments,
+    group: list[int],
+    device: int | None,
+    guard: InvalidRegion,
+    fill: FillPatterns,
 ) -> Buffer:
     first = arguments.arrays[group[0]]
     views = [arguments.arrays[number].view for number in group]
@@ -169,7 +173,7 @@ class Placement:
             if array.has_values
         }
 
-    def fresh(self, fill: Fill) -> list[Buffer]:
+    def fresh(self, fill: FillPatterns) -> list[Buffer]:
         buffers = []
         for group in self.arguments.groups:
             device = self.devices[group[0]]
@@ -180,7 +184,7 @@ class Placement:
             buffers.append(buffer)
         return buffers
 
-    def reset(self, number: int, view: View, fill: Fill) -> None:
+    def reset(self, number: int, view: View, fill: FillPatterns) -> None:
         """Give an argument what it holds before a run: its values, or else poison."""
         source = self.originals.get(number)
         copy(view, source or constant(poison(view.dtype, fill, number), view.shape, view.device))

@@ -9,8 +9,8 @@ from typing import NoReturn
 from refcheck.cli import bench, compare, doctor, run
 from refcheck.cli.common import report_broken
 from refcheck.errors import UsageError, ValidationError
+from refcheck.gpu.numba_target import allowing_small_grids
 from refcheck.plugins import load_registry
-from refcheck.sweeping.pool import allowing_small_grids
 from refcheck.version import __version__
 
 

@@ -27,7 +27,7 @@ def _on_host(value: Any) -> Any:
     return as_numpy(value) if is_array or hasattr(value, "__cuda_array_interface__") else value
 
 
-class Arguments:
+class LaunchArguments:
     def __init__(self, dispatcher: Any, given: tuple[Any, ...]) -> None:
         names = list(inspect.signature(dispatcher.py_func).parameters)
         if len(given) != len(names):

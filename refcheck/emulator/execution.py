@@ -3,7 +3,7 @@
 from typing import Any
 
 from refcheck.emulator import launcher, limits
-from refcheck.emulator.arguments import Arguments, LaunchError
+from refcheck.emulator.arguments import LaunchArguments, LaunchError
 from refcheck.emulator.compiler.layout import CompileError
 from refcheck.emulator.compiler.program import program_for
 from refcheck.emulator.memory import Memory, Tracked
@@ -19,7 +19,7 @@ from refcheck.gpu.numba_target import Launch
 def execute(launch: Launch, given: tuple[Any, ...], memory: Memory) -> list[Verdict]:
     name = launch.function.__name__
     try:
-        arguments = Arguments(launch.dispatcher, given)
+        arguments = LaunchArguments(launch.dispatcher, given)
         limits.check_shape(launch)
         program = program_for(launch.dispatcher, arguments.types)
         limits.check_memory(launch, program.layout)

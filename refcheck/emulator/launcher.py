@@ -59,7 +59,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LaunchResult:
     faults: list[Fault]
     abandoned: bool
 
@@ -75,7 +75,7 @@ def run(
     arguments: bytes,
     spans: list[Span],
     has_failed: Callable[[list[Fault]], bool],
-) -> Outcome:
+) -> LaunchResult:
     """A fault in `spans[n]` has the key `n + 1`; constant arrays follow."""
     native = runtime()
     with _in_use:
@@ -93,7 +93,7 @@ def run(
             "The launch has more blocks and barriers than the emulator can tell apart. "
             "Check a smaller problem."
         )
-    return Outcome(faults, abandoned=reason == state.ABANDONED)
+    return LaunchResult(faults, abandoned=reason == state.ABANDONED)
 
 
 def _run_to_end(resume: Callable[[], int], has_failed: Callable[[list[Fault]], bool]) -> int:

@@ -6,10 +6,12 @@ Importing this module loads neither.
 import contextlib
 import functools
 import importlib.util
+import re
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -52,9 +54,34 @@ def finish_loading() -> None:
             pass
 
 
-def ignore_small_grids() -> None:
-    """Numba advises against small grids, which is what test cases are made of."""
-    warnings.filterwarnings("ignore", ".*Grid size.*under-utilization")
+_in_case = ContextVar("in_case", default=False)
+
+
+class _MatchesInCase(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return _in_case.get()
+
+
+class _WarningInCase(Warning, metaclass=_MatchesInCase):
+    """As a filter's category: any warning, but only of a thread that is running a case."""
+
+
+@contextlib.contextmanager
+def allowing_small_grids() -> Iterator[None]:
+    """Numba advises against small grids, which is what test cases are made of.
+
+    `catch_warnings` would silence other threads too, and then undo their changes to the filters.
+    """
+    filters: Any = warnings.filters
+    entry = "ignore", re.compile(".*Grid size.*under-utilization"), _WarningInCase, None, 0
+    filters.insert(0, entry)
+    token = _in_case.set(True)
+    try:
+        yield
+    finally:
+        _in_case.reset(token)
+        with contextlib.suppress(ValueError):
+            filters.remove(entry)
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,12 @@ import contextlib
 import itertools
 import os
 import pickle
-import re
 import threading
 import time
 import uuid
-import warnings
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, wait
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Generic, Protocol, Self, TypeVar
@@ -20,6 +17,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 from refcheck.backends.worker.pickling import dumps
 from refcheck.backends.worker.process import WorkerLost, return_worker, take_worker
 from refcheck.errors import UnsupportedError, UsageError
+from refcheck.gpu.numba_target import allowing_small_grids
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -30,7 +28,6 @@ _POLL_SECONDS = 1.0
 # Dask waits for ever when its last worker is gone. A nanny restarts one in seconds.
 _PATIENCE_SECONDS = 60.0
 _loading = threading.Lock()
-_in_case = ContextVar("in_case", default=False)
 
 
 class Work(Protocol[_In, _Out]):
@@ -39,33 +36,6 @@ class Work(Protocol[_In, _Out]):
 
     def lost(self, item: _In, reason: str, /) -> _Out:
         """What stands for the result of an item that no worker survives."""
-
-
-class _MatchesInCase(type):
-    def __subclasscheck__(cls, category: type) -> bool:
-        return _in_case.get()
-
-
-class _WarningInCase(Warning, metaclass=_MatchesInCase):
-    """As a filter's category: any warning, but only of a thread that is running a case."""
-
-
-@contextlib.contextmanager
-def allowing_small_grids() -> Iterator[None]:
-    """Numba advises against small grids, which is what test cases are made of.
-
-    `catch_warnings` would silence other threads too, and then undo their changes to the filters.
-    """
-    filters: Any = warnings.filters
-    entry = "ignore", re.compile(".*Grid size.*under-utilization"), _WarningInCase, None, 0
-    filters.insert(0, entry)
-    token = _in_case.set(True)
-    try:
-        yield
-    finally:
-        _in_case.reset(token)
-        with contextlib.suppress(ValueError):
-            filters.remove(entry)
 
 
 @lru_cache(8)

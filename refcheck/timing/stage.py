@@ -48,8 +48,8 @@ class Stage:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        target = choose_backend(job)
-        self._is_hosted, devices = target.is_emulated, target.devices
+        choice = choose_backend(job)
+        self._is_hosted, devices = choice.is_emulated, choice.devices
         if self._is_hosted and job.kernel.takes_device_arrays:
             raise EmulatorHasNoTime
         self._given = self._loaded = Placement(job.arguments, devices, job.guard)

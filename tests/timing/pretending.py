@@ -2,7 +2,7 @@
 
 import contextlib
 
-from refcheck.backends.base import Target
+from refcheck.backends.base import BackendChoice
 from refcheck.backends.host import HostBackend
 from refcheck.timing import stage, timers
 from refcheck.timing.clocks import Reading, WallClock
@@ -19,7 +19,7 @@ class PretendedGpu:
         monkeypatch.setattr(stage, "choose_backend", self._on_host)
 
     def _on_host(self, job):
-        return Target(HostBackend, [None] * len(job.arguments.arrays))
+        return BackendChoice(HostBackend, [None] * len(job.arguments.arrays))
 
     def wall_clock(self):
         return WallClock()

@@ -6,8 +6,8 @@ import signal
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from refcheck.backends.base import Job, Outcome, Target
-from refcheck.backends.poison import Fill
+from refcheck.backends.base import BackendChoice, Job, Outcome
+from refcheck.backends.poison import FillPatterns
 from refcheck.backends.worker.pickling import dumps, fingerprint, pack_arguments, unpack
 from refcheck.backends.worker.process import Worker, WorkerLost, return_worker, take_worker
 from refcheck.backends.worker.state import ProcessState
@@ -37,8 +37,8 @@ class _Message(NamedTuple):
 class WorkerBackend:
     """Use it in a `with` block, which keeps the worker for the kernel's next check."""
 
-    def __init__(self, job: Job, target: Target) -> None:
-        self._job, self._target, self._timeout = job, target, job.timeout
+    def __init__(self, job: Job, choice: BackendChoice) -> None:
+        self._job, self._choice, self._timeout = job, choice, job.timeout
         self._worker: Worker | None = None
         self._message: _Message | None = None
 
@@ -51,7 +51,7 @@ class WorkerBackend:
         elif self._worker is not None:
             return_worker(self._worker)
 
-    def run(self, fill: Fill) -> Outcome:
+    def run(self, fill: FillPatterns) -> Outcome:
         worker = self._worker = self._worker or self._loaded_worker()
         try:
             kind, content = worker.ask("run", fill, timeout=self._timeout)
@@ -82,7 +82,7 @@ class WorkerBackend:
         """Raises UsageError if the kernel cannot be loaded."""
         request = "load", message.state, message.job, self._target
         while True:
-            worker = take_worker(message.key, emulator=self._target.is_emulated)
+            worker = take_worker(message.key, emulator=self._choice.is_emulated)
             try:
                 kind, content = worker.ask(*request, timeout=self._timeout)
             except WorkerLost as lost:
@@ -118,7 +118,7 @@ class WorkerBackend:
             finding = Finding("timeout", f"the kernel did not finish within {self._timeout:g} s")
         else:
             finding = Finding("crash", _death(lost.exit_code))
-        on_gpu = any(device is not None for device in self._target.devices)
+        on_gpu = any(device is not None for device in self._choice.devices)
         return Outcome(
             "cuda" if on_gpu else "cpu",
             "on the GPU" if on_gpu else "on the CPU",

@@ -18,9 +18,9 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Any
 
-from refcheck.backends.base import LocalBackend, Outcome, Target
+from refcheck.backends.base import BackendChoice, LocalBackend, Outcome
 from refcheck.backends.emulator import warm_up
-from refcheck.backends.poison import Fill
+from refcheck.backends.poison import FillPatterns
 from refcheck.backends.worker.pickling import SerializedArrays, pack, unpack_arguments
 from refcheck.backends.worker.state import Environment, ProcessState, users_files
 from refcheck.errors import UsageError
@@ -56,22 +56,20 @@ class _Requests:
         self._connection = connection
         self._backend: LocalBackend | None = None
 
-    def load(self, state: ProcessState, pickled: bytes, target: Target) -> None:
+    def load(self, state: ProcessState, pickled: bytes, choice: BackendChoice) -> None:
         state.apply()
-        with warnings.catch_warnings():
-            # The caller has had this advice already, when it configured the kernel.
-            numba_target.ignore_small_grids()
+        # The caller has had this advice already, when it configured the kernel.
+        with numba_target.allowing_small_grids():
             job = pickle.loads(pickled)
         state.apply_constants()
         numba_target.finish_loading()
         job = replace(job, arguments=unpack_arguments(job.arguments))
         clock = _Stopwatch(self._connection) if job.timeout else None
-        self._backend = target.backend(job, target.devices, clock)
+        self._backend = choice.backend(job, choice.devices, clock)
 
-    def run(self, fill: Fill) -> tuple[Outcome, dict[Any, SerializedArrays]]:
+    def run(self, fill: FillPatterns) -> tuple[Outcome, dict[Any, SerializedArrays]]:
         assert self._backend is not None
-        with warnings.catch_warnings():
-            numba_target.ignore_small_grids()
+        with numba_target.allowing_small_grids():
             outcome = self._backend.run(fill)
         arrays = {key: pack([view]) for key, view in (outcome.outputs or {}).items()}
         return replace(outcome, outputs=None if outcome.outputs is None else {}), arrays
