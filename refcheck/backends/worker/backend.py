@@ -80,7 +80,7 @@ class WorkerBackend:
 
     def _load(self, message: _Message) -> Worker:
         """Raises UsageError if the kernel cannot be loaded."""
-        request = "load", message.state, message.job, self._target
+        request = "load", message.state, message.job, self._choice
         while True:
             worker = take_worker(message.key, emulator=self._choice.is_emulated)
             try:
