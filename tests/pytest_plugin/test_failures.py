@@ -67,4 +67,4 @@ def test_errors_in_groups_and_in_unittest_lose_them_and_others_do_not(project):
     assert "3 failed" in out
     verdicts, bug = out.split("_ test_bug _")
     assert FRAME.findall(verdicts) == []
-    assert "refcheck/comparison.py" in bug
+    assert "refcheck/api.py" in bug
