@@ -9,7 +9,7 @@ import pytest
 from numba import cuda
 
 import refcheck
-from refcheck.timing.clock import Reading
+from refcheck.timing.clocks import Reading
 from tests.support import normal
 from tests.timing.pretending import PretendedGpu
 
@@ -112,8 +112,14 @@ def test_inout_is_restored_and_the_caller_s_array_is_left_alone():
 
 
 def test_only_floating_values_change_and_the_layout_stays():
-    whole, mask, seen = normal(6, 8), np.float32([0, 1, 1, 0]), set()
-    inputs = (whole[:, ::2], whole[:, :4], mask, np.arange(4), refcheck.bits(normal(4)))
+    synchronized, mask, seen = normal(6, 8), np.float32([0, 1, 1, 0]), set()
+    inputs = (
+        synchronized[:, ::2],
+        synchronized[:, :4],
+        mask,
+        np.arange(4),
+        refcheck.bits(normal(4)),
+    )
 
     def kernel(left, right, mask, counts, raw):
         assert left.ctypes.data == right.ctypes.data and left.strides == (32, 8)
@@ -288,3 +294,10 @@ def test_work_that_the_device_did_not_do_gets_the_wall_time(problem, monkeypatch
     PretendedGpu(monkeypatch, lambda result: reading)
     result = problem.benchmark(product, **QUICK)
     assert result.samples == result.wall_samples and words in result.warnings[0]
+
+
+def test_a_weak_pass_warns_once_at_the_callers_line():
+    problem = refcheck.prepare(np.negative, (np.zeros(8), refcheck.out(8, "float64")))
+    with pytest.warns(refcheck.WeakCheckWarning) as caught:
+        problem.benchmark(lambda x, y: np.copyto(y, -x), runs=2)
+    assert [each.filename for each in caught] == [__file__]
