@@ -44,7 +44,7 @@ def test_each_report_is_shown_once_with_no_frame_of_refcheck(project, style):
 def test_full_trace_shows_the_frames(project):
     project.tests(FAILING)
     out = project.run("--full-trace", "-k", "test_option").stdout
-    assert "refcheck/options.py" in out
+    assert "refcheck/problem.py" in out
 
 
 def test_errors_in_groups_and_in_unittest_lose_them_and_others_do_not(project):
