@@ -1,8 +1,6 @@
 """Kernels that packages register, through entry points in the group `refcheck.kernels`."""
 
-import os
 import pkgutil
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from importlib.metadata import entry_points
@@ -104,26 +102,18 @@ def load_registry() -> Registry:
 
 
 def find_kernel(name: str) -> Any:
-    """The kernel of the plugin with this name, or for `module:name`, that object.
-
-    A module is looked for in the current folder too.
-    """
+    """The kernel of the plugin with this name, or for `module:name`, that object."""
     if ":" not in name:
         registry = load_registry()
         if name in registry.plugins:
             return registry.plugins[name].kernel
         known = f"give module:name, or one of {', '.join(registry.plugins)}"
         raise UsageError(f"no kernel is named {name!r}: {dict(registry.broken).get(name, known)}")
-    folder = os.getcwd()
-    sys.path.append(folder)
     try:
         found = pkgutil.resolve_name(name)
     except (Exception, SystemExit) as error:
         reason = f"{type(error).__name__}: {error}"
         raise UsageError(f"the kernel {name} could not be loaded: {reason}") from error
-    finally:
-        # The last one, since the caller may have had it on the path too.
-        del sys.path[max(n for n, entry in enumerate(sys.path) if entry == folder)]
     if isinstance(found, Plugin):
         return found.kernel
     if not callable(found):

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -112,12 +111,3 @@ def test_numba_cuda_compiles_without_row_stack_and_numpy_is_left_as_it_was(start
         assert "row_stack" not in vars(np)
     """
     assert ".entry" in run_script(script)
-
-
-def test_finding_a_kernel_leaves_the_import_path_alone(tmp_path, monkeypatch):
-    (tmp_path / "in_this_folder").mkdir()
-    (tmp_path / "in_this_folder" / "__init__.py").write_text("def kernel(): return 1")
-    monkeypatch.chdir(tmp_path)
-    before = list(sys.path)
-    assert refcheck.check(refcheck.find_kernel("in_this_folder:kernel"), 1, (), isolate=True)
-    assert sys.path == before

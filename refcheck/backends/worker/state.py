@@ -146,8 +146,7 @@ class Environment(NamedTuple):
 
     @classmethod
     def of_this_process(cls) -> "Environment":
-        # `find_kernel` looks in the current folder, even if that is not on the path.
-        return cls(os.getcwd(), [*sys.path, os.getcwd()], dict(os.environ))
+        return cls(os.getcwd(), list(sys.path), dict(os.environ))
 
     def apply(self) -> None:
         os.chdir(self.folder)
