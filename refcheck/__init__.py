@@ -3,8 +3,10 @@
 PYTEST_DONT_REWRITE
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from refcheck import fills, presets, references
-from refcheck.arrays.files import load
 from refcheck.arrays.reading import memory_of
 from refcheck.comparison import assert_close, compare
 from refcheck.cuda_target import restore_row_stack as _restore_row_stack
@@ -16,17 +18,32 @@ from refcheck.plan.marks import bits, inout, out, scratch
 from refcheck.plugins import Case, Command, Plugin, Workload, find_kernel
 from refcheck.problem import Problem
 from refcheck.report.data import Report
-from refcheck.report.html import html_page
 from refcheck.report.records import Hint
 from refcheck.run.target import has_gpu
 from refcheck.simulation import simulate
 from refcheck.strategies.pair import Pair, Strategy, Verdict
 from refcheck.strategies.rules import RMS, Exact, Pointwise, Strided, TopK, Unordered
-from refcheck.sweeping.sweep import sweep
 from refcheck.timing.result import Benchmark
 from refcheck.tolerance.auto import Auto
 from refcheck.validation import check, prepare, validate
 from refcheck.version import __version__
+
+# A check needs none of these, so each is imported when it is first used.
+_LAZY = {"html_page": "report.html", "load": "arrays.files", "sweep": "sweeping.sweep"}
+if TYPE_CHECKING:
+    from refcheck.arrays.files import load
+    from refcheck.report.html import html_page
+    from refcheck.sweeping.sweep import sweep
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'refcheck' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"refcheck.{_LAZY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_LAZY]
+
 
 __all__ = [
     "RMS",

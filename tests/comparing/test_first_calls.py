@@ -55,3 +55,12 @@ def test_small_arrays_on_a_gpu_need_no_kernel_at_first(monkeypatch):
     on_host = refcheck.compare(on("cuda", actual), on("cuda", expected))
     assert on_host.findings == on_gpu.findings
     assert on_host.outputs[0].worst == on_gpu.outputs[0].worst
+
+
+def test_a_check_imports_neither_sweeps_nor_file_readers():
+    script = """
+        import sys, refcheck
+        assert not {"refcheck.sweeping", "refcheck.arrays.files"} & set(sys.modules)
+        assert all(name in dir(refcheck) and getattr(refcheck, name) for name in refcheck.__all__)
+    """
+    run_script(script)
