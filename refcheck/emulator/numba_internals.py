@@ -10,7 +10,6 @@ import functools
 import importlib
 import inspect
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -333,11 +332,6 @@ def _while_compiling(owner: type, name: str, substitute: Callable[[Any], Any]) -
     return owner, name, property(lambda self: (substitute if is_compiling() else original)(self))
 
 
-def _no_blas() -> None:
-    """numba-cuda imports SciPy as it loads, to look for a BLAS that no kernel can call."""
-    raise ImportError
-
-
 def _hooks() -> Iterator[Patch]:
     device = SimpleNamespace(compute_capability=COMPUTE_CAPABILITY)
     real_device, real_nvvm = _dispatchers.get_current_device, _nvvm.NVVM
@@ -348,8 +342,6 @@ def _hooks() -> Iterator[Patch]:
     yield _while_compiling(type(_target), "target_context", lambda _: _contexts()[1])
     own_type = Dispatcher._numba_type_.fget
     yield _while_compiling(Dispatcher, "_numba_type_", lambda self: own_type(_private_copy(self)))
-    if IS_NUMBA_CUDA and "numba.cuda.np.arraymath" not in sys.modules:
-        yield _module("np.linalg"), "ensure_blas", _no_blas
     if not IS_NUMBA_CUDA:  # It forgets to apply defaults, keywords and `*args`.
         template = Dispatcher.get_call_template
         yield (

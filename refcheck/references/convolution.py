@@ -54,11 +54,13 @@ def convolution(
         )
     height, width = ((x.shape[2 + axis] - reach[axis]) // strides[axis] + 1 for axis in (0, 1))
 
-    result = np.zeros((len(w), len(x), height, width), np.result_type(x, w))
+    result = np.zeros((len(x), len(w), height, width), np.result_type(x, w))
+    filters = w.reshape(len(w), x.shape[1], w.shape[2] * w.shape[3])
+    corners = [(i * dilations[0], j * dilations[1]) for i, j in np.ndindex(w.shape[2:])]
     with np.errstate(all="ignore"):
-        for row, column in np.ndindex(w.shape[2:]):
-            under_tap = x[
-                :, :, row * dilations[0] :: strides[0], column * dilations[1] :: strides[1]
-            ]
-            result += np.tensordot(w[:, :, row, column], under_tap[..., :height, :width], (1, 1))
-    return np.ascontiguousarray(result.swapaxes(0, 1))
+        # One product for each image: a sum for each tap would cost Auto a rounding of them all.
+        for number, image in enumerate(x):
+            taps = [image[:, i :: strides[0], j :: strides[1]] for i, j in corners]
+            patches = np.stack([tap[:, :height, :width] for tap in taps], 1)
+            result[number] = np.tensordot(filters, patches, 2)
+    return result

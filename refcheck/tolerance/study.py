@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tqdm import tqdm
-
 from refcheck.arrays.reading import map_leaves
 from refcheck.errors import UsageError
 from refcheck.precision import FLOAT32, Format, Precision, Switch, format_of, narrowest, widest
@@ -103,6 +101,8 @@ class Study:
         return None if self.obstacle else series.bounds[stage][position]
 
     def _advance(self, series: Series, precision: Precision, stage: int) -> None:
+        from tqdm import tqdm
+
         if not series.runs and self._rankings:
             for position, result in enumerate(self.expected):
                 if "int" in arrays.type_name(result):
