@@ -70,9 +70,11 @@ def test_the_allocator_reaches_the_worker():
 
 
 @pytest.mark.skipif(why_no_gpu() is None, reason="this machine has a GPU")
-def test_with_no_gpu_a_launch_is_no_crash():
+@pytest.mark.parametrize("timeout", [None, 30])
+def test_with_no_gpu_a_launch_is_no_crash(timeout):
+    inputs = torch.ones(8), out(8, "f4")
     with pytest.raises(refcheck.UnsupportedError, match="needs a GPU"):
-        check(twice[(1,)], lambda x: 2 * x, (torch.ones(8), out(8, "f4")), kwargs=KWARGS)
+        check(twice[(1,)], lambda x: 2 * x, inputs, kwargs=KWARGS, timeout=timeout)
 
 
 @pytest.mark.gpu
