@@ -40,7 +40,7 @@ if hasattr(os, "register_at_fork"):
 
 
 @dataclass(frozen=True)
-class Fault:
+class FaultRecord:
     """A copy of the runtime's record, which has the same fields."""
 
     kind: int
@@ -60,7 +60,7 @@ class Fault:
 
 @dataclass(frozen=True)
 class LaunchResult:
-    faults: list[Fault]
+    faults: list[FaultRecord]
     abandoned: bool
 
 
@@ -74,7 +74,7 @@ def run(
     launch: Launch,
     arguments: bytes,
     spans: list[Span],
-    has_failed: Callable[[list[Fault]], bool],
+    has_failed: Callable[[list[FaultRecord]], bool],
 ) -> LaunchResult:
     """A fault in `spans[n]` has the key `n + 1`; constant arrays follow."""
     native = runtime()
@@ -96,7 +96,7 @@ def run(
     return LaunchResult(faults, abandoned=reason == state.ABANDONED)
 
 
-def _run_to_end(resume: Callable[[], int], has_failed: Callable[[list[Fault]], bool]) -> int:
+def _run_to_end(resume: Callable[[], int], has_failed: Callable[[list[FaultRecord]], bool]) -> int:
     """The native code comes back every few milliseconds, so Ctrl-C is raised from here."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while (reason := resume()) in (state.BREATHING, state.PRINTING):
@@ -156,7 +156,7 @@ def _regions(program: Program, spans: list[Span]) -> Any:
     return memory
 
 
-def _faults() -> list[Fault]:
+def _faults() -> list[FaultRecord]:
     """In the order in which they first happened."""
     found = []
     record = machine.faults
@@ -168,8 +168,8 @@ def _faults() -> list[Fault]:
             )
             indexes = tuple(words[: stray.rank])
             lengths = tuple(words[state.MAX_RANK :][: stray.rank])
-        fields = {name: getattr(record, name) for name in list(Fault.__annotations__)[:-2]}
-        found.append(Fault(**fields, indexes=indexes, lengths=lengths))
+        fields = {name: getattr(record, name) for name in list(FaultRecord.__annotations__)[:-2]}
+        found.append(FaultRecord(**fields, indexes=indexes, lengths=lengths))
         record = record.next
     return found[::-1]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from refcheck.emulator.compiler.layout import ACTIONS, Layout
 from refcheck.emulator.compiler.origins import Declaration
-from refcheck.emulator.launcher import Fault, three
+from refcheck.emulator.launcher import FaultRecord, three
 from refcheck.emulator.memory import Memory, Tracked
 from refcheck.emulator.runtime.regions import LOCAL_KEY
 from refcheck.emulator.runtime.scheduler import FIRST_SHARED_KEY
@@ -71,7 +71,7 @@ class Names:
         thread = brief(access.thread, self.launch.block)
         return f"thread {thread} of block {brief(access.block, self.launch.grid)}"
 
-    def _candidates(self, fault: Fault) -> tuple[str, int, list[Tracked]]:
+    def _candidates(self, fault: FaultRecord) -> tuple[str, int, list[Tracked]]:
         """The space, the address, and the arrays that could lie there."""
         spans, dynamic = self.memory.spans, self.launch.shared_bytes
         if fault.key == LOCAL_KEY:
@@ -91,7 +91,7 @@ class Names:
         passed = [a for a in self.arguments if span.start <= a.address < span.end]
         return "global", span.start + fault.offset, [a for a in span.arrays if a.name] + passed
 
-    def target(self, fault: Fault) -> Target:
+    def target(self, fault: FaultRecord) -> Target:
         space, address, arrays = self._candidates(fault)
         if not arrays:
             return Target(space=space)

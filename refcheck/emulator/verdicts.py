@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from refcheck.emulator.compiler.layout import ACTIONS, ATOMIC, READ, WRITE
 from refcheck.emulator.compiler.markers import UNCHECKED_LENGTH
-from refcheck.emulator.launcher import Fault
+from refcheck.emulator.launcher import FaultRecord
 from refcheck.emulator.naming import Names, Target
 from refcheck.emulator.runtime import state
 from refcheck.findings import Access, Finding, Kind
@@ -34,15 +34,15 @@ def _at(access: Access, beside: Access | None = None) -> str:
     return f"at line {access.line}{elsewhere}"
 
 
-def _spans_blocks(fault: Fault) -> bool:
+def _spans_blocks(fault: FaultRecord) -> bool:
     return fault.who ^ fault.other_who >= state.BLOCK_SPAN
 
 
 class Judge:
     def __init__(self, names: Names) -> None:
         self.names, self.layout = names, names.layout
-        self._faults: list[Fault] = []
-        self._rules: dict[int, Callable[[Fault], Verdict]] = {
+        self._faults: list[FaultRecord] = []
+        self._rules: dict[int, Callable[[FaultRecord], Verdict]] = {
             state.STRAY_INDEX: self._stray_index,
             state.STRAY_ADDRESS: self._stray_address,
             state.NEGATIVE_INDEX: self._negative_index,
@@ -62,7 +62,7 @@ class Judge:
             state.MISALIGNED: self._misaligned,
         }
 
-    def verdicts(self, faults: list[Fault]) -> list[Verdict]:
+    def verdicts(self, faults: list[FaultRecord]) -> list[Verdict]:
         self._faults = faults
         return [
             self._rules[fault.kind](self._widest(fault))
@@ -70,10 +70,10 @@ class Judge:
             if not (fault.kind == state.UNWRITTEN_READ and self._came_early(fault, faults))
         ]
 
-    def fails(self, faults: list[Fault]) -> bool:
+    def fails(self, faults: list[FaultRecord]) -> bool:
         return any(isinstance(verdict, Finding) for verdict in self.verdicts(faults))
 
-    def _came_early(self, read: Fault, faults: list[Fault]) -> bool:
+    def _came_early(self, read: FaultRecord, faults: list[FaultRecord]) -> bool:
         """Whether a read races with the write meant for it, and came first only by chance."""
         # In `out[i] += x` the racing write is no such write: it has the same fault.
         return any(
@@ -82,10 +82,10 @@ class Judge:
             if (race.kind, race.key, race.other_site) == (state.RACE, read.key, read.site)
         )
 
-    def _lines(self, fault: Fault) -> set[tuple[object, ...]]:
+    def _lines(self, fault: FaultRecord) -> set[tuple[object, ...]]:
         return {self.layout.place(site)[:2] for site in (fault.site, fault.other_site)}
 
-    def _widest(self, fault: Fault) -> Fault:
+    def _widest(self, fault: FaultRecord) -> FaultRecord:
         """A race's pair from two blocks, if the same lines have one."""
         if fault.kind == state.RACE and not _spans_blocks(fault):
             for other in filter(_spans_blocks, self._faults):
@@ -94,16 +94,21 @@ class Judge:
                     return replace(other, count=fault.count)
         return fault
 
-    def _own(self, fault: Fault) -> tuple[Access, str]:
+    def _own(self, fault: FaultRecord) -> tuple[Access, str]:
         access = self.names.access(fault.site, fault.who)
         return access, self.names.thread(access)
 
-    def _other(self, fault: Fault) -> tuple[Access, str]:
+    def _other(self, fault: FaultRecord) -> tuple[Access, str]:
         access = self.names.access(fault.other_site, fault.other_who)
         return access, self.names.thread(access)
 
     def _finding(
-        self, kind: Kind, fault: Fault, text: str, *accesses: Access, target: Target | None = None
+        self,
+        kind: Kind,
+        fault: FaultRecord,
+        text: str,
+        *accesses: Access,
+        target: Target | None = None,
     ) -> Finding:
         target = target or Target()
         return Finding(
@@ -117,13 +122,13 @@ class Judge:
             accesses=accesses,
         )
 
-    def _out_of_bounds(self, fault: Fault, target: Target, text: str) -> Finding:
+    def _out_of_bounds(self, fault: FaultRecord, target: Target, text: str) -> Finding:
         access, thread = self._own(fault)
         kind: Kind = "out-of-bounds-read" if access.action == "read" else "out-of-bounds-write"
         text = f"{thread} {_VERBS[access.action]} {text.format(at=_at(access))}"
         return self._finding(kind, fault, text, access, target=target)
 
-    def _subscript(self, fault: Fault) -> tuple[Target, str]:
+    def _subscript(self, fault: FaultRecord) -> tuple[Target, str]:
         """The indexed array, and the subscript as it was written."""
         target = self.names.target(fault)
         pairs = list(zip(fault.indexes, fault.lengths, strict=True))
@@ -137,7 +142,7 @@ class Judge:
             return target, f"{target.array}[{text}]"
         return target, f"element [{text}] of {'' if whole else 'a view of '}{target.array}"
 
-    def _stray_index(self, fault: Fault) -> Verdict:
+    def _stray_index(self, fault: FaultRecord) -> Verdict:
         target, element = self._subscript(fault)
         axes = list(enumerate(zip(fault.indexes, fault.lengths, strict=True)))
         bad = [(axis, n) for axis, (i, n) in axes if n != UNCHECKED_LENGTH and not -n <= i < n]
@@ -147,12 +152,12 @@ class Judge:
         extent = "its length is" if len(axes) == 1 else f"axis {axis} has length"
         return self._out_of_bounds(fault, target, f"{element} {{at}}, but {extent} {length}.")
 
-    def _stray_address(self, fault: Fault) -> Verdict:
+    def _stray_address(self, fault: FaultRecord) -> Verdict:
         target = self.names.target(fault)
         where = f"outside the elements of {target.array}" if fault.key else "outside every array"
         return self._out_of_bounds(fault, target, f"memory {where} {{at}}.")
 
-    def _negative_index(self, fault: Fault) -> Verdict:
+    def _negative_index(self, fault: FaultRecord) -> Verdict:
         access, thread = self._own(fault)
         target, element = self._subscript(fault)
         return Caution(
@@ -161,21 +166,21 @@ class Judge:
             + "around to the end of the axis; check that this is meant.",
         )
 
-    def _unwritten_read(self, fault: Fault) -> Verdict:
+    def _unwritten_read(self, fault: FaultRecord) -> Verdict:
         access, thread = self._own(fault)
         target = self.names.target(fault)
         text = f"{thread} {_VERBS[access.action]} {target.element} {_at(access)}, "
         text += "but nothing has written it."
         return self._finding("uninitialized-read", fault, text, access, target=target)
 
-    def _constant_write(self, fault: Fault) -> Verdict:
+    def _constant_write(self, fault: FaultRecord) -> Verdict:
         access, thread = self._own(fault)
         target = self.names.target(fault)
         text = f"{thread} {_VERBS[access.action]} {target.element} {_at(access)}, "
         text += "but a GPU cannot write to constant memory."
         return self._finding("crash", fault, text, access, target=target)
 
-    def _misaligned(self, fault: Fault) -> Verdict:
+    def _misaligned(self, fault: FaultRecord) -> Verdict:
         access, thread = self._own(fault)
         target = self.names.target(fault)
         # The fault keeps the alignment where a race keeps the other thread.
@@ -191,7 +196,7 @@ class Judge:
         precedes = read.file == atomic.file and (read.line or 0) <= (atomic.line or 0)
         return read.tested and precedes and atomic.what in _SELF_CORRECTING
 
-    def _is_shared_update(self, race: Fault) -> bool:
+    def _is_shared_update(self, race: FaultRecord) -> bool:
         """Whether this is part of a read and a later write that several threads do to one place."""
         conflicts = [
             fault
@@ -208,7 +213,7 @@ class Judge:
                     return True
         return False
 
-    def _remedy(self, race: Fault) -> str:
+    def _remedy(self, race: FaultRecord) -> str:
         if _spans_blocks(race):
             order = "between blocks, order takes a new launch, a grid sync, "
             order += "or a fence and an atomic."
@@ -220,7 +225,7 @@ class Judge:
             return f"Give each thread an element of its own. If they take turns: {order}"
         return _sentence(order)
 
-    def _race(self, fault: Fault) -> Verdict:
+    def _race(self, fault: FaultRecord) -> Verdict:
         (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
         target = self.names.target(fault)
         text = (
@@ -237,7 +242,7 @@ class Judge:
         text += self._remedy(fault)
         return self._finding("race", fault, text, access, other, target=target)
 
-    def _same_value(self, fault: Fault) -> Verdict:
+    def _same_value(self, fault: FaultRecord) -> Verdict:
         (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
         target = self.names.target(fault)
         return Caution(
@@ -247,7 +252,7 @@ class Judge:
             "That is harmless only as long as the values agree.",
         )
 
-    def _stale_read(self, fault: Fault) -> Verdict:
+    def _stale_read(self, fault: FaultRecord) -> Verdict:
         (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
         target = self.names.target(fault)
         return Caution(
@@ -265,7 +270,7 @@ class Judge:
         through = f" (called from line {call.line})" if root and call.line != access.line else ""
         return f"the {access.action} {_at(access, beside)}{through}"
 
-    def _two_waiting(self, fault: Fault, joint: str, end: str) -> Finding:
+    def _two_waiting(self, fault: FaultRecord, joint: str, end: str) -> Finding:
         (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
         text = (
             f"{thread} waits at {self._waiting(access, fault.root)}{joint} {other_thread}"
@@ -273,17 +278,17 @@ class Judge:
         )
         return self._finding("barrier", fault, text, access, other)
 
-    def _apart(self, fault: Fault) -> Verdict:
+    def _apart(self, fault: FaultRecord) -> Verdict:
         return self._two_waiting(fault, " while", " waits at {}. They must reach the same one.")
 
-    def _deadlock(self, fault: Fault) -> Verdict:
+    def _deadlock(self, fault: FaultRecord) -> Verdict:
         if fault.other_site:
             return self._two_waiting(fault, " for", ", which its mask names but which waits at {}.")
         access, thread = self._own(fault)
         text = f"{thread} waits at {self._waiting(access, fault.root)} for threads that have "
         return self._finding("barrier", fault, text + "already ended. A GPU would hang.", access)
 
-    def _went_around(self, fault: Fault) -> bool:
+    def _went_around(self, fault: FaultRecord) -> bool:
         """Whether the thread that ended did work further down than the barrier it missed."""
         same_call = fault.root == fault.other_root
         barrier, write = (
@@ -298,7 +303,7 @@ class Judge:
         has_passed = (passed.line or 0) >= (outer.line or 0)
         return not (has_passed and (write.line or 0) <= barrier.loop_end)
 
-    def _left_early(self, fault: Fault) -> Verdict:
+    def _left_early(self, fault: FaultRecord) -> Verdict:
         (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
         waits = f"{thread} waits at {self._waiting(access, fault.root)}"
         if self._went_around(fault):
@@ -310,15 +315,15 @@ class Judge:
             + "allow an early return before a barrier; CUDA does not promise it.",
         )
 
-    def _outside_mask(self, fault: Fault) -> Verdict:
+    def _outside_mask(self, fault: FaultRecord) -> Verdict:
         access, thread = self._own(fault)
         text = f"{thread} calls {self._waiting(access, fault.root)} with a mask that leaves it out."
         return self._finding("barrier", fault, text, access)
 
-    def _lane(self, fault: Fault) -> int:
+    def _lane(self, fault: FaultRecord) -> int:
         return fault.other_who % state.WARP
 
-    def _absent_lane(self, fault: Fault) -> Verdict:
+    def _absent_lane(self, fault: FaultRecord) -> Verdict:
         access, thread = self._own(fault)
         return Caution(
             ("absent", access.file, access.line),
@@ -327,7 +332,7 @@ class Judge:
             "and huge here.",
         )
 
-    def _absent_lane_used(self, fault: Fault) -> Verdict:
+    def _absent_lane_used(self, fault: FaultRecord) -> Verdict:
         access, thread = self._own(fault)
         write = self.names.access(fault.other_site, fault.who)
         text = (
@@ -337,7 +342,7 @@ class Judge:
         )
         return self._finding("barrier", fault, text, access, write)
 
-    def _raised(self, fault: Fault) -> Verdict:
+    def _raised(self, fault: FaultRecord) -> Verdict:
         access, thread = self._own(fault)
         what = self.layout.place(fault.site).what or "an exception"
         text = f"{thread} raises {what.partition(':')[0]} {_at(access)}"
@@ -349,7 +354,7 @@ class Judge:
             _sentence(text) + " Without debug=True, a GPU ends that thread and says nothing.",
         )
 
-    def _stack_overflow(self, fault: Fault) -> Verdict:
+    def _stack_overflow(self, fault: FaultRecord) -> Verdict:
         access, thread = self._own(fault)
         text = f"{thread} overflows its stack in the recursion {_at(access)}."
         return self._finding("crash", fault, text, replace(access, action="call"))

@@ -11,7 +11,7 @@ import numpy as np
 from refcheck.precision import FLOAT32, Format, Precision, Switch
 from refcheck.tracing import arrays
 from refcheck.tracing.arrays import Array, fits, is_floating, wide
-from refcheck.tracing.operations import Kind, Operand, Operation, Origin
+from refcheck.tracing.operations import Kind, Operand, Operation, Provenance
 
 # Amplitudes, in roundoffs. docs/auto.md gives the reason for each.
 STORED = 1.1
@@ -78,14 +78,16 @@ class Noise:
         sizes = abs(wide(array))
         return self.moved(array, sizes * relative, sizes, self.arithmetic.bits)
 
-    def origin_of(self, operand: Operand) -> Origin:
+    def origin_of(self, operand: Operand) -> Provenance:
         value, history = operand
         if not is_floating(value):
-            return Origin.INDICES
-        if history.origin is Origin.WIDE_DATA and self.storage.bits < self.arithmetic.bits:
+            return Provenance.INDICES
+        if history.origin is Provenance.WIDE_DATA and self.storage.bits < self.arithmetic.bits:
             is_input = not history.depth and fits(value, self.storage.bits)
             return (
-                Origin.NARROW_DATA if is_input or self.precision.rounds_inputs else history.origin
+                Provenance.NARROW_DATA
+                if is_input or self.precision.rounds_inputs
+                else history.origin
             )
         return history.origin
 
@@ -93,7 +95,7 @@ class Noise:
         """The narrowest format in which a kernel may hold an operand of `op`."""
         if depth > LONGEST_FORMULA:
             return self.precision.accumulator
-        return self.storage if op.history.origin is Origin.NARROW_DATA else self.arithmetic
+        return self.storage if op.history.origin is Provenance.NARROW_DATA else self.arithmetic
 
     def loaded(self, op: Operation, gain: float, *, any_input: bool = True) -> list[Any]:
         """The operands, as a kernel may have stored them."""

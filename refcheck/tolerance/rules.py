@@ -12,7 +12,7 @@ from refcheck.tolerance.noise import OPERATION, SERIAL, STORED, Noise, Ranking, 
 from refcheck.tolerance.sums import noisy_sum
 from refcheck.tracing import arrays
 from refcheck.tracing.arrays import Array, fits, is_floating, namespace, size, wide
-from refcheck.tracing.operations import SUMS, Kind, Operation, Origin
+from refcheck.tracing.operations import SUMS, Kind, Operation, Provenance
 
 # An absolute error is honest only if arguments are not all, or often, below the inverse of this.
 ANCHOR_REACH = 256.0
@@ -25,7 +25,7 @@ class Rounding(Noise):
     def apply(self, op: Operation) -> Any:
         self.kinds.add(op.kind)
         op.history.depth = max((history.depth for _, history in op.operands), default=0)
-        op.history.origin = max(map(self.origin_of, op.operands), default=Origin.INDICES)
+        op.history.origin = max(map(self.origin_of, op.operands), default=Provenance.INDICES)
         if self.number is not None and self.precision.is_integral and op.kind in _ROUNDING:
             # Integer arithmetic rounds nothing, however the reference spells it.
             both = op.function(*op.given), _RULES[op.kind](self, op)
@@ -52,7 +52,7 @@ def _cast(noise: Noise, op: Operation) -> Any:
     if not is_floating(result) or arrays.format_in(result).bits < noise.storage.bits:
         result = _step(noise, op)
     if is_floating(result) and arrays.format_in(result).bits < FLOAT32.bits:
-        op.history.origin = Origin.NARROW_DATA
+        op.history.origin = Provenance.NARROW_DATA
     return result
 
 

@@ -17,7 +17,7 @@ from refcheck.tolerance.noise import (
 )
 from refcheck.tracing import arrays
 from refcheck.tracing.arrays import Array, each, fits, floating, size, wide
-from refcheck.tracing.operations import PRODUCTS, Kind, Operation, Origin
+from refcheck.tracing.operations import PRODUCTS, Kind, Operation, Provenance
 
 WINOGRAD = 16.0
 # Errors that all lean one way, in roundoffs for each term.
@@ -33,7 +33,7 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
     governed = _switches_for(noise, op.kind) if is_product else {}
     # What follows a product under autocast runs in its type too.
     noise.storage = governed.get("autocast", noise.storage)
-    history.origin = Origin.NARROW_DATA if is_product else history.origin
+    history.origin = Provenance.NARROW_DATA if is_product else history.origin
     values = noise.loaded(op, noise.next_gain())
     for at, (value, earlier) in enumerate(op.operands):
         if earlier.inherited is not None and np.shape(earlier.inherited) in ((), value.shape):

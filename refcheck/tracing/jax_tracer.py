@@ -16,7 +16,7 @@ from refcheck.tracing.operations import (
     Observer,
     Operand,
     Operation,
-    Origin,
+    Provenance,
 )
 
 _CALLS = {
@@ -58,7 +58,7 @@ def _evaluate(observer: Observer, program: Any, inputs: Sequence[Operand]) -> li
     def read(variable: Any) -> Operand:
         if isinstance(variable, Literal):
             return Operand(
-                np.asarray(variable.val, variable.aval.dtype), History(0, Origin.INDICES)
+                np.asarray(variable.val, variable.aval.dtype), History(0, Provenance.INDICES)
             )
         return known[variable]
 

@@ -20,7 +20,7 @@ from refcheck.tracing.operations import (
     Observer,
     Operand,
     Operation,
-    Origin,
+    Provenance,
 )
 from refcheck.tracing.rebinding import Namespace, Rebinder
 
@@ -198,7 +198,7 @@ class NumPyTracer:
         slot = object()
 
         def set_aside(_: object, leaf: Any) -> Any:
-            history = leaf.history if type(leaf) is Traced else History(origin=Origin.INDICES)
+            history = leaf.history if type(leaf) is Traced else History(origin=Provenance.INDICES)
             value = _bare(leaf)
             is_array = arrays.is_array(value) if takes_integers else arrays.is_floating(value)
             if is_array or (has_scalars and isinstance(value, int | float)):

@@ -101,7 +101,7 @@ _NAMES = {
 KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
 
-class Origin(IntEnum):
+class Provenance(IntEnum):
     """What a value was computed from. A kernel narrows it only once it meets narrow data."""
 
     INDICES = 0  # and constants
@@ -115,7 +115,7 @@ class History:
 
     # Operations that rounded, since the inputs or the last sum.
     depth: int = 0
-    origin: Origin = Origin.WIDE_DATA
+    origin: Provenance = Provenance.WIDE_DATA
     is_extreme: bool = False
     # The error of the matrix product that it is a multiple of: a number, or one for each element.
     inherited: Array | None = None

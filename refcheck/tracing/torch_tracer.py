@@ -13,7 +13,15 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from refcheck.tracing import arrays
-from refcheck.tracing.operations import KINDS, History, Kind, Observer, Operand, Operation, Origin
+from refcheck.tracing.operations import (
+    KINDS,
+    History,
+    Kind,
+    Observer,
+    Operand,
+    Operation,
+    Provenance,
+)
 
 aten = torch.ops.aten
 _LEAVING = {"numpy", "tolist", "item", "data_ptr", "__array__", "__dlpack__", "__float__"}
@@ -128,7 +136,7 @@ class TorchTracer(TorchDispatchMode):
         name = _name_of(op, given)
         is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
         if name == "lift_fresh":
-            self._histories[args[0].untyped_storage()._cdata] = History(origin=Origin.INDICES)
+            self._histories[args[0].untyped_storage()._cdata] = History(origin=Provenance.INDICES)
         if op.is_view or is_random or torch.Tag.inplace_view in op.tags:
             # Some, such as `to` and `reshape`, may copy.
             with self._on_stack():

@@ -16,24 +16,27 @@ from refcheck.emulator.native.emitter import Value
 from refcheck.emulator.runtime import mathematics as m
 
 
-class Format(NamedTuple):
+class NarrowFormat(NamedTuple):
     llvm: Any
     fraction_bits: int = 0  # Of a 16-bit float.
     signed: bool = True
 
 
-HALF, BFLOAT = Format(ir.IntType(16), 10), Format(ir.IntType(16), 7)
-_BOOL = Format(ir.IntType(8), signed=False)
+HALF, BFLOAT = NarrowFormat(ir.IntType(16), 10), NarrowFormat(ir.IntType(16), 7)
+_BOOL = NarrowFormat(ir.IntType(8), signed=False)
 _C_INTEGERS = {"char": 8, "short": 16, "int": 32, "long": 64, "long long": 64}
 _C_TYPES = {
     "__half": HALF,
     "__nv_bfloat16": BFLOAT,
-    "float": Format(ir.FloatType()),
-    "double": Format(ir.DoubleType()),
+    "float": NarrowFormat(ir.FloatType()),
+    "double": NarrowFormat(ir.DoubleType()),
     "bool": _BOOL,
-    "signed char": Format(ir.IntType(8)),
-    **{name: Format(ir.IntType(bits)) for name, bits in _C_INTEGERS.items()},
-    **{f"unsigned {name}": Format(ir.IntType(n), signed=False) for name, n in _C_INTEGERS.items()},
+    "signed char": NarrowFormat(ir.IntType(8)),
+    **{name: NarrowFormat(ir.IntType(bits)) for name, bits in _C_INTEGERS.items()},
+    **{
+        f"unsigned {name}": NarrowFormat(ir.IntType(n), signed=False)
+        for name, n in _C_INTEGERS.items()
+    },
 }
 _OPERATORS = {
     "+": "add", "-": "sub", "*": "mul", "/": "div", "+=": "add", "-=": "sub", "*=": "mul",
@@ -51,7 +54,7 @@ _FUNCTIONS = {
 _COMPARISON = re.compile("(eq|ne|lt|le|gt|ge)(u?)")
 
 
-def _decode(rewriter: Rewriter, name: str, form: Format) -> Value:
+def _decode(rewriter: Rewriter, name: str, form: NarrowFormat) -> Value:
     value = rewriter.widen_text(form.llvm, name, form.signed)
     if form.fraction_bits:
         return rewriter.call(m.decode, value, form.fraction_bits)
@@ -60,7 +63,7 @@ def _decode(rewriter: Rewriter, name: str, form: Format) -> Value:
     return value
 
 
-def _encode(rewriter: Rewriter, value: Value, form: Format, rounding: str | None) -> str:
+def _encode(rewriter: Rewriter, value: Value, form: NarrowFormat, rounding: str | None) -> str:
     if value.type is int:
         return rewriter.narrow(value, form.llvm)
     if form.fraction_bits:
@@ -102,10 +105,10 @@ def _compute(rewriter: Rewriter, operation: str, values: list[Value]) -> Value |
     return Value(rewriter.emit(f"call double @llvm.maximum.f64({value}, double 0.0)"), float)
 
 
-def _from_ptx(name: str) -> Format:
+def _from_ptx(name: str) -> NarrowFormat:
     if name[0] == "f":
         return {"f16": HALF, "f32": _C_TYPES["float"], "f64": _C_TYPES["double"]}[name]
-    return Format(ir.IntType(int(name[1:])), signed=name[0] == "s")
+    return NarrowFormat(ir.IntType(int(name[1:])), signed=name[0] == "s")
 
 
 def rewrite_assembly(rewriter: Rewriter, text: str) -> bool:
