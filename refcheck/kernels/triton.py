@@ -70,21 +70,24 @@ class TritonKernel(Kernel):
     @contextlib.contextmanager
     def pausing_compiles(cls, clock: Pausable) -> Iterator[None]:
         """From a miss in the kernel's cache to the next launch, which builds its launcher too."""
-        if (knobs := _runtime_knobs()) is None:
+        knobs, owner = _runtime_knobs(), getattr(sys.modules.get(_JIT), "JITFunction", None)
+        if knobs is None or owner is None or not hasattr(owner, "_do_compile"):
             yield
             return
         if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
             # Triton's driver builds a C module of its own when it is first used.
             with contextlib.suppress(Exception):
                 sys.modules["triton.runtime"].driver.active.get_current_target()
-        users_hook, is_paused = knobs.jit_cache_hook, False
+        # Not `jit_cache_hook`: Triton writes the constants as JSON for it, and fails on a function.
+        # A clock runs only in a worker, so the caller's own Triton is never changed.
+        do_compile, is_paused = owner._do_compile, False
 
-        def before_compile(**details: Any) -> Any:
+        def paused_compile(*given: Any, **named: Any) -> Any:
             nonlocal is_paused
             if not is_paused:
                 clock.pause()
             is_paused = True
-            return users_hook and users_hook(**details)
+            return do_compile(*given, **named)
 
         def before_launch(metadata: object = None) -> None:
             nonlocal is_paused
@@ -92,12 +95,12 @@ class TritonKernel(Kernel):
                 clock.resume()
             is_paused = False
 
-        knobs.jit_cache_hook = before_compile
+        owner._do_compile = paused_compile
         knobs.launch_enter_hook.add(before_launch)
         try:
             yield
         finally:
-            knobs.jit_cache_hook = users_hook
+            owner._do_compile = do_compile
             knobs.launch_enter_hook.remove(before_launch)
             before_launch()
 

@@ -41,6 +41,16 @@ def tuned_copy(x, y, BLOCK: tl.constexpr):
     tl.store(y + i, tl.load(x + i, mask=i < 8), mask=i < 8)
 
 
+@triton.jit
+def negated(x):
+    return -x
+
+
+@triton.jit
+def applying(x, y, function: tl.constexpr):
+    tl.store(y + tl.arange(0, 8), function(tl.load(x + tl.arange(0, 8))))
+
+
 @pytest.mark.parametrize("kernel", [twice, tuned_copy, in_gluon], ids=["jit", "tuned", "Gluon"])
 def test_the_adapter_finds_the_function(kernel):
     adapted = adapt(kernel[(1,)])
@@ -87,3 +97,9 @@ def test_compiling_does_not_count_against_the_timeout(form, tmp_path, monkeypatc
         return
     kernel = twice[(1,)] if form == "configured" else lambda *a, **k: twice[(1,)](*a, **k)
     assert check(kernel, lambda x: 2 * x, inputs, kwargs=KWARGS, timeout=0.5)
+
+
+@pytest.mark.gpu
+def test_a_function_as_a_constant_compiles_under_a_timeout():
+    inputs = torch.arange(8.0, device="cuda"), out(8, "f4")
+    assert check(lambda x, y: applying[(1,)](x, y, negated), lambda x: -x, inputs, timeout=30)
