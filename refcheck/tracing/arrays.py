@@ -21,14 +21,14 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _is_cupy(value: object) -> bool:
+def is_cupy(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
 def is_array(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind not in "OSUMm" and value.dtype.names is None
-    return is_tensor(value) or _is_cupy(value)
+    return is_tensor(value) or is_cupy(value)
 
 
 def namespace(array: Array) -> Any:
@@ -96,7 +96,7 @@ def copy(array: Array) -> Array:
 def to_host(array: Array) -> np.ndarray:
     if is_tensor(array):
         return np.asarray(array.detach().resolve_conj().resolve_neg().cpu().numpy())
-    return np.asarray(array.get() if _is_cupy(array) else array)
+    return np.asarray(array.get() if is_cupy(array) else array)
 
 
 def beside(array: Array, values: Any) -> Array:

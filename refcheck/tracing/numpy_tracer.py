@@ -214,6 +214,11 @@ class NumPyTracer:
             return value
 
         template = map_leaves(set_aside, (tuple(inputs), options))
+        on_gpu = next((value for value, _ in operands if arrays.is_cupy(value)), None)
+        for at, (value, earlier) in enumerate(operands):
+            # CuPy takes a NumPy scalar, but not the 0-d array that stands for one here.
+            if on_gpu is not None and isinstance(value, np.ndarray) and not value.shape:
+                operands[at] = Operand(arrays.beside(on_gpu, value), earlier)
 
         def with_operands(*values: Any) -> Any:
             supply = iter(values)

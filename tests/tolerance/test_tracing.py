@@ -214,7 +214,7 @@ def test_a_cupy_reference():
     cupy = pytest.importorskip("cupy")
 
     def layer(a, b):
-        e = cupy.exp(a @ b / 32)
+        e = cupy.exp(a @ b / np.float32(32))
         return e / cupy.sum(e, axis=1, keepdims=True)
 
     report = assert_tells_apart(
