@@ -102,7 +102,7 @@ def test_a_cupy_reference_gets_wide_cupy_arrays_and_auto_studies_it():
     seen = []
 
     def reference(x):
-        seen.append((type(x), x.dtype.name))
+        seen.append((x.__class__, x.dtype.name))
         return x.sum(1)
 
     x = cupy.asarray(normal(64, 3000))[::-1, ::2]
