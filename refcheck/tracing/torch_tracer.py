@@ -222,7 +222,9 @@ class TorchTracer(TorchDispatchMode):
 
 def run(observer: Observer, reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     tracer = TorchTracer(observer)
-    with _Escapes(observer, tracer._history), tracer._on_stack():
+    # On a GPU autograd has a thread of its own, which lacks this one's NumPy error state.
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with on_this_thread, _Escapes(observer, tracer._history), tracer._on_stack():
         return reference(*arguments)
 
 
