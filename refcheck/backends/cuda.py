@@ -35,6 +35,11 @@ def wait_for(devices: Iterable[int | None]) -> driver.DriverError | None:
 
 
 class CudaBackend(LocalBackend):
+    def run(self, fill: FillPatterns) -> Outcome:
+        # Host code, or the making of its device arrays, may be the first to load Numba's target.
+        with numba_target.lending_row_stack():
+            return super().run(fill)
+
     def execute(self, buffers: dict[int, Buffer], fill: FillPatterns) -> tuple[Outcome, Any]:
         job = self.job
         inputs, kwargs = self.bind(buffers)

@@ -4,7 +4,6 @@ from refcheck.backends.base import NoGpuError, Outcome
 from refcheck.backends.cuda import CudaBackend
 from refcheck.backends.emulator import EmulatorBackend
 from refcheck.backends.poison import FillPatterns
-from refcheck.gpu import numba_target
 
 
 class HostBackend(CudaBackend):
@@ -15,8 +14,7 @@ class HostBackend(CudaBackend):
     def run(self, fill: FillPatterns) -> Outcome:
         if self._emulator is None:
             try:
-                with numba_target.lending_row_stack():
-                    return super().run(fill)
+                return super().run(fill)
             except NoGpuError:
                 if not self.job.kernel.runs_on_emulator:
                     raise
