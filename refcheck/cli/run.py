@@ -29,6 +29,7 @@ from refcheck.cli.common import (
 )
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.gpu import driver
+from refcheck.gpu.numba_target import allowing_small_grids
 from refcheck.plugins import Plugin, load_registry
 from refcheck.problem import DeviceChoice, Options
 from refcheck.report.html import Entry, summary_page
@@ -230,7 +231,8 @@ def _verdicts(
             for name, verdict in verdicts:
                 # Another case may be to blame, for taking the memory or ruining a job's context.
                 if verdict.result["status"] == "error" and not pool.has_lost_worker:
-                    verdict = runner.run(name, isolate=False, is_remote=False)
+                    with allowing_small_grids():
+                        verdict = runner.run(name, isolate=False, is_remote=False)
                 yield name, verdict
 
 
