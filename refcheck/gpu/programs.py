@@ -73,7 +73,7 @@ def _disk_cache() -> Any:
 def machine_code(program: GpuProgram, capability: tuple[int, int]) -> tuple[bytes, bytes]:
     """The kernel's symbol and its code, from the disk if they are there."""
     key, stored = repr((program, capability, source_digest(), _toolchain())), b""
-    with contextlib.suppress(OSError, KeyError):
+    with contextlib.suppress(OSError, ImportError, KeyError):
         stored = _disk_cache()[key]
     # The cache does not notice a damaged file, and the driver may crash on one.
     digest, entry = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
@@ -81,8 +81,8 @@ def machine_code(program: GpuProgram, capability: tuple[int, int]) -> tuple[byte
         ptx = program.ptx(capability)
         symbol = re.findall(r"\.entry\s+([\w$]+)", ptx)[0]
         entry = symbol.encode() + b"\0" + assemble(ptx, capability)
-        # With nowhere to write, the next process just compiles again.
-        with contextlib.suppress(OSError):
+        # With nowhere to write, or an older cuda.core, the next process just compiles again.
+        with contextlib.suppress(OSError, ImportError):
             _disk_cache()[key] = hashlib.sha256(entry).digest() + entry
     name, _, code = entry.partition(b"\0")
     return name, code

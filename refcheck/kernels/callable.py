@@ -17,6 +17,7 @@ from refcheck.kernels.base import (
     Inputs,
     Kernel,
     Keywords,
+    Pausable,
     is_installed,
     require_binding,
     signature_of,
@@ -102,6 +103,28 @@ class CallableKernel(Kernel):
 
     def compile(self, inputs: Inputs, kwargs: Keywords) -> None:
         _import_ahead(self.function, set())
+
+    @classmethod
+    @contextlib.contextmanager
+    def pausing_compiles(cls, clock: Pausable) -> Iterator[None]:
+        """CuPy compiles as it goes. A clock runs only in a worker, so the caller's is unchanged."""
+        compiler: Any = sys.modules.get("cupy.cuda.compiler")
+        if (build := getattr(compiler, "_compile_module_with_cache", None)) is None:
+            yield
+            return
+
+        def paused_build(*given: Any, **named: Any) -> Any:
+            clock.pause()
+            try:
+                return build(*given, **named)
+            finally:
+                clock.resume()
+
+        compiler._compile_module_with_cache = paused_build
+        try:
+            yield
+        finally:
+            compiler._compile_module_with_cache = build
 
     def require_inner_fit(self, arguments: Arguments) -> None:
         _require_fit(inspect.unwrap(self.given), arguments)

@@ -127,11 +127,14 @@ def watching_tf32() -> Iterator[Callable[[], bool]]:
             launched.add((metadata.data["name"], metadata.data["function"]))
 
     def any_tf32() -> bool:
-        if launched - _has_tf32_dot.keys():
+        compiler = sys.modules.get("triton.compiler.compiler")
+        if compiler and (knobs is None or launched - _has_tf32_dot.keys()):
             # The hook gets only the handle, and Triton keeps no list of its compiled kernels.
-            compiled = sys.modules["triton.compiler.compiler"].CompiledKernel
-            for kernel in gc.get_referrers(compiled):
-                if type(kernel) is compiled and (key := (kernel.name, kernel.function)) in launched:
+            kind = compiler.CompiledKernel
+            for kernel in (k for k in gc.get_referrers(kind) if type(k) is kind):
+                # If the block itself imported Triton, it had no hook, and all kernels are its own.
+                if (key := (kernel.name, kernel.function)) in launched or knobs is None:
+                    launched.add(key)
                     _has_tf32_dot[key] = bool(_TF32_DOT.search(kernel.asm.get("ttir", "")))
         return any(_has_tf32_dot.get(key) for key in launched)
 

@@ -179,6 +179,25 @@ def test_the_clock_stops_for_numba_s_compiler_and_goes_on(hangs):
     assert kinds(found) == ({"timeout"} if hangs else set())
 
 
+@pytest.mark.parametrize("hangs", [False, True])
+def test_the_clock_stops_for_cupy_s_compiler_and_goes_on(tmp_path, monkeypatch, hangs):
+    package = tmp_path / "cupy" / "cuda"
+    package.mkdir(parents=True)
+    (package.parent / "__init__.py").write_text("class ndarray: pass")
+    (package / "compiler.py").write_text("from time import sleep as _compile_module_with_cache")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def kernel(x):
+        import cupy.cuda.compiler
+
+        cupy.cuda.compiler._compile_module_with_cache(0.6)
+        time.sleep(100 * hangs)
+        return 2 * x
+
+    found = check(kernel, twice, (X,), timeout=0.4, runs=1)
+    assert kinds(found) == ({"timeout"} if hangs else set())
+
+
 def test_a_hang_after_an_import_times_out(tmp_path, monkeypatch):
     (tmp_path / "quick_to_import.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path)
