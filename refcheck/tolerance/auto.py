@@ -93,16 +93,23 @@ class Auto:
             return verdict
         return replace(verdict, advice=lambda: self._advice(comparison))
 
-    def _held_to(self, pair: Pair, output: Format | None) -> Precision:
-        inputs = Study.of(pair.source).formats if pair.source else []
-        if output == FLOAT64 and inputs and FLOAT64 not in inputs and not pair.run.is_marked:
+    def _held_to(self, pair: Pair, output: Format | None, size: int = 0) -> Precision:
+        study = Study.of(pair.source) if pair.source else None
+        inputs = study.formats if study else []
+        if study and inputs and not pair.run.is_marked:
             # Returning a wider type than the problem's promises nothing more.
-            output = FLOAT32
+            output = FLOAT32 if output == FLOAT64 and FLOAT64 not in inputs else output
+            # A loss is returned in float32, whatever type its terms were worked out in.
+            narrow = narrowest(FLOAT32, *(f for f in inputs if f.bits >= BFLOAT16.bits))
+            if size == 1 and output == FLOAT32 != narrow and study.has_intermediates():
+                output = narrow
         declared = Precision.promised(output, inputs).declaring(self.compute, self.accumulate)
         return declared.under(pair.run.switches)
 
     def _comparison(self, pair: Pair, study: Study) -> Comparison:
-        own, *others = (self._held_to(pair, format_of(t)) for t in (pair.dtype, *pair.run.dtypes))
+        sizes = list(map(arrays.size, study.expected))
+        outputs = (pair.dtype, sizes[pair.position]), *zip(pair.run.dtypes, sizes, strict=False)
+        own, *others = (self._held_to(pair, format_of(dtype), size) for dtype, size in outputs)
         # Outputs of different precisions need runs of their own, and share the number.
         return Comparison(pair, study, own, RUNS // len({own, *others}))
 
@@ -147,7 +154,10 @@ class Auto:
             f"|expected|, because {cause}"
         )
         verdict = pair.verdict(summary, rule)
-        return replace(verdict, worst_ratio=summary.max_ratio, warnings=(warning,))
+        # Errors in the last digit would pass under any rule.
+        is_close = verdict.passed and verdict.max_rel_error <= OPERATION * output.roundoff
+        warnings = () if is_close and pair.source else (warning,)
+        return replace(verdict, worst_ratio=summary.max_ratio, warnings=warnings)
 
     @np.errstate(all="ignore")
     def _advice(self, failed: Comparison) -> str:

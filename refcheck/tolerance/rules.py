@@ -102,8 +102,10 @@ def _arithmetic(noise: Noise, op: Operation) -> Any:
     inverts = op.kind is Kind.DIVIDE and not fits(_array(values[-1]), 1)
     if exact is not None and (inverts or not noise.is_exact(op, exact)):
         exact = None
-    if exact is not None and (op.kind is not Kind.ADD or are_short(values, noise.arithmetic)):
+    if exact is not None and are_short(values, noise.arithmetic):
         return exact
+    # A sum that happens to be exact still has terms that may cancel. A product has another form.
+    exact = exact if op.kind is Kind.ADD else None
 
     gain, kept = noise.next_gain(), noise.kept_in(op, history.depth)
     if exact is None:

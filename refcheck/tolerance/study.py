@@ -89,6 +89,11 @@ class Study:
                     self._own[switches] = self._call(self._arguments(False), None, False)
         return self._own[switches][position]
 
+    def has_intermediates(self) -> bool:
+        """Whether the reference rounds in more than one class of operation."""
+        self._control()
+        return len(self.kinds - {Kind.MOVE, Kind.CAST}) > 1
+
     def bound(self, precision: Precision, position: int, stage: int, runs: int) -> Bound | None:
         """After `stage` of at most `runs` runs. None if there is an obstacle."""
         series = self.series.get((precision, runs)) or Series(self.expected, precision)

@@ -76,7 +76,9 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
         if cut.bits < noise.arithmetic.bits:
             # A few terms may be added in the storage type, as the operations of a formula are.
             few = (count > PARTIAL_SUMS**2) * (count <= LONGEST_FORMULA) * (not is_product)
-            relative += (PARTIAL_SUMS + few * (count**0.5 - PARTIAL_SUMS)) * cut.roundoff
+            # TF32 operands may be chopped, and Winograd's transformed ones are rounded.
+            stored = PARTIAL_SUMS * (1 + (has_filters or cut == TF32))
+            relative += (stored + few * (count**0.5 - stored)) * cut.roundoff
             bias += PARTIAL_SUMS * cut.roundoff * (cut == TF32)
         if "reduction" in governed:
             splits = min(longest // SHORTEST_SPLIT, LONGEST_FORMULA)

@@ -132,6 +132,9 @@ def _call(
     if name in ("var", "std") and is_simple:
         variance = _variance(*inputs, **options)
         return variance if name == "var" else np.sqrt(variance)
+    decimals = options.get("decimals", inputs[1] if len(inputs) == 2 else 0)
+    if name in ("round", "around") and arrays.is_floating(_bare(inputs[0])) and decimals:
+        return np.rint(inputs[0] * 10.0**decimals) / 10.0**decimals
     target = options.get("out")
     target = target[0] if isinstance(target, tuple) and len(target) == 1 else target
     if target is not None and "where" not in options and not isinstance(target, tuple):

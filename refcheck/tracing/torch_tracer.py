@@ -147,7 +147,7 @@ class TorchTracer(TorchDispatchMode):
                 result = op.overloadpacket(*args, **kwargs)
                 return target.resize_as_(result).copy_(result)
         kind = KINDS.get(name)
-        if kind is None or given.get("alpha", 1) != 1:
+        if kind is None or given.get("alpha", 1) != 1 or given.get("decimals"):
             result = self._decomposed(op, args, kwargs)
             if result is not NotImplemented:
                 return result

@@ -21,7 +21,6 @@ MOVES = {
     "pad": lambda x: np.pad(x, 2, mode="reflect"),
     "one term": lambda x: x[:, :1].sum(1),
     "einsum": lambda x: np.einsum("ij->ji", x.astype(f32 if x.itemsize < 4 else x.dtype)).copy(),
-    "doubling": lambda x: x * 2,
 }
 
 

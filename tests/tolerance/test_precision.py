@@ -153,3 +153,15 @@ def test_a_reference_that_depends_on_its_type(reference, dtype):
 def test_a_kernel_that_is_as_inaccurate_as_the_narrow_reference_fails(function, x):
     with np.errstate(all="ignore"):
         assert not refcheck.check(function, function, (x,))
+
+
+def test_a_float32_loss_may_have_narrow_terms_but_a_plain_sum_may_not():
+    def loss(a, b, kept=f64):
+        return np.exp((a.astype(f32) @ b.astype(f32) / 16).astype(kept).astype(f32)).mean()
+
+    problem = refcheck.prepare(loss, (A.astype(bf16), B.astype(bf16)))
+    problem.validate(lambda a, b: loss(a, b, bf16))
+    assert not problem.check(lambda a, b: loss(a, b) * f32(1.03))
+    problem = refcheck.prepare(np.sum, (abs(A).astype(bf16),))
+    problem.validate(lambda x: x.astype(f32).sum())
+    assert not problem.check(lambda x: x.astype(f32).ravel()[40:].sum())

@@ -50,6 +50,8 @@ def by_fft(x, taps):
 ALGORITHMS = {
     "a bias correction": (lambda *x: adam(*x, f32), adam, (X / 50, X[::-1].copy(), X * X)),
     "a folded constant": (lambda v: v / (1 - f32(0.999) ** 2), lambda v: v / (1 - 0.999**2), (X,)),
+    "a doubling": (lambda x: x * f32(6) / f32(3), lambda x: 2 * x, (X,)),
+    "decimals": (lambda x: np.rint(x * 1000) * f32(0.001), lambda x: np.round(x, 3), (X,)),
     "pow by exp2": (lambda x: np.exp2(f32(2.2) * np.log2(x)), lambda x: x**2.2, (abs(X) ** 3,)),
     "softplus": (lambda x: np.log(1 + np.exp(x)), lambda x: np.logaddexp(0, x), (3 * X,)),
     "a convolution by FFT": (by_fft, np.convolve, (X, X[:64].copy())),
