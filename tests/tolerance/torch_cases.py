@@ -86,6 +86,7 @@ OPERATIONS = [
     Operation("einsum", partial(torch.einsum, "aik,bkj->abij"), ((3, 32, 128), (4, 128, 32))),
     Operation("conv1d", F.conv1d, ((4, 32, 256), (32, 32, 5), (32,))),
     Operation("conv2d", conv3x3, (IMAGE, FILTERS, (32,))),
+    Operation("conv2d-5x5", F.conv2d, ((4, 32, 28, 28), (32, 32, 5, 5))),
     Operation("conv2d-1x1", F.conv2d, (IMAGE, (64, 32, 1, 1))),
     Operation("conv2d-strided", partial(F.conv2d, stride=2), ((2, 3, 48, 48), (16, 3, 7, 7))),
     Operation("conv2d-depthwise", partial(conv3x3, groups=32), (IMAGE, (32, 1, 3, 3))),
