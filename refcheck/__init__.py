@@ -11,6 +11,7 @@ from refcheck.api import assert_close, check, compare, prepare, simulate, valida
 from refcheck.arrays.reading import memory_of
 from refcheck.backends.base import has_gpu
 from refcheck.backends.redzones import InvalidRegion
+from refcheck.cpp.module import cuda_module
 from refcheck.errors import UnsupportedError, UsageError, ValidationError, WeakCheckWarning
 from refcheck.findings import Finding
 from refcheck.gpu.numba_target import finish_loading as _finish_loading
@@ -73,6 +74,7 @@ __all__ = [
     "bits",
     "check",
     "compare",
+    "cuda_module",
     "fills",
     "find_kernel",
     "has_gpu",

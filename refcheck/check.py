@@ -138,7 +138,8 @@ class _Runs:
             each.is_settled = True
             # A run that does not finish is a finding of its own, and ends the search.
             with contextlib.suppress(_UnfinishedRun):
-                self._add(_explain_difference(each.wanted.name, self._job, differs_under))
+                name, is_reordered = each.wanted.name, self.first.depends_on_order
+                self._add(_explain_difference(name, self._job, differs_under, is_reordered))
 
     def _add(self, findings: list[Finding]) -> None:
         known = {(finding.kind, finding.argument, finding.region) for finding in self.findings}
@@ -205,13 +206,21 @@ def _differs(wanted: ExpectedOutput, first: View, first_passed: bool, other: Vie
 
 
 def _explain_difference(
-    name: str, job: Job, differs_under: Callable[[FillPatterns], bool]
+    name: str, job: Job, differs_under: Callable[[FillPatterns], bool], is_reordered: bool
 ) -> list[Finding]:
     """Output `name` changed when the poison and the redzones did. Was it because of them?
 
     `differs_under(fill)` runs the kernel again, and compares the output with the first run's.
     """
     arguments, names = job.arguments, job.names
+    # This has the second poison in every argument, but not the emulator's second order.
+    everywhere = (1 << len(arguments.arrays)) - 1
+    if is_reordered and not differs_under(FillPatterns(everywhere, everywhere)):
+        message = (
+            f"{name} changes by more than the strategy allows when blocks, warps and atomics run "
+            "in another order, or when a shuffle's absent lane gives another value"
+        )
+        return [Finding("nondeterministic", message, name)]
     if all(differs_under(fill) == (fill == SECOND) for fill in _CONFIRMATION):
         findings = []
         for number, array in enumerate(arguments.arrays):

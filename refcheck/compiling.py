@@ -1,8 +1,10 @@
-"""Compile refcheck's own loops for the CPU, and keep them on disk."""
+"""Compile refcheck's own code for the CPU, and keep it on disk."""
 
 import contextlib
 import gc
 import hashlib
+import os
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
@@ -17,6 +19,36 @@ def source_digest() -> str:
     package = Path(__file__).parent
     paths = sorted(path for pattern in _COMPILED_SOURCES for path in package.glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
+    return Path(home or os.path.expanduser("~/.cache"), "refcheck")
+
+
+def sealed(content: bytes) -> bytes:
+    """With a digest in front: damaged machine code would crash the process that loads it."""
+    return hashlib.sha256(content).digest() + content
+
+
+def unsealed(stored: bytes) -> bytes | None:
+    content = stored[hashlib.sha256().digest_size :]
+    return content if sealed(content) == stored else None
+
+
+def cached_object(key: object, build: Callable[[], bytes]) -> bytes:
+    """With nowhere to write, the next process just builds again."""
+    path = cache_folder() / "objects" / hashlib.sha256(repr(key).encode()).hexdigest()
+    with contextlib.suppress(OSError):
+        if (code := unsealed(path.read_bytes())) is not None:
+            return code
+    code = build()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(sealed(code))
+        os.replace(file.name, path)
+    return code
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """One failure, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Kind = Literal[
@@ -50,3 +50,16 @@ class Finding:
     offsets: tuple[int, ...] = ()
     # The faulty access; for a race, both.
     accesses: tuple[Access, ...] = ()
+    # The text that its lines count in, where that is no file's.
+    _source: str | None = field(default=None, repr=False, compare=False)
+
+
+class FindingError(Exception):
+    """A launch failed in a way that is already put into words."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+    def __str__(self) -> str:
+        return self.finding.message

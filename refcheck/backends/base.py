@@ -75,6 +75,8 @@ class Outcome:
     switches: tuple[Switch, ...] = ()
     # Whether a repeat can show nothing that this run did not.
     is_deterministic: bool = False
+    # Whether the emulator ran atomics, which a repeat under the second poison runs in another order.
+    depends_on_order: bool = False
     # Whether it ended in a fault of the processor or the GPU. That is then the last finding.
     faulted: bool = False
 

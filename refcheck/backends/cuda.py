@@ -9,6 +9,7 @@ from refcheck.backends.poison import FillPatterns, poison_allocators
 from refcheck.backends.redzones import Buffer
 from refcheck.findings import Finding
 from refcheck.gpu import driver, numba_target
+from refcheck.kernels import KINDS
 from refcheck.kernels.triton import watching_tf32
 from refcheck.precision import TRITON_DOT
 
@@ -45,6 +46,8 @@ class CudaBackend(LocalBackend):
         inputs, kwargs = self.bind(buffers)
         held = {device for device in self.placement.devices if device is not None}
         was_ruined = wait_for({*held, driver.device_in_use()})
+        for kind in KINDS if not was_ruined else ():
+            kind.reset_device()
         if job.result_sizes:
             poison_allocators(job.result_sizes, set() if was_ruined else held, fill)
             wait_for(held)

@@ -7,7 +7,7 @@ import numpy as np
 
 from refcheck import emulator
 from refcheck.backends.base import LocalBackend, Outcome
-from refcheck.backends.poison import FillPatterns, poison_allocators
+from refcheck.backends.poison import SECOND, FillPatterns, poison_allocators
 from refcheck.backends.redzones import Buffer
 from refcheck.gpu.numba_target import Launch
 from refcheck.kernels.base import Inputs, Pausable
@@ -36,10 +36,12 @@ class _TimedSession(emulator.Session):
 
 class EmulatorBackend(LocalBackend):
     is_emulated = True
+    _has_run = False
 
     def execute(self, buffers: dict[int, Buffer], fill: FillPatterns) -> tuple[Outcome, Any]:
         job = self.job
         session = emulator.Session() if self.clock is None else _TimedSession(self.clock)
+        session.is_repeat, session.is_reordered, self._has_run = self._has_run, fill == SECOND, True
         for number, buffer in buffers.items():
             written = job.arguments.arrays[number].has_values
             session.track(job.names[number], job.view(number, buffer).numpy(), written=written)
@@ -57,7 +59,8 @@ class EmulatorBackend(LocalBackend):
             warnings=list(session.warnings),
             tracked=tracked,
             kernels=session.kernels,
-            is_deterministic=not job.kernel.has_host_code,
+            is_deterministic=not (job.kernel.has_host_code or session.depends_on_order),
+            depends_on_order=session.depends_on_order,
         )
         return outcome, returned
 

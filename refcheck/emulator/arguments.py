@@ -7,14 +7,11 @@ import numpy as np
 from numba.core import types
 
 from refcheck.emulator import numba_internals
+from refcheck.emulator.engine.limits import LaunchError
 from refcheck.emulator.host.arrays import SimulatedArray, as_numpy, tensor_memory
 from refcheck.errors import UsageError
 
 _WORD = 8
-
-
-class LaunchError(Exception):
-    """A GPU would refuse the launch."""
 
 
 def _on_host(value: Any) -> Any:

@@ -3,9 +3,10 @@
 from typing import Any
 
 from refcheck.emulator import launcher, limits
-from refcheck.emulator.arguments import LaunchArguments, LaunchError
+from refcheck.emulator.arguments import LaunchArguments
 from refcheck.emulator.compiler.layout import CompileError
 from refcheck.emulator.compiler.program import program_for
+from refcheck.emulator.engine.limits import PORTABLE_SHARED_BYTES, LaunchError
 from refcheck.emulator.memory import Memory, Tracked
 from refcheck.emulator.naming import Names
 from refcheck.emulator.native.dialect import WORD
@@ -41,10 +42,10 @@ def execute(launch: Launch, given: tuple[Any, ...], memory: Memory) -> list[Verd
     if is_library_file(launch.function.__code__.co_filename):
         # The user cannot act on a warning about Numba's own kernels, such as `cuda.reduce`.
         verdicts = [verdict for verdict in verdicts if isinstance(verdict, Finding)]
-    if (static := program.layout.static_shared_bytes) > limits.MAX_SHARED_BYTES:
+    if (static := program.layout.static_shared_bytes) > PORTABLE_SHARED_BYTES:
         message = (
             f"The shared arrays of {name} take {static} bytes. Hopper allows that, but for "
-            f"earlier GPUs a kernel with more than {limits.MAX_SHARED_BYTES} does not compile."
+            f"earlier GPUs a kernel with more than {PORTABLE_SHARED_BYTES} does not compile."
         )
         verdicts.append(Caution(("shared", name), message))
     if outcome.abandoned:

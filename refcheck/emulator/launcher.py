@@ -12,7 +12,7 @@ from typing import Any
 
 from refcheck.emulator.compiler.layout import ACTIONS, size_of
 from refcheck.emulator.compiler.program import Program
-from refcheck.emulator.limits import resident_blocks
+from refcheck.emulator.engine.limits import resident_blocks
 from refcheck.emulator.memory import Span
 from refcheck.emulator.native.dialect import WORD, Array
 from refcheck.emulator.runtime import state

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from refcheck.emulator.runtime.state import GAP, UNWRITTEN, WRITTEN
+from refcheck.emulator.engine.state import GAP, UNWRITTEN, WRITTEN
 
 
 class _Bytes:

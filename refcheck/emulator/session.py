@@ -2,9 +2,9 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +12,11 @@ from refcheck.compiling import without_collections
 from refcheck.emulator.memory import Memory
 from refcheck.findings import Finding
 from refcheck.gpu.numba_target import Launch
+
+if TYPE_CHECKING:
+    from refcheck.emulator.engine.address_space import AddressSpace
+    from refcheck.emulator.engine.diagnostics import Diagnostic
+    from refcheck.emulator.ptx.execution import PtxLaunch
 
 
 def _identity(finding: Finding) -> tuple[object, ...]:
@@ -29,6 +34,12 @@ class Session:
         self.launches = 0
         self.kernels: set[str] = set()
         self.memory = Memory()
+        # A repeat is there to be compared with the first run, so it prints and samples nothing.
+        self.is_repeat = False
+        # Whether atomics, blocks and warps go in the second order; and whether that can matter.
+        self.is_reordered = False
+        self.depends_on_order = False
+        self._address_space: AddressSpace | None = None
         self._on_fault = on_fault
         self._tracked: list[np.ndarray] = []
         self._topics: set[object] = set()
@@ -45,14 +56,30 @@ class Session:
             from refcheck.emulator.execution import execute
 
             verdicts = execute(launch, args, self.memory)
-        self.launches += 1
         self.kernels.add(launch.full_name)
-        for verdict in verdicts:
-            if isinstance(verdict, Finding):
-                self._add(verdict)
+        self.note_launch(verdicts)
+
+    def run_ptx(self, launch: "PtxLaunch") -> "list[Diagnostic]":
+        """Runs a kernel in place. The caller passes what it found on to `note_launch`."""
+        from refcheck.emulator.engine.address_space import AddressSpace
+        from refcheck.emulator.ptx.execution import execute
+
+        space = self._address_space = self._address_space or AddressSpace()
+        launch = replace(launch, unoptimised=None) if self.is_repeat else launch
+        outcome = execute(launch, self.memory, space, is_reordered=self.is_reordered)
+        self.depends_on_order |= outcome.depends_on_order
+        if not self.is_repeat:
+            print(outcome.printed, end="")
+        return outcome.diagnostics
+
+    def note_launch(self, diagnostics: "Sequence[Diagnostic]") -> None:
+        self.launches += 1
+        for diagnostic in diagnostics:
+            if isinstance(diagnostic, Finding):
+                self._add(diagnostic)
             else:
-                self.warn(*verdict)
-        if self._on_fault and any(isinstance(verdict, Finding) for verdict in verdicts):
+                self.warn(*diagnostic)
+        if self._on_fault and any(isinstance(each, Finding) for each in diagnostics):
             self._on_fault(self)
 
     def warn(self, topic: object, message: str) -> None:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 from refcheck.emulator.compiler.layout import ACTIONS, ATOMIC, READ, WRITE
 from refcheck.emulator.compiler.markers import UNCHECKED_LENGTH
+from refcheck.emulator.engine.diagnostics import Caution
 from refcheck.emulator.launcher import FaultRecord
 from refcheck.emulator.naming import Names, Target
 from refcheck.emulator.runtime import state
@@ -13,13 +13,6 @@ from refcheck.findings import Access, Finding, Kind
 
 _VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
 _SELF_CORRECTING = ("cas", "max", "min", "umax", "umin")
-
-
-class Caution(NamedTuple):
-    """A warning. Those with one `topic` are said once."""
-
-    topic: tuple[object, ...]
-    message: str
 
 
 Verdict = Finding | Caution

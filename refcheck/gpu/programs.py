@@ -6,22 +6,19 @@ that finds the code on disk never imports the compiler.
 
 import contextlib
 import ctypes
-import hashlib
 import importlib
-import os
 import re
 import struct
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from refcheck.compiling import jit_enabled, source_digest
+from refcheck.compiling import cache_folder, jit_enabled, sealed, source_digest, unsealed
 from refcheck.gpu.driver import PrimaryContext, api, checked
 from refcheck.gpu.numba_target import compile_ptx
 
 _CACHE_BYTES = 2**28
-_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class GpuProgram(NamedTuple):
@@ -38,20 +35,35 @@ class GpuProgram(NamedTuple):
             return compile_ptx(function, argument_types, capability)
 
 
-def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
-    """Machine code from PTX. It needs no GPU, and suits a driver older than the compiler."""
+class AssemblyError(RuntimeError):
+    """The assembler's log."""
+
+
+def assembled(ptx: str, architecture: str, options: Sequence[str] = ()) -> tuple[bytes, str]:
+    """Machine code and the log. It needs no GPU, and suits a driver older than the compiler."""
     from cuda.bindings import nvjitlink
 
-    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    def log(kind: str) -> str:
+        text = bytearray(getattr(nvjitlink, f"get_{kind}_log_size")(linker) + 1)
+        getattr(nvjitlink, f"get_{kind}_log")(linker, text)
+        return text.partition(b"\0")[0].decode(errors="replace")
+
+    linker = nvjitlink.create(1 + len(options), [f"-arch={architecture}", *options])
     try:
         text = ptx.encode()
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "kernel")
         nvjitlink.complete(linker)
         code = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, code)
-        return bytes(code)
+        return bytes(code), log("info")
+    except nvjitlink.nvJitLinkError as error:
+        raise AssemblyError(log("error") or str(error)) from None
     finally:
         nvjitlink.destroy(linker)
+
+
+def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
+    return assembled(ptx, "sm_{}{}".format(*capability))[0]
 
 
 @cache
@@ -65,26 +77,32 @@ def _toolchain() -> tuple[object, ...]:
 def _disk_cache() -> Any:
     from cuda.core.utils import FileStreamProgramCache
 
-    home = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
-    folder = Path(home or os.path.expanduser("~/.cache"), "refcheck")
-    return FileStreamProgramCache(folder, max_size_bytes=_CACHE_BYTES)
+    return FileStreamProgramCache(cache_folder(), max_size_bytes=_CACHE_BYTES)
+
+
+def cached(key: object, build: Callable[[], bytes]) -> bytes:
+    """From the disk, if it is there."""
+    stored = b""
+    with contextlib.suppress(OSError, ImportError, KeyError):
+        stored = _disk_cache()[repr(key)]
+    if (entry := unsealed(stored)) is None:
+        entry = build()
+        # With nowhere to write, or an older cuda.core, the next process just compiles again.
+        with contextlib.suppress(OSError, ImportError):
+            _disk_cache()[repr(key)] = sealed(entry)
+    return entry
 
 
 def machine_code(program: GpuProgram, capability: tuple[int, int]) -> tuple[bytes, bytes]:
-    """The kernel's symbol and its code, from the disk if they are there."""
-    key, stored = repr((program, capability, source_digest(), _toolchain())), b""
-    with contextlib.suppress(OSError, ImportError, KeyError):
-        stored = _disk_cache()[key]
-    # The cache does not notice a damaged file, and the driver may crash on one.
-    digest, entry = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    if hashlib.sha256(entry).digest() != digest:
+    """The kernel's symbol and its code."""
+
+    def build() -> bytes:
         ptx = program.ptx(capability)
         symbol = re.findall(r"\.entry\s+([\w$]+)", ptx)[0]
-        entry = symbol.encode() + b"\0" + assemble(ptx, capability)
-        # With nowhere to write, or an older cuda.core, the next process just compiles again.
-        with contextlib.suppress(OSError, ImportError):
-            _disk_cache()[key] = hashlib.sha256(entry).digest() + entry
-    name, _, code = entry.partition(b"\0")
+        return symbol.encode() + b"\0" + assemble(ptx, capability)
+
+    key = program, capability, source_digest(), _toolchain()
+    name, _, code = cached(key, build).partition(b"\0")
     return name, code
 
 

@@ -3,12 +3,13 @@
 from refcheck.gpu import numba_target
 from refcheck.kernels.base import Kernel
 from refcheck.kernels.callable import CallableKernel, LauncherKernel
+from refcheck.kernels.cuda_cpp import CppKernel
 from refcheck.kernels.numba import NumbaKernel
 from refcheck.kernels.numba_mlir import MlirKernel
 from refcheck.kernels.triton import TritonKernel
 
 # `CallableKernel` takes whatever these leave.
-KINDS: tuple[type[Kernel], ...] = (NumbaKernel, MlirKernel, TritonKernel, LauncherKernel)
+KINDS: tuple[type[Kernel], ...] = (CppKernel, NumbaKernel, MlirKernel, TritonKernel, LauncherKernel)
 
 
 def adapt(given: object) -> Kernel:

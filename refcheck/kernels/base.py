@@ -16,7 +16,7 @@ from refcheck.arrays.reading import label
 from refcheck.arrays.view import View
 from refcheck.emulator import Session
 from refcheck.errors import UsageError
-from refcheck.findings import Finding
+from refcheck.findings import Finding, FindingError
 from refcheck.gpu.numba_target import is_compile_error, is_driver_error
 from refcheck.plan.arguments import Argument, Arguments, place_of
 from refcheck.precision import Switch
@@ -117,6 +117,8 @@ class Kernel:
 
     def finding_for(self, error: BaseException) -> Finding:
         """What a launch raised, as a finding."""
+        if isinstance(error, FindingError):
+            return error.finding
         gist = gist_of(error)
         frames = traceback.extract_tb(error.__traceback__)
         file, line = self.locate([(frame.filename, frame.lineno) for frame in reversed(frames)])
@@ -151,6 +153,10 @@ class Kernel:
     def pausing_compiles(cls, clock: Pausable) -> AbstractContextManager[object]:
         """In the block, the kind's compiler stops the clock while it works."""
         return contextlib.nullcontext()
+
+    @classmethod
+    def reset_device(cls) -> None:
+        """Before each run on a GPU: undo what launches of this kind left in their modules."""
 
     @classmethod
     def reduce(cls, value: object) -> Recipe | None:

@@ -11,6 +11,8 @@ from typing import Any
 
 from refcheck.arrays.reading import NUMBA
 from refcheck.arrays.view import View
+from refcheck.cpp import module as cpp
+from refcheck.emulator import Session
 from refcheck.errors import UsageError
 from refcheck.gpu import numba_target
 from refcheck.kernels.base import (
@@ -22,6 +24,7 @@ from refcheck.kernels.base import (
     require_binding,
     signature_of,
 )
+from refcheck.kernels.cuda_cpp import with_raw_kernels_replaced
 from refcheck.plan.arguments import Argument, Arguments
 from refcheck.precision import Switch, framework_switches
 
@@ -46,27 +49,34 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(constant)
 
 
-def _import_ahead(function: Any, seen: set[object]) -> None:
-    """Run the import statements of a function, and of the user's functions that it names."""
+def _named_by(function: Any, seen: set[object]) -> Iterator[Any]:
+    """A function, what it names, and so on through the user's other functions."""
     function = getattr(function, "__func__", function)
     if not isinstance(function, FunctionType) or function in seen:
         return
     seen.add(function)
-    named = []
-    for code in _codes(function.__code__):
-        named += [function.__globals__.get(name) for name in code.co_names]
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
-            if step.opname == "IMPORT_NAME":
-                with contextlib.suppress(Exception, SystemExit):
-                    __import__(step.argval, function.__globals__, None, names.argval, level.argval)
+    yield function
+    named = [
+        function.__globals__.get(n) for code in _codes(function.__code__) for n in code.co_names
+    ]
     for cell in function.__closure__ or ():
         # A cell is empty until its variable is assigned.
         with contextlib.suppress(ValueError):
             named.append(cell.cell_contents)
     for other in named:
-        if isinstance(other, FunctionType) and not is_installed(other.__code__.co_filename):
-            _import_ahead(other, seen)
+        if not isinstance(other, FunctionType):
+            yield other
+        elif not is_installed(other.__code__.co_filename):
+            yield from _named_by(other, seen)
+
+
+def _import_ahead(function: FunctionType) -> None:
+    for code in _codes(function.__code__):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                with contextlib.suppress(Exception, SystemExit):
+                    __import__(step.argval, function.__globals__, None, names.argval, level.argval)
 
 
 class CallableKernel(Kernel):
@@ -75,7 +85,8 @@ class CallableKernel(Kernel):
     def __init__(self, given: Any) -> None:
         if type(given).__name__ == "RawKernel":
             raise UsageError(
-                "a RawKernel needs its launch shape; give lambda *args: kernel(grid, block, args)"
+                "a RawKernel needs its launch shape; give "
+                "refcheck.cuda_module(kernel)[kernel.name][grid, block]"
             )
         if not callable(given):
             raise UsageError(
@@ -89,7 +100,7 @@ class CallableKernel(Kernel):
     @property
     def runs_on_emulator(self) -> bool:
         # Until the target is loaded no Numba kernel exists, and to load it takes over a second.
-        return numba_target.is_loaded()
+        return numba_target.is_loaded() or cpp.is_in_use() or self._names_raw_kernel
 
     def signature(self) -> inspect.Signature | None:
         return signature_of(inspect.unwrap(self.given))
@@ -102,7 +113,19 @@ class CallableKernel(Kernel):
         return tuple(switch for place in sorted(places) for switch in framework_switches(*place))
 
     def compile(self, inputs: Inputs, kwargs: Keywords) -> None:
-        _import_ahead(self.function, set())
+        for named in list(_named_by(self.function, set())):
+            if isinstance(named, FunctionType):
+                _import_ahead(named)
+
+    @functools.cached_property
+    def _names_raw_kernel(self) -> bool:
+        return "cupy" in sys.modules and any(map(cpp.is_from_cupy, _named_by(self.function, set())))
+
+    @contextlib.contextmanager
+    def emulated(self, session: Session) -> Iterator[Callable[[Inputs, Keywords], Any]]:
+        given = with_raw_kernels_replaced(self.given) if self._names_raw_kernel else self.given
+        with session.hosting():
+            yield lambda inputs, kwargs: given(*inputs, **kwargs)
 
     @classmethod
     @contextlib.contextmanager

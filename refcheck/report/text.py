@@ -63,7 +63,8 @@ def _source_lines(finding: Finding) -> Iterator[str]:
     places = [(finding.file, finding.line)]
     places += [(access.file or finding.file, access.line) for access in finding.accesses]
     for file, line in list(dict.fromkeys(places))[:2]:
-        if file and line and (source := linecache.getline(file, line).strip()):
+        lines = linecache.getlines(file) if file else (finding._source or "").split("\n")
+        if line and line <= len(lines) and (source := lines[line - 1].strip()):
             yield f"  {line} | {source[:_MOST_SOURCE_WIDTH]}"
 
 

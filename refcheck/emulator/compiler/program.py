@@ -12,7 +12,7 @@ from refcheck.emulator import numba_internals
 from refcheck.emulator.compiler.layout import CompileError
 from refcheck.emulator.compiler.refusals import compile_error
 from refcheck.emulator.compiler.translation import Translation
-from refcheck.emulator.native.jit import NativeCode
+from refcheck.emulator.native.jit import NativeCode, object_code
 from refcheck.emulator.runtime.library import compiled_meanwhile
 from refcheck.errors import UnsupportedError
 
@@ -45,7 +45,7 @@ def _lower(dispatcher: Any, argument_types: tuple[Any, ...]) -> numba_internals.
 
 def _assemble(translation: Translation) -> NativeCode:
     try:
-        return NativeCode([str(translation)], ["refcheck_kernel", "refcheck_data"])
+        return NativeCode(object_code([str(translation)], ["refcheck_kernel", "refcheck_data"]))
     except RuntimeError as error:
         match = _INVALID.search(str(error))
         if match and (origin := translation.origin_of_text(match[2].strip())):

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
-from refcheck.emulator import limits
+from refcheck.emulator.engine import limits
 from refcheck.emulator.numba_internals import COMPUTE_CAPABILITY
 
 _MEMORY_BYTES = 80 * 2**30
@@ -74,7 +74,7 @@ class Device:
     MAX_THREADS_PER_MULTI_PROCESSOR = limits.THREADS_PER_MULTIPROCESSOR
     MAX_BLOCK_DIM_X, MAX_BLOCK_DIM_Y, MAX_BLOCK_DIM_Z = limits.MAX_BLOCK
     MAX_GRID_DIM_X, MAX_GRID_DIM_Y, MAX_GRID_DIM_Z = limits.MAX_GRID
-    MAX_SHARED_MEMORY_PER_BLOCK = limits.MAX_SHARED_BYTES
+    MAX_SHARED_MEMORY_PER_BLOCK = limits.PORTABLE_SHARED_BYTES
     MAX_REGISTERS_PER_BLOCK = 65536
     TOTAL_CONSTANT_MEMORY = limits.MAX_CONSTANT_BYTES
 

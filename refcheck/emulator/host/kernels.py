@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from refcheck.emulator import limits, numba_internals
+from refcheck.emulator import numba_internals
+from refcheck.emulator.engine import limits
 from refcheck.emulator.host.api import MappedArray, to_device, warn_if_scattered
 from refcheck.emulator.host.current import hosting_session
 from refcheck.emulator.host.devices import Stream

@@ -6,28 +6,46 @@ double. Integers wrap, `//` and `%` truncate, `>>` shifts zeros in, and `and` an
 """
 
 import ctypes
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, Self, TypeVar, get_origin
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, get_args, get_origin
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 WORD = 8
 
 
-class Struct:
-    """A record of 64-bit fields. Python reads and writes the same memory through `at`."""
+u32 = Annotated[int, "u32"]
+"""A field or an element of 32 bits. It reads as an `int` with zeros above."""
 
-    OFFSETS: ClassVar[dict[str, int]]
-    BYTES: ClassVar[int]
+
+def embedded_length(declared: Any) -> int | None:
+    """`Annotated[Array[T], n]` is `n` elements inside a record, not a pointer to them."""
+    is_embedded = get_origin(declared) is Annotated and declared is not u32
+    return get_args(declared)[1] if is_embedded else None
+
+
+def bytes_of(declared: Any) -> int:
+    if isinstance(declared, str) or (length := embedded_length(declared)) is None:
+        return 4 if declared is u32 else WORD
+    (item,) = get_args(get_args(declared)[0])
+    return length * bytes_of(item)
+
+
+class Struct:
+    """A record, after the fields of its base. Python uses the same memory through `at`."""
+
+    OFFSETS: ClassVar[dict[str, int]] = {}
+    BYTES: ClassVar[int] = 0
     address: int
 
     def __init_subclass__(cls) -> None:
-        fields = inspect.get_annotations(cls)
-        cls.OFFSETS = {name: WORD * position for position, name in enumerate(fields)}
-        cls.BYTES = WORD * len(fields)
-        for name, offset in cls.OFFSETS.items():
-            setattr(cls, name, _field(cls, name, offset))
+        cls.OFFSETS = dict(cls.OFFSETS)
+        for name, declared in inspect.get_annotations(cls).items():
+            cls.OFFSETS[name] = cls.BYTES
+            setattr(cls, name, _field(cls, name, cls.BYTES))
+            cls.BYTES += bytes_of(declared)
 
     def __bool__(self) -> bool:
         return self.address != 0
@@ -41,27 +59,34 @@ class Struct:
     @classmethod
     def new(cls) -> Self:
         """A zeroed record that lives as long as the returned object."""
-        memory = (ctypes.c_int64 * len(cls.OFFSETS))()
+        memory = (ctypes.c_int64 * -(-cls.BYTES // WORD))()
         record = cls.at(ctypes.addressof(memory))
         vars(record)["_memory"] = memory
         return record
 
     @classmethod
+    @functools.cache
     def type_of(cls, field: str) -> Any:
-        declared = inspect.get_annotations(cls)[field]
-        return eval(declared, vars(inspect.getmodule(cls))) if type(declared) is str else declared
+        owner = next(base for base in cls.__mro__ if field in inspect.get_annotations(base))
+        declared = inspect.get_annotations(owner)[field]
+        return eval(declared, vars(inspect.getmodule(owner))) if type(declared) is str else declared
 
 
 def _field(owner: type[Struct], name: str, offset: int) -> property:
+    def word_in(record: Struct) -> ctypes.c_uint32 | ctypes.c_int64:
+        kind = ctypes.c_uint32 if owner.type_of(name) is u32 else ctypes.c_int64
+        return kind.from_address(record.address + offset)
+
     def get(record: Struct) -> Any:
-        word = ctypes.c_int64.from_address(record.address + offset).value
-        declared = owner.type_of(name)
-        declared = get_origin(declared) or declared
-        return word if declared in (int, bool) else declared.at(word)
+        declared, word = owner.type_of(name), word_in(record).value
+        if declared in (int, bool, u32):
+            return word
+        if embedded_length(declared) is not None:
+            return Array.at(record.address + offset)
+        return (get_origin(declared) or declared).at(word)
 
     def put(record: Struct, value: Any) -> None:
-        word = getattr(value, "address", value)
-        ctypes.c_int64.from_address(record.address + offset).value = word
+        word_in(record).value = getattr(value, "address", value)
 
     return property(get, put)
 
@@ -82,6 +107,11 @@ class Array(Generic[T]):
 
     def __setitem__(self, index: int, value: T) -> None:
         raise TypeError("Only native code can index an Array.")
+
+
+def set_bits(mask: int) -> list[int]:
+    """For a `for` loop, from the lowest up."""
+    return [bit for bit in range(mask.bit_length()) if mask >> bit & 1]
 
 
 def inline(function: F) -> F:
@@ -120,10 +150,19 @@ def _load(bits: int) -> Callable[..., int]:
     )
 
 
-load8, load32, load64 = _load(8), _load(32), _load(64)
-store8 = instructions(
-    "{r}.p = inttoptr i64 {0} to ptr\n{r}.v = trunc i64 {1} to i8\nstore i8 {r}.v, ptr {r}.p", None
-)
+def _store(bits: int) -> Callable[..., None]:
+    return instructions(
+        "{r}.p = inttoptr i64 {0} to ptr\n"
+        + (f"{{r}}.v = trunc i64 {{1}} to i{bits}" if bits < 64 else "{r}.v = add i64 {1}, 0")
+        + f"\nstore i{bits} {{r}}.v, ptr {{r}}.p, align 1",
+        None,
+    )
+
+
+load8, load16, load32, load64 = _load(8), _load(16), _load(32), _load(64)
+store8, store16, store32, store64 = _store(8), _store(16), _store(32), _store(64)
+shift_signed = instructions("{r} = ashr i64 {0}, {1}")
+bit_count = instructions("{r} = call i64 @llvm.ctpop.i64(i64 {0})")
 below = instructions("{r}.c = icmp ult i64 {0}, {1}\n{r} = zext i1 {r}.c to i64")
 """Whether `0 <= first < second`, in one comparison."""
 trailing_zeros = instructions("{r} = call i64 @llvm.cttz.i64(i64 {0}, i1 0)")
@@ -132,6 +171,9 @@ bits_of = instructions("{r} = bitcast double {0} to i64")
 from_bits = instructions("{r} = bitcast i64 {0} to double", float)
 stack_pointer = instructions("{r}.p = call ptr @llvm.stacksave()\n{r} = ptrtoint ptr {r}.p to i64")
 call_address = instructions("{r}.p = inttoptr i64 {0} to ptr\n{r} = call i64 {r}.p(i64 {1})")
+call_with_two = instructions(
+    "{r}.p = inttoptr i64 {0} to ptr\n{r} = call i64 {r}.p(i64 {1}, i64 {2})"
+)
 fill = instructions(
     "{r}.p = inttoptr i64 {0} to ptr\n{r}.v = trunc i64 {1} to i8\n"
     "call void @llvm.memset.p0.i64(ptr {r}.p, i8 {r}.v, i64 {2}, i1 0)",

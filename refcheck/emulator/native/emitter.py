@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any, NamedTuple, get_args
 
-from refcheck.emulator.native.dialect import WORD, Struct
+from refcheck.emulator.native.dialect import Struct, bytes_of, embedded_length, trailing_zeros, u32
 
 _INTEGER = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.FloorDiv: "sdiv", ast.Mod: "srem",
@@ -163,10 +163,13 @@ class _Function:
 
     def statement(self, node: ast.stmt) -> None:
         match node:
-            case ast.Expr(ast.Constant()):
+            case ast.Expr(ast.Constant()) | ast.Pass():
                 pass
             case ast.Expr(value):
                 self.value(value)
+            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+                for pair in zip(targets, [self.value(value) for value in values], strict=True):
+                    self.store(*pair)
             case ast.Assign([target], value):
                 self.store(target, self.value(value))
             case ast.AugAssign(target, operator, value):
@@ -189,6 +192,11 @@ class _Function:
                 self.assign(name, self.value(start))
                 test = ast.Compare(counter, [ast.Lt()], [ast.Name(limit)])
                 self.loop(test, body, [ast.AugAssign(counter, ast.Add(), ast.Constant(1))])
+            case ast.For(ast.Name(name), ast.Call(ast.Name("set_bits"), [mask]), body):
+                rest = self.fresh()
+                self.assign(rest, self.value(mask))
+                first = f"{name} = __lowest({rest}); {rest} &= {rest} - 1"
+                self.loop(ast.Name(rest), ast.parse(first).body + body, [])
             case ast.Continue():
                 self.jump(self.loops[-1][0])
             case ast.Break():
@@ -211,7 +219,19 @@ class _Function:
         if isinstance(target, ast.Name):
             self.assign(target.id, value)
         else:
-            self.lines.append(f"store {value}, ptr {self.pointer(self.place(target))}")
+            place = self.place(target)
+            stored = (
+                f"i32 {self.emit(f'trunc {value} to i32').text}" if place.type is u32 else value
+            )
+            self.lines.append(f"store {stored}, ptr {self.pointer(place)}")
+
+    def load(self, place: Value) -> Value:
+        if embedded_length(place.type) is not None:
+            return Value(place.text, get_args(place.type)[0])
+        if place.type is u32:
+            word = self.emit(f"load i32, ptr {self.pointer(place)}")
+            return self.emit(f"zext i32 {word.text} to i64")
+        return self.emit(f"load i64, ptr {self.pointer(place)}", place.type)
 
     def pointer(self, address: Value) -> str:
         return self.emit(f"inttoptr {address} to ptr").text
@@ -225,11 +245,15 @@ class _Function:
         assert isinstance(node, ast.Subscript)
         array = self.value(node.value)
         (item,) = get_args(array.type)
-        offset = self.emit(f"mul {self.value(node.slice)}, {WORD if item is int else item.BYTES}")
+        step = bytes_of(item) if item in (int, u32) else item.BYTES
+        offset = self.emit(f"mul {self.value(node.slice)}, {step}")
         return self.emit(f"add {array}, {offset.text}", item)
 
     def static(self, node: ast.expr) -> Any:
-        return eval(ast.unparse(node), self.function.__globals__)
+        names = self.function.__globals__
+        if isinstance(node, ast.Name) and node.id in names:
+            return names[node.id]
+        return eval(ast.unparse(node), names, {"__lowest": trailing_zeros})
 
     def value(self, node: ast.expr) -> Value:
         match node:
@@ -244,9 +268,8 @@ class _Function:
                 return Value(self.value(record).text, int)
             case ast.Attribute() | ast.Subscript():
                 place = self.place(node)
-                if isinstance(node, ast.Subscript) and place.type is not int:
-                    return place
-                return self.emit(f"load i64, ptr {self.pointer(place)}", place.type)
+                is_record = isinstance(node, ast.Subscript) and place.type not in (int, u32)
+                return place if is_record else self.load(place)
             case ast.BinOp(left, operator, right):
                 a, b = self.operands(left, right)
                 table: dict[Any, str] = _FLOAT if a.type is float else _INTEGER

@@ -19,46 +19,61 @@ _PASSES = (
 )
 
 
+def _features() -> str:
+    try:
+        return str(llvm.get_host_cpu_features().flatten())
+    except RuntimeError:
+        return ""
+
+
 def _target_machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:
-        features = ""
     return target.create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=features, opt=1, jit=True
+        cpu=llvm.get_host_cpu_name(), features=_features(), opt=1, jit=True
     )
 
 
-class NativeCode:
-    """Linked, optimised and loaded modules. The code lives as long as this object."""
+def processor() -> tuple[object, ...]:
+    """All besides the text that shapes the machine code."""
+    return llvm.llvm_version_info, llvm.get_process_triple(), llvm.get_host_cpu_name(), _features()
 
-    def __init__(self, texts: Iterable[str], exported: Iterable[str]) -> None:
-        machine = _target_machine()
-        context = llvm.create_context()
-        header = f'target triple = "{machine.triple}"\n'
-        header += f'target datalayout = "{machine.target_data}"\n'
-        module, *others = (llvm.parse_assembly(header + text, context) for text in texts)
-        for other in others:
-            module.link_in(other)
-        kept = set(exported)
-        for function in module.functions:
-            if not function.is_declaration and function.name not in kept:
-                function.linkage = "internal"
-        module.verify()
-        passes = llvm.create_new_module_pass_manager()
-        for name in _PASSES:
-            getattr(passes, f"add_{name}_pass")()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-        self._engine = llvm.create_mcjit_compiler(module, machine)
+
+def object_code(texts: Iterable[str], exported: Iterable[str]) -> bytes:
+    """Links and optimises modules."""
+    machine = _target_machine()
+    context = llvm.create_context()
+    header = f'target triple = "{machine.triple}"\n'
+    header += f'target datalayout = "{machine.target_data}"\n'
+    module, *others = (llvm.parse_assembly(header + text, context) for text in texts)
+    for other in others:
+        module.link_in(other)
+    kept = set(exported)
+    for function in module.functions:
+        if not function.is_declaration and function.name not in kept:
+            function.linkage = "internal"
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    for name in _PASSES:
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return bytes(machine.emit_object(module))
+
+
+class NativeCode:
+    """Loaded object code, which lives as long as this does."""
+
+    def __init__(self, code: bytes) -> None:
+        empty = llvm.parse_assembly("", llvm.create_context())
+        self._engine = llvm.create_mcjit_compiler(empty, _target_machine())
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
     def address(self, symbol: str) -> int:
         return self._engine.get_function_address(symbol)
 
-    def function(self, symbol: str) -> Callable[[], int]:
-        """A function of no arguments. Calling it releases the GIL."""
-        return ctypes.CFUNCTYPE(ctypes.c_int64)(self.address(symbol))
+    def function(self, symbol: str, arguments: int = 0) -> Callable[..., int]:
+        """Calling it releases the GIL."""
+        return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + arguments))(self.address(symbol))

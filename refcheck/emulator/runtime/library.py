@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 from refcheck.emulator.native.emitter import Unit, symbol_of
-from refcheck.emulator.native.jit import NativeCode
+from refcheck.emulator.native.jit import NativeCode, object_code
 from refcheck.emulator.runtime import accesses, fibers, order, regions, scheduler
 
 # What kernels and Python call, and where fibers start.
@@ -69,7 +69,7 @@ def _compile() -> Runtime:
     for function in ENTRIES:
         unit.define(function)
     symbols = [symbol_of(function) for function in ENTRIES]
-    code = NativeCode([str(unit)], [*symbols, symbol_of(fibers.switch)])
+    code = NativeCode(object_code([str(unit)], [*symbols, symbol_of(fibers.switch)]))
     for symbol in symbols:
         llvm.add_symbol(symbol, code.address(symbol))
     return Runtime(

@@ -1,0 +1,151 @@
+"""A kernel of a module, compiled: its PTX, its signature, and its forms for each place to run."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, partial
+
+from refcheck.cpp import compiler
+from refcheck.cpp.compiler import Build, NameRefused
+from refcheck.cpp.signature import Signature
+from refcheck.cpp.source import Source
+from refcheck.emulator.engine.assembler import Executable
+from refcheck.emulator.engine.library import runtime
+from refcheck.emulator.ptx.module import PtxModule
+from refcheck.emulator.ptx.syntax import PtxError
+from refcheck.emulator.ptx.variables import Linkage
+from refcheck.errors import UnsupportedError, UsageError
+from refcheck.findings import Finding, FindingError
+
+_MOST_LISTED = 30
+_TEMPLATE_KERNEL = re.compile(r"template\s*<[^;{}]*?__global__[^;{}]*?(\w+)\s*\([^;{}]*\)\s*\{")
+_LENGTH = re.compile(r"L?(\d{1,4})")
+
+
+def qualified_name(symbol: str) -> str:
+    """Of a mangled function, with `<...>` for a template's arguments."""
+    parts, at = [], 3 if symbol.startswith("_ZN") else 2
+    while symbol.startswith("_Z") and (length := _LENGTH.match(symbol, at)):
+        at = length.end() + int(length[1])
+        parts.append(symbol[length.end() : at])
+        if not symbol.startswith("_ZN"):
+            break
+    name = "::".join(part for part in parts if not part.startswith("_GLOBAL__N"))
+    return name + "<...>" * symbol.startswith("I", at) if parts else symbol
+
+
+class Compiled:
+    """Raises FindingError for broken source, and UsageError for a name that is no kernel's."""
+
+    def __init__(
+        self, source: Source, name: str, capability: tuple[int, int], linkage: Linkage
+    ) -> None:
+        self._source, self.name, self._linkage = source, name, linkage
+        self._architecture = compiler.architecture_for(source, capability)
+        self._capability = capability
+        self._unoptimised: tuple[PtxModule, str] | None = None
+        with self._explained():
+            if source.is_ptx:
+                self.module = PtxModule(source.text, file=source.path, linkage=linkage)
+                self.symbol = self._matching(self.module, "")
+                names = self.module, self.symbol
+            else:
+                names = self._compile()
+            self.signature = Signature(name, self.module.entries[self.symbol], *names)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except PtxError as error:
+            if not self._source.is_ptx:
+                # The assembler can name the line of the source.
+                _ = self.machine_code
+                raise UnsupportedError(f"the emulator cannot read {error}") from None
+            finding = Finding("compile", str(error), line=error.line, file=self._source.path)
+            raise FindingError(finding) from None
+
+    def _builds(self, name: str | None) -> tuple[Build, Future[Build]]:
+        build = partial(compiler.compile_to_ptx, self._source, name, self._architecture)
+        with ThreadPoolExecutor(1) as pool:
+            debug = pool.submit(build, ["-G"])
+            return build(["-lineinfo"]), debug
+
+    def _parsed(self, ptx: str, names: PtxModule | None = None) -> PtxModule:
+        name_file = partial(compiler.file_of, source=self._source)
+        return PtxModule(ptx, name_file=name_file, names=names, linkage=self._linkage)
+
+    def _compile(self) -> tuple[PtxModule, str]:
+        """Returns the build that knows the names, and the kernel's symbol there."""
+        asked, why = None if self.name.startswith("_Z") else self.name, ""
+        try:
+            optimised, debugging = self._builds(asked)
+        except NameRefused as refusal:
+            asked, why = None, f" ({refusal})"
+            optimised, debugging = self._builds(None)
+        self._ptx = optimised.ptx
+        debug, names = None, None
+        try:
+            debug = debugging.result()
+        except FindingError:
+            # Inline PTX may need a constant that only the optimiser folds.
+            with contextlib.suppress(FindingError):
+                mode = ["-G", "--dopt=on"]
+                debug = compiler.compile_to_ptx(self._source, asked, self._architecture, mode)
+        with contextlib.suppress(PtxError, UnsupportedError):
+            names = debug and self._parsed(debug.ptx)
+        self.module = self._parsed(optimised.ptx, names)
+        is_kernel = optimised.symbol in self.module.entries
+        self.symbol = (
+            optimised.symbol if optimised.symbol and is_kernel else self._matching(self.module, why)
+        )
+        symbol = (debug and debug.symbol) or self.symbol
+        if names and symbol in names.entries and not debugging.exception():
+            self._unoptimised = names, symbol
+        return names or self.module, symbol
+
+    def _matching(self, module: PtxModule, why: str) -> str:
+        if self.name in module.entries:
+            return self.name
+        known = {symbol: qualified_name(symbol) for symbol in module.entries}
+        matches = [s for s, name in known.items() if f"::{name}".endswith(f"::{self.name}")]
+        if len(matches) == 1:
+            return matches[0]
+
+        def shown(symbol: str) -> str:
+            if list(known.values()).count(known[symbol]) == 1:
+                return known[symbol]
+            types = ", ".join(kind.name for _, kind in module.debug.parameters(symbol))
+            return f"{symbol} for {known[symbol]}({types})"
+
+        templates = [f"{name}<...>" for name in _TEMPLATE_KERNEL.findall(self._source.text)]
+        names = list(
+            dict.fromkeys([*map(shown, matches or known), *([] if matches else templates)])
+        )
+        listed = ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
+        if matches:
+            raise UsageError(f"{self.name!r} names {len(matches)} kernels; give one of {listed}")
+        others = f"its kernels are {listed}" if names else "it has none"
+        raise UsageError(f"the module has no kernel {self.name!r}{why}; {others}")
+
+    @cached_property
+    def machine_code(self) -> tuple[bytes, dict[str, int]]:
+        ptx = self._source.text if self._source.is_ptx else self._ptx
+        return compiler.machine_code(self._source, ptx, compiler.own_architecture(self._capability))
+
+    @cached_property
+    def is_cooperative(self) -> bool:
+        return self.module.is_cooperative(self.symbol)
+
+    @cached_property
+    def for_emulator(self) -> tuple[Executable, Executable | None, int]:
+        """The kernel, its unoptimised build if that can run, and the registers that it takes."""
+        registers = 1 if self._source.is_ptx else self.machine_code[1].get(self.symbol, 1)
+        runtime()
+        with self._explained():
+            executable, unoptimised = self.module.executable(self.symbol, self.name), None
+        if self._unoptimised:
+            with contextlib.suppress(PtxError, UnsupportedError):
+                unoptimised = self._unoptimised[0].executable(self._unoptimised[1], self.name)
+        return executable, unoptimised, registers

@@ -1,0 +1,237 @@
+"""`cuda_module`, and the kernels that it gives."""
+
+import contextlib
+import operator
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from refcheck import emulator
+from refcheck.cpp.source import Source, read_source
+from refcheck.errors import UnsupportedError, UsageError
+from refcheck.findings import Finding, FindingError
+from refcheck.gpu import driver
+
+if TYPE_CHECKING:
+    from refcheck.cpp.building import Compiled
+
+Three = tuple[int, int, int]
+# Below this, an integer in the stream's place is no handle, but the shared bytes of `<<<...>>>`.
+_LEAST_HANDLE = 2**20
+_EMULATED_CAPABILITY = (9, 0)
+# Each is entered while a kernel compiles.
+compile_listeners: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
+
+
+def cuda_module(source: "str | os.PathLike[str]", *, options: Sequence[str] = ()) -> "CudaModule":
+    """CUDA C++ or PTX, whose kernels are `module[name][grid, block]`.
+
+    Nothing is compiled until the first check or launch.
+
+    Args:
+        source: Source text, or the `Path` of a `.cu` or a `.ptx` file, or a CuPy `RawKernel` or
+            `RawModule`.
+        options: For the compiler, such as `["-DTILE=16", "-Iinclude", "--use_fast_math"]`.
+    """
+    if is_from_cupy(source):
+        return _module_of(_cupy_source(source, options))
+    return _module_of(read_source(source, options))
+
+
+def is_from_cupy(value: object) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(value, cupy.RawKernel | cupy.RawModule)
+
+
+def _cupy_source(raw: Any, options: Sequence[str]) -> Source:
+    if not raw.code:
+        raise UnsupportedError("this CuPy kernel was loaded from a file; give that file's Path")
+    headers = os.path.join(os.path.dirname(str(sys.modules["cupy"].__file__)), "_core", "include")
+    # CuPy always flushes subnormals.
+    return read_source(raw.code, [*raw.options, *options, "-ftz=true", f"-I{headers}"])
+
+
+@lru_cache(maxsize=64)
+def _module_of(source: Source) -> "CudaModule":
+    """So a sweep that makes its module in each case still compiles once."""
+    return CudaModule(source)
+
+
+def is_in_use() -> bool:
+    return bool(_module_of.cache_info().currsize)
+
+
+class CudaModule:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._compiled: dict[tuple[str, tuple[int, int]], Compiled | Finding] = {}
+        self._linkage: Any = None
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _module_of, (self.source,)
+
+    def __repr__(self) -> str:
+        return f"<cuda_module {self.source.path or 'from text'}>"
+
+    def __getitem__(self, name: str) -> "CudaKernel":
+        if not isinstance(name, str) or not name.strip() or not name.isprintable():
+            raise UsageError(
+                f'a kernel goes by its name, as in module["scale<float>"], not {name!r}'
+            )
+        return CudaKernel(self, name.strip())
+
+    def with_source(self, finding: Finding) -> Finding:
+        return finding if self.source.path else replace(finding, _source=self.source.text)
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for listener in compile_listeners:
+                stack.enter_context(listener())
+            try:
+                yield
+            except FindingError as error:
+                raise FindingError(self.with_source(error.finding)) from None
+
+    def compiled(self, name: str, capability: tuple[int, int]) -> "Compiled":
+        if (name, capability) not in self._compiled:
+            with self.compiling(), self._lock:
+                from refcheck.cpp.building import Compiled, Linkage
+
+                self._linkage = self._linkage or Linkage()
+                try:
+                    self._compiled[name, capability] = Compiled(
+                        self.source, name, capability, self._linkage
+                    )
+                except FindingError as error:
+                    self._compiled[name, capability] = self.with_source(error.finding)
+        if isinstance(known := self._compiled[name, capability], Finding):
+            raise FindingError(known)
+        return known
+
+
+def _three(given: Any, what: str) -> Three:
+    try:
+        sizes = [operator.index(n) for n in (given if isinstance(given, tuple | list) else [given])]
+    except TypeError:
+        sizes = []
+    if not 1 <= len(sizes) <= 3:
+        raise UsageError(f"the {what} {given!r} must be one to three whole numbers")
+    x, y, z = (*sizes, 1, 1)[:3]
+    return x, y, z
+
+
+def _handle_of(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    handle = next(
+        (getattr(stream, n) for n in ("cuda_stream", "ptr", "handle") if hasattr(stream, n)), stream
+    )
+    try:
+        handle = int(getattr(handle, "value", handle) or 0)
+    except (TypeError, ValueError):
+        # A stream of the emulator's has no handle.
+        handle = 0 if emulator.is_hosting() else -1
+    if handle < 0 or (2 < handle < _LEAST_HANDLE and handle is stream):
+        raise UsageError(
+            f"{stream!r} is no stream; the order is kernel[grid, block, stream, shared_bytes], "
+            "and 0 is the default stream"
+        )
+    return handle
+
+
+@dataclass(frozen=True)
+class CudaKernel:
+    module: CudaModule
+    name: str
+
+    def __getitem__(self, configuration: Any) -> "CudaLaunch":
+        if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
+            raise UsageError(
+                f"give {self.name}[grid, block] or [grid, block, stream, shared_bytes]"
+            )
+        grid, block, stream, shared = (*configuration, 0, 0)[:4]
+        if not hasattr(shared, "__index__"):
+            raise UsageError(f"shared_bytes={shared!r} must be a whole number")
+        shape = _three(grid, "grid"), _three(block, "block")
+        return CudaLaunch(self, *shape, _handle_of(stream), operator.index(shared))
+
+    def __call__(self, *arguments: Any) -> None:
+        raise self.no_launch_shape()
+
+    def no_launch_shape(self) -> UsageError:
+        return UsageError(
+            f'kernel {self.name} has no launch shape; give module["{self.name}"][grid, block]'
+        )
+
+
+@dataclass(frozen=True)
+class CudaLaunch:
+    """Calling it launches the kernel: on the emulator inside a check there, and else on a GPU."""
+
+    kernel: CudaKernel
+    grid: Three
+    block: Three
+    stream: int
+    shared_bytes: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A stream means nothing in another process.
+        return CudaLaunch, (self.kernel, self.grid, self.block, 0, self.shared_bytes)
+
+    def __call__(self, *arguments: Any) -> None:
+        if (session := emulator.hosting_session()) is not None:
+            self.emulate(arguments, session)
+        elif reason := driver.why_no_gpu():
+            raise UnsupportedError(
+                f"{self.kernel.name} was launched outside a check, which needs a GPU, but "
+                f"{reason}; launch it inside refcheck.simulate()"
+            )
+        else:
+            self._launch_on_gpu(arguments)
+
+    def compiled(self, device: int | None) -> "Compiled":
+        """For a GPU, or for the emulator."""
+        capability = _EMULATED_CAPABILITY if device is None else driver.context(device).capability
+        return self.kernel.module.compiled(self.kernel.name, capability)
+
+    def emulate(self, arguments: Sequence[Any], session: emulator.Session) -> None:
+        module = self.kernel.module
+        try:
+            with module.compiling():
+                from refcheck.emulator.engine.worker import Shape
+                from refcheck.emulator.ptx.execution import PtxLaunch
+
+                compiled = self.compiled(None)
+                executable, unoptimised, registers = compiled.for_emulator
+        except FindingError as error:
+            session.note_launch([error.finding])
+            return
+        parameters, pointers = compiled.signature.pack(arguments)
+        if on_gpu := [name for _, name, view in pointers if view.device is not None]:
+            raise UnsupportedError(f"the emulator cannot reach {on_gpu[0]}, which is in GPU memory")
+        shape = Shape(self.grid, self.block, self.shared_bytes)
+        arrays = [(place, name, view.numpy()) for place, name, view in pointers]
+        launch = PtxLaunch(
+            executable, shape, parameters, arrays, registers, compiled.is_cooperative, unoptimised
+        )
+        found = session.run_ptx(launch)
+        session.note_launch([module.with_source(f) if isinstance(f, Finding) else f for f in found])
+
+    def _launch_on_gpu(self, arguments: Sequence[Any]) -> None:
+        from refcheck.cpp import device
+        from refcheck.emulator.engine.worker import Shape
+
+        ordinal = driver.current_device()
+        packed = (compiled := self.compiled(ordinal)).signature.pack(arguments)
+        with self.kernel.module.compiling():
+            _ = compiled.machine_code
+        shape = Shape(self.grid, self.block, self.shared_bytes)
+        device.launch(
+            self.kernel.module, compiled, shape, self.stream, packed, driver.context(ordinal)
+        )

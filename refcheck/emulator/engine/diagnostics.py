@@ -1,0 +1,306 @@
+"""Turns what a launch recorded into findings and warnings."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from refcheck.emulator.engine import state
+from refcheck.emulator.engine.assembler import Executable
+from refcheck.emulator.engine.form import Location, Site
+from refcheck.emulator.engine.launch import Result, Stuck
+from refcheck.emulator.engine.naming import Names, Target
+from refcheck.emulator.engine.worker import FaultRecord
+from refcheck.emulator.native.dialect import set_bits
+from refcheck.findings import Access, Finding, Kind
+from refcheck.wording import count_of, listing
+
+_VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
+_MOST_PLACES = 4
+
+
+class Caution(NamedTuple):
+    """A warning. Those with one `topic` are said once."""
+
+    topic: tuple[object, ...]
+    message: str
+
+
+Diagnostic = Finding | Caution
+
+
+def _sentence(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def _at(access: Access, beside: Access | None = None) -> str:
+    if access.line is None:
+        return "in a library's code"
+    is_elsewhere = beside is not None and beside.file != access.file
+    return f"at line {access.line}" + f" of {access.file or 'the source'}" * is_elsewhere
+
+
+def _spans_blocks(fault: FaultRecord) -> bool:
+    return fault.thread >> 10 != fault.other_thread >> 10
+
+
+def _lines(fault: FaultRecord) -> set[tuple[object, ...]]:
+    return {site.location[:2] for site in (fault.site, fault.other_site) if site}
+
+
+class Diagnosis:
+    def __init__(self, executable: Executable, names: Names, result: Result) -> None:
+        self._executable, self.names, self._result = executable, names, result
+        self._races = [fault for fault in result.faults if fault.kind == state.RACE]
+        self._rules: dict[int, Callable[[FaultRecord], Diagnostic | None]] = {
+            state.OUT_OF_BOUNDS: self._out_of_bounds,
+            state.UNWRITTEN_READ: self._unwritten_read,
+            state.UNASSIGNED: self._unassigned,
+            state.RACE: self._race,
+            state.SAME_VALUE: self._same_value,
+            state.STALE_CACHE: self._stale_cache,
+            state.MISALIGNED: self._misaligned,
+            state.CONSTANT_WRITE: self._constant_write,
+            state.DIVERGENT_BARRIER: self._divergent_barrier,
+            state.BAD_BARRIER: self._bad_barrier,
+            state.EARLY_EXIT: self._early_exit,
+            state.OUTSIDE_MASK: self._outside_mask,
+            state.ABSENT_LANE: self._absent_lane,
+            state.TRAP: lambda fault: self._crash(fault, "traps {at}."),
+            state.STACK_OVERFLOW: lambda fault: self._crash(
+                fault, "overflows its stack in the recursion {at}."
+            ),
+            state.BAD_JUMP: lambda fault: self._crash(
+                fault, "calls or jumps through an invalid pointer {at}."
+            ),
+        }
+
+    def of(self, fault: FaultRecord) -> Diagnostic | None:
+        return self._rules[fault.kind](fault)
+
+    def of_the_end(self) -> Iterator[Finding]:
+        """Why the launch stopped short, if no fault says."""
+        result = self._result
+        if result.failure:
+            thread, site, problem = result.failure
+            access = self.names.access(site._replace(action="call"), thread)
+            yield _finding("crash", f"{self.names.thread(access)} {problem} {_at(access)}.", access)
+        if result.is_hang:
+            yield self._hang(result.stuck[0])
+        elif result.stuck:
+            yield self._deadlock(result.stuck)
+
+    def _own(self, fault: FaultRecord) -> tuple[Access, str]:
+        access = self.names.access(fault.site, fault.thread)
+        return access, self.names.thread(access)
+
+    def _other(self, fault: FaultRecord) -> tuple[Access, str]:
+        access = self.names.access(fault.other_site or Site("exit", Location()), fault.other_thread)
+        return access, self.names.thread(access)
+
+    def _of_memory(self, kind: Kind, fault: FaultRecord, text: str, target: Target) -> Finding:
+        access, thread = self._own(fault)
+        text = f"{thread} {_VERBS.get(access.action, 'uses')} {target.element} {_at(access)}{text}"
+        return _finding(kind, text, access, target=target, count=fault.count)
+
+    def _out_of_bounds(self, fault: FaultRecord) -> Finding:
+        target, size = self.names.target(fault.address_or_value), fault.site.size
+        array, first = target.array, target
+        # A vector may start inside.
+        while target.is_inside and target.address + 1 < first.address + size:
+            target = self.names.target(target.address + 1)
+        if array is None:
+            text = "."
+        elif target.is_dynamic:
+            given = self.names.shape.dynamic_bytes
+            text = f", but the launch gave {count_of(given, 'byte')} of dynamic shared memory"
+            text += "; they go in kernel[grid, block, 0, shared_bytes]." if not given else "."
+        elif target.is_inside:
+            text = ", which is freed."
+        elif target.index is None and array.shape:
+            text = ", outside its elements."
+        elif len(array.shape) == 1:
+            text = f", but its length is {array.shape[0]}."
+        else:
+            text = f", but its shape is {array.shape}." if array.shape else ", outside it."
+        if array is not None and size > array.itemsize > 1:
+            text += f" The access is a vector of {size} bytes."
+        kind: Kind = "out-of-bounds-read" if fault.site.action == "read" else "out-of-bounds-write"
+        return self._of_memory(kind, fault, text, first if target.is_inside else target)
+
+    def _unwritten_read(self, fault: FaultRecord) -> Finding | None:
+        # It only came first by chance, if it races with a write that is no update of its own line.
+        if any(race.other_site == fault.site and len(_lines(race)) > 1 for race in self._races):
+            return None
+        target = self.names.target(fault.address_or_value)
+        return self._of_memory("uninitialized-read", fault, ", but nothing has written it.", target)
+
+    def _unassigned(self, fault: FaultRecord) -> Finding:
+        access, thread = self._own(fault)
+        text = f"{thread} uses a value {_at(access)} that comes from a variable which was never assigned."
+        return _finding("uninitialized-read", text, access, count=fault.count)
+
+    def _misaligned(self, fault: FaultRecord) -> Finding:
+        size, target = fault.site.size, self.names.target(fault.address_or_value)
+        text = f", as an access of {size} bytes. A GPU faults unless its address is a multiple of {size}."
+        if target.space == "shared" and target.offset % size == 0:
+            text += f" Declare the array with __align__({size})."
+        return self._of_memory("crash", fault, text, target)
+
+    def _constant_write(self, fault: FaultRecord) -> Finding:
+        target = self.names.target(fault.address_or_value)
+        return self._of_memory("crash", fault, ", but a kernel cannot write there.", target)
+
+    def _remedy(self, race: FaultRecord, target: Target) -> str:
+        assert race.other_site is not None
+        sites = race.site, race.other_site
+        if all(site.is_volatile for site in sites) and race.thread >> 5 == race.other_thread >> 5:
+            return "`volatile` does not keep a warp's lanes in step; put __syncwarp() between them."
+        if all(site.scope for site in sites) and not any(site.is_volatile for site in sites):
+            return "An atomic of block scope is atomic only within its block; use device scope."
+        if _spans_blocks(race):
+            order = (
+                "between blocks, order takes a new launch, a grid sync, or an atomic flag that is "
+                "released and acquired at device scope, as with a __threadfence() on each side."
+            )
+        else:
+            order = "within a block, a __syncthreads() between them gives an order."
+        if len(_lines(race)) == 1 and target.space == "global":
+            alike = [each for each in self._races if _lines(each) == _lines(race)]
+            if any(each.site.action == "read" for each in alike):
+                return f"An update that threads share needs an atomic. If they take turns: {order}"
+            return f"Give each thread an element of its own. If they take turns: {order}"
+        return _sentence(order)
+
+    def _pair(self, fault: FaultRecord, target: Target, what: str = "it") -> str:
+        (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
+        return (
+            f"{thread} {_VERBS[access.action]} {target.element} {_at(access)}, and {other_thread} "
+            f"{_VERBS[other.action]} {what} {_at(other, access)}"
+        )
+
+    def _race(self, fault: FaultRecord) -> Finding:
+        # A pair from two blocks says more, if the same lines have one.
+        wide = (r for r in self._races if _spans_blocks(r) and _lines(r) == _lines(fault))
+        target = self.names.target(fault.address_or_value)
+        is_global = target.space == "global"
+        shown = next(
+            (
+                r
+                for r in wide
+                if is_global and self.names.target(r.address_or_value).array == target.array
+            ),
+            fault,
+        )
+        target = self.names.target(shown.address_or_value)
+        text = f"{self._pair(shown, target)}, with nothing to order the two. {self._remedy(shown, target)}"
+        accesses = self._own(shown)[0], self._other(shown)[0]
+        return _finding("race", text, *accesses, target=target, count=fault.count)
+
+    def _stale_cache(self, fault: FaultRecord) -> Finding:
+        target = self.names.target(fault.address_or_value)
+        text = (
+            f"{self._pair(fault, target)}. The read goes through the read-only cache, which may "
+            "not see the write; drop __ldg, or `const __restrict__`."
+        )
+        accesses = self._own(fault)[0], self._other(fault)[0]
+        return _finding("race", text, *accesses, target=target, count=fault.count)
+
+    def _same_value(self, fault: FaultRecord) -> Caution | None:
+        target = self.names.target(fault.address_or_value)
+        if fault.site.location.is_in_library:
+            return None
+        text = f"{self._pair(fault, target, 'the same value there')}, in no order. "
+        text += "That is harmless only as long as the values agree."
+        return Caution(("same value", target.name, frozenset(_lines(fault))), _sentence(text))
+
+    def _divergent_barrier(self, fault: FaultRecord) -> Finding:
+        (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
+        second = (
+            "another call of it" if len(_lines(fault)) == 1 else f"the one {_at(other, access)}"
+        )
+        text = (
+            f"{thread} waits at the {access.action} {_at(access)} while {other_thread} waits at "
+            f"{second}. They must reach the same one."
+        )
+        return _finding("barrier", text, access, other, count=fault.count)
+
+    def _bad_barrier(self, fault: FaultRecord) -> Finding:
+        number, threads = divmod(fault.address_or_value % 2**64, 2**32)
+        text = f"names barrier {number} for {threads} threads {{at}}. There are {state.BARRIERS} "
+        return self._crash(fault, text + "barriers, and each counts whole warps.")
+
+    def _early_exit(self, fault: FaultRecord) -> Diagnostic:
+        (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
+        waits = f"{thread} waits at the {access.action} {_at(access)}, but {other_thread}"
+        if fault.other_site and self._executable.is_only_after(fault.other_site, fault.site):
+            text = f"{waits} goes past it and writes {_at(other, access)}. Both must reach it."
+            return _finding("barrier", text, access, other, count=fault.count)
+        text = (
+            f"{waits} has already returned. Current GPUs allow an early return before a barrier; "
+        )
+        return Caution(
+            ("exit", access.file, access.line), _sentence(text + "CUDA does not promise it.")
+        )
+
+    def _outside_mask(self, fault: FaultRecord) -> Finding:
+        access, thread = self._own(fault)
+        text = f"{thread} calls the {access.action} {_at(access)} with the mask "
+        text += f"{fault.address_or_value:#x}, which leaves it out."
+        return _finding("barrier", text, access, count=fault.count)
+
+    def _absent_lane(self, fault: FaultRecord) -> Caution | None:
+        access, thread = self._own(fault)
+        text = (
+            f"{thread} reads lane {fault.address_or_value} in the {access.action} {_at(access)}, "
+            "but that lane takes no part. The value is undefined on a GPU, and huge here."
+        )
+        topic = "absent", access.file, access.line
+        return None if fault.site.location.is_in_library else Caution(topic, _sentence(text))
+
+    def _crash(self, fault: FaultRecord, text: str) -> Finding:
+        access, thread = self._own(fault)
+        return _finding("crash", f"{thread} {text.format(at=_at(access))}", access)
+
+    def _access_of(self, stuck: Stuck) -> Access:
+        return self.names.access(stuck.site or Site("loop", Location()), stuck.thread)
+
+    def _deadlock(self, stuck: list[Stuck]) -> Finding:
+        groups: dict[Site | None, list[Stuck]] = {}
+        for each in stuck:
+            groups.setdefault(each.site, []).append(each)
+        firsts = sorted((group[0] for group in groups.values()), key=lambda s: s.members is None)
+        accesses, parts = [self._access_of(first) for first in firsts[:_MOST_PLACES]], []
+        for first, access in zip(firsts, accesses, strict=False):
+            others = sum(each.lanes.bit_count() for each in groups[first.site]) - 1
+            who = f"{self.names.thread(access)}" + f" and {count_of(others, 'other')}" * bool(
+                others
+            )
+            part = (
+                f"{who} wait{'s' * (not others)} at the {access.action} {_at(access, accesses[0])}"
+            )
+            if first.members is not None and (missing := set_bits(first.members & ~first.lanes)):
+                part += f" for lane{'s' * (len(missing) > 1)} {listing(missing)}"
+            parts.append(part)
+        text = "; ".join(parts) + (", and no other thread is left to come" * (len(groups) == 1))
+        return _finding("barrier", text + ". A GPU would hang.", *accesses)
+
+    def _hang(self, stuck: Stuck) -> Finding:
+        access, unstarted = self._access_of(stuck), self._result.unstarted_blocks
+        text = f"{self.names.thread(access)} spins {_at(access)}, and nothing can end that loop."
+        if unstarted and access.action != "branch":
+            text += f" The GPU is full, and the other {unstarted:,} blocks start only as these end."
+        return _finding("barrier", text + " A GPU would hang.", access)
+
+
+def _finding(
+    kind: Kind, text: str, *accesses: Access, target: Target | None = None, count: int = 1
+) -> Finding:
+    return Finding(
+        kind,
+        _sentence(text),
+        argument=target.name if target else None,
+        line=accesses[0].line,
+        file=accesses[0].file,
+        count=count,
+        index=target.index if target else None,
+        accesses=accesses,
+    )

@@ -1,0 +1,134 @@
+"""The typed form of a kernel: what a front end makes, and the engine runs."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from refcheck.emulator.engine.lanes import Lanewise
+from refcheck.emulator.engine.state import WEAK
+
+Space = Literal["global", "constant", "parameter", "shared", "local"]
+
+
+@dataclass(eq=False)
+class Register:
+    """A value for each lane, of 1, 32 or 64 bits."""
+
+    width: int
+    # Whether it must keep a slot to itself, since the runtime or a call also uses it.
+    is_pinned: bool = False
+
+
+class Constant(NamedTuple):
+    bits: int
+    width: int
+
+
+class Label:
+    """A place in a routine."""
+
+
+class Location(NamedTuple):
+    """The innermost line of the user's own source."""
+
+    file: str | None = None
+    line: int | None = None
+    # Whether the instruction itself is in a library's header, which that line calls.
+    is_in_library: bool = False
+    # Equal for copies of one instruction that the optimiser made, and for no others.
+    path: Hashable = None
+
+
+class Site(NamedTuple):
+    """An operation as findings name it."""
+
+    action: str
+    location: Location
+    size: int = 1
+    scope: int = WEAK
+    is_volatile: bool = False
+    # Whether the program can learn from it which write came before.
+    observes: bool = False
+    # Whether an optimiser may have moved it out of a branch, as it can a load from a fixed place.
+    may_be_hoisted: bool = False
+
+
+Value = Register | Constant
+Word = Value | Label | int
+
+
+@dataclass(eq=False)
+class Op:
+    """`operands` are the words of the handler's record, in order."""
+
+    handler: Lanewise | Callable[..., Any]
+    operands: list[Word]
+    reads: tuple[Register, ...] = ()
+    writes: tuple[Register, ...] = ()
+    guard: Register | None = None
+    is_negated: bool = False
+    site: Site | None = None
+    flags: int = 0
+    # Of a memory operation: its space, if the instruction names one.
+    space: str | None = None
+    # What a compare-and-swap takes the memory to hold.
+    expected: tuple[Register, ...] = ()
+    # Operations that the handler runs itself, as an atomic does its arithmetic.
+    inner: "tuple[Op, ...]" = ()
+
+    @property
+    def inputs(self) -> tuple[Register, ...]:
+        return self.reads if self.guard is None else (*self.reads, self.guard)
+
+    @property
+    def labels(self) -> list[Label]:
+        return [word for word in self.operands if isinstance(word, Label)]
+
+
+Routine = list[Op | Label]
+
+
+@dataclass(eq=False)
+class Allocation:
+    """A variable of the program, in memory."""
+
+    name: str | None
+    space: Space
+    size: int
+    # In shared or local memory.
+    offset: int = 0
+    # Empty for a scalar; None if the element type is not known.
+    shape: tuple[int, ...] | None = None
+    itemsize: int = 1
+    # Whether its elements are structs, which are copied whole though only parts are written.
+    has_padding: bool = False
+    initial: np.ndarray | None = None
+    # Pointers among its initial values: their place, target, offset, and the one byte meant.
+    pointers: "list[tuple[int, Allocation, int, int | None]]" = field(default_factory=list)
+
+
+class Parameter(NamedTuple):
+    offset: int
+    size: int
+
+
+@dataclass(eq=False)
+class Program:
+    name: str
+    # The kernel's own routine is first.
+    routines: list[Routine] = field(default_factory=list)
+    # Registers that are set before the kernel starts: by a special register's name, or by the
+    # allocation whose address they hold.
+    presets: dict[str | Allocation, Register] = field(default_factory=dict)
+    parameters: list[Parameter] = field(default_factory=list)
+    parameter_memory: Allocation = field(default_factory=lambda: Allocation(None, "parameter", 0))
+    # By the number in their addresses. The first is the dynamic array, and all of the stack.
+    shared: list[Allocation] = field(default_factory=list)
+    local: list[Allocation] = field(default_factory=list)
+    static_shared_bytes: int = 0
+    # Whether a register that no branch assigned is a fault. An optimiser leaves such on purpose.
+    checks_assignment: bool = False
+    max_threads: int | None = None
+    required_block: tuple[int, ...] | None = None

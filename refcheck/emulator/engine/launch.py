@@ -1,0 +1,360 @@
+"""Runs one launch to its end, on as many cores as it can use.
+
+Two bets make it fast: that memory which was only read so far will not be written, and that
+blocks are independent. When one is lost, memory is put back and the launch starts again without it.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import combinations
+
+import numpy as np
+
+from refcheck.emulator.engine import state
+from refcheck.emulator.engine.address_space import AddressSpace, Owned, allocate
+from refcheck.emulator.engine.assembler import Executable
+from refcheck.emulator.engine.form import Allocation, Op, Register, Site
+from refcheck.emulator.engine.hangs import HangWatch
+from refcheck.emulator.engine.library import runtime
+from refcheck.emulator.engine.runtime.collectives import CollectiveOp
+from refcheck.emulator.engine.runtime.collectives import collective as _collective
+from refcheck.emulator.engine.services import HEAP_BYTES, ThreadMemory, formatted
+from refcheck.emulator.engine.special_registers import special_value
+from refcheck.emulator.engine.vectors import thread_of
+from refcheck.emulator.engine.worker import FaultRecord, Shape, Worker, lazy_zeros
+from refcheck.emulator.memory import Span
+from refcheck.emulator.native.dialect import set_bits
+from refcheck.errors import UnsupportedError
+
+# A fault can make a loop endless, so a launch that has failed is not waited for much longer.
+PATIENCE_SECONDS = 5.0
+# The native code comes back after this many rounds of loops, so Ctrl-C is raised from here.
+_BUDGET = 2**16
+_SERIAL_SECONDS = 0.02
+_CHUNKS_PER_CORE = 8
+_PRINTED_CHARACTERS = 2**20
+_HARMLESS = (state.SAME_VALUE, state.EARLY_EXIT, state.ABSENT_LANE)
+
+
+@dataclass(frozen=True)
+class Stuck:
+    """Threads of one warp that will never go on."""
+
+    thread: int
+    lanes: int
+    site: Site | None
+    # The lanes that a collective's mask names.
+    members: int | None = None
+
+
+@dataclass
+class Result:
+    faults: list[FaultRecord] = field(default_factory=list)
+    # In a deadlock, all of one block; in a hang, those that spin.
+    stuck: list[Stuck] = field(default_factory=list)
+    is_hang: bool = False
+    unstarted_blocks: int = 0
+    # A failed assertion or a bad `free`: the thread, the site, and what to say.
+    failure: tuple[int, Site, str] | None = None
+    printed: str = ""
+    was_abandoned: bool = False
+    depends_on_order: bool = False
+
+
+@dataclass(eq=False)
+class Plan:
+    executable: Executable
+    shape: Shape
+    parameters: bytes
+    space: AddressSpace
+    spans: list[Span]
+    resident_limit: int
+    is_reordered: bool = False
+    # For a sample: the ranges of blocks to run, and the most pauses. It leaves memory as it was.
+    sample: tuple[list[range], int] | None = None
+    cores: int | None = None
+
+
+class OutOfMemory(UnsupportedError):
+    pass
+
+
+class _StartAgain(Exception):
+    pass
+
+
+class _Saved:
+    """A span as it was before the launch wrote to it."""
+
+    def __init__(self, span: Span) -> None:
+        self._span, marks, data = span, span.marks, span.bytes()
+        self._marks = marks.copy() if marks is not None and marks.any() else None
+        is_original = span.original is not None and np.array_equal(span.original, data)
+        self._data = span.original if is_original else data.copy()
+
+    def restore(self) -> None:
+        self._span.bytes()[:] = self._data
+        if self._span.marks is not None:
+            self._span.marks[:] = state.UNWRITTEN if self._marks is None else self._marks
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run(plan: Plan) -> Result:
+    tracked: set[Span] = set()
+    cores = 1 if plan.sample else plan.cores or available_cores()
+    while True:
+        attempt = _Attempt(plan, tracked, cores)
+        try:
+            return attempt.run()
+        except _StartAgain:
+            cores = cores if attempt.may_stay_parallel else 1
+            attempt.undo()
+        finally:
+            if plan.sample:
+                attempt.undo()
+            for worker in attempt.workers:
+                worker.close()
+
+
+class _Attempt:
+    def __init__(self, plan: Plan, tracked: set[Span], cores: int) -> None:
+        self._plan, self._space, self._tracked, self._cores = plan, plan.space, tracked, cores
+        self.workers: list[Worker] = []
+        self.may_stay_parallel = False
+        self._result = Result()
+        self._lock, self._is_over = threading.Lock(), False
+        self._saved = {span: _Saved(span) for span in tracked}
+        self._heap = dict(plan.space.heap), plan.space.heap_bytes
+        self._printed: list[tuple[int, str]] = []
+        self._room_to_print = _PRINTED_CHARACTERS
+        self._horizons = lazy_zeros(4 * plan.shape.blocks)
+        self._owned: list[Owned] = []
+        self._template = self._preset()
+        self._owned += [*plan.space.variables.values(), *plan.space.heap.values()]
+
+    def _preset(self) -> np.ndarray:
+        plan, executable = self._plan, self._plan.executable
+        program, template = executable.program, executable.template.copy()
+        parameters = allocate(program.parameter_memory)
+        parameters.span.bytes()[:] = np.frombuffer(plan.parameters, np.uint8)
+        # Cooperative groups keep the grid's barrier here.
+        workspace = allocate(Allocation("the grid's barrier", "global", 64))
+        self._owned += [parameters, workspace]
+        for key, register in program.presets.items():
+            if isinstance(key, str):
+                value = special_value(
+                    key, plan.shape, program, self._space.start_of(workspace.span)
+                )
+            else:
+                owned = parameters if key is program.parameter_memory else self._space.variable(key)
+                value = self._space.start_of(owned.span)
+            executable.put(template, register, value)
+        return template
+
+    def _map(self, worker: Worker, span: Span, is_constant: bool = False) -> None:
+        status = state.TRACKED if span in self._saved else state.UNTOUCHED
+        number, start = self._space.number_of(span), self._space.start_of(span)
+        worker.map(number, start, span, state.CONSTANT if is_constant else status)
+
+    def _add_worker(self) -> Worker:
+        worker = Worker(self._plan.executable, self._plan.shape, self._template, self._horizons)
+        self.workers.append(worker)
+        worker.launch.resident_limit = self._plan.resident_limit
+        worker.launch.is_reordered = self._plan.is_reordered
+        for span in self._plan.spans:
+            self._map(worker, span)
+        for owned in self._owned:
+            self._map(worker, owned.span, owned.space != "global")
+        return worker
+
+    def undo(self) -> None:
+        for saved in self._saved.values():
+            saved.restore()
+        self._space.heap, self._space.heap_bytes = self._heap
+
+    def run(self) -> Result:
+        plan, result, first = self._plan, self._result, self._add_worker()
+        ranges, pauses = plan.sample or ([range(plan.shape.blocks)], None)
+        started = time.monotonic()
+        for count, _ in enumerate(self._work(first, iter(ranges)), 1):
+            launch = first.launch
+            if count == pauses:
+                break
+            is_long = time.monotonic() - started > _SERIAL_SECONDS and launch.started < launch.last
+            if self._cores > 1 and is_long and not launch.has_communicated:
+                self._run_in_parallel(range(launch.started, launch.last))
+                break
+        merged: dict[tuple[object, ...], FaultRecord] = {}
+        for worker in self.workers:
+            result.depends_on_order |= bool(worker.launch.depends_on_order)
+            for fault in worker.faults():
+                key = (
+                    *fault[:3],
+                    fault.thread >> 10 != fault.other_thread >> 10 and fault.other_site,
+                )
+                known = merged.get(key, fault._replace(count=0))
+                earliest = min(known, fault, key=lambda each: each.thread)
+                merged[key] = earliest._replace(count=known.count + fault.count)
+        result.faults = list(merged.values())
+        if len(self.workers) > 1:
+            self._printed.sort(key=lambda line: line[0])
+        result.printed = "".join(text for _, text in self._printed)
+        return result
+
+    def _run_in_parallel(self, blocks: range) -> None:
+        step = -(-len(blocks) // (self._cores * _CHUNKS_PER_CORE))
+        chunks = iter([blocks[at : at + step] for at in range(0, len(blocks), step)])
+        self.workers[0].launch.last = blocks.start
+        for _ in range(min(self._cores - 1, len(blocks))):
+            self._add_worker()
+
+        def work(worker: Worker) -> None:
+            worker.launch.is_parallel = True
+            try:
+                for _ in self._work(worker, chunks):
+                    if self._is_over:
+                        break
+            except BaseException:
+                self._is_over = True
+                raise
+
+        with ThreadPoolExecutor(len(self.workers) - 1) as pool:
+            try:
+                others = [pool.submit(work, worker) for worker in self.workers[1:]]
+                work(self.workers[0])
+                for other in others:
+                    other.result()
+            finally:
+                self._is_over = True
+        for span in self._saved:
+            number = self._space.number_of(span)
+            if any(worker.region(number).status == state.ONLY_READ for worker in self.workers):
+                self._track_from_the_start(span)
+        addresses = [worker.launch.address for worker in self.workers]
+        if any(runtime().overlap(*pair) for pair in combinations(addresses, 2)):
+            raise _StartAgain
+
+    def _track_from_the_start(self, span: Span) -> None:
+        self._tracked.add(span)
+        self.may_stay_parallel = True
+        raise _StartAgain
+
+    def _work(self, worker: Worker, ranges: Iterator[range]) -> Iterator[None]:
+        """Yields at each pause."""
+        launch, result, watch = worker.launch, self._result, HangWatch(worker)
+        deadline, budget = time.monotonic() + PATIENCE_SECONDS, _BUDGET
+        while True:
+            reason = worker.resume(budget)
+            budget = _BUDGET if reason == state.PAUSED else launch.budget
+            if reason == state.FINISHED:
+                if (blocks := next(ranges, None)) is None:
+                    return
+                launch.started, launch.last = blocks.start, blocks.stop
+            elif reason == state.FIRST_WRITE:
+                self._before_first_write(worker)
+            elif reason == state.OUT_OF_MEMORY:
+                raise OutOfMemory("the emulator ran out of memory; check a smaller problem")
+            elif reason == state.SERVICE and self._serve(worker):
+                pass
+            elif reason == state.PAUSED and not watch.look(list(self._saved)):
+                if time.monotonic() > deadline:
+                    if any(fault.kind not in _HARMLESS for fault in worker.faults()):
+                        result.was_abandoned = self._is_over = True
+                        return
+                    deadline = time.monotonic() + PATIENCE_SECONDS
+                yield
+            elif launch.is_parallel:
+                raise _StartAgain
+            else:
+                result.is_hang = reason == state.PAUSED
+                result.unstarted_blocks = launch.last - launch.started
+                if reason in (state.PAUSED, state.DEADLOCKED):
+                    result.stuck = list(
+                        self._stuck(worker, watch.latches if result.is_hang else ())
+                    )
+                return
+
+    def _before_first_write(self, worker: Worker) -> None:
+        region = worker.launch.region
+        span = self._space.span_at(region.start)
+        assert span is not None
+        if region.status == state.ONLY_READ:
+            self._track_from_the_start(span)
+        with self._lock:
+            if span not in self._saved:
+                self._saved[span] = _Saved(span)
+        region.status = state.TRACKED
+
+    def _stuck(self, worker: Worker, latches: Iterable[Op]) -> Iterator[Stuck]:
+        executable = self._plan.executable
+        loops = sorted((executable.loops[latch] for latch in latches), key=len)
+        for block in worker.blocks() if loops else [worker.launch.current]:
+            for first, lanes, address, warp in worker.positions(block):
+                op = executable.ops[address]
+                if not loops:
+                    members = None
+                    if op.handler is _collective:
+                        masks = worker.lanes_of(warp, CollectiveOp.at(address).members, 32)
+                        members = int(masks[set_bits(lanes)[0]]) & warp.live
+                    yield Stuck(first, lanes, op.site, members)
+                elif body := next((body for body in loops if any(op in b.ops for b in body)), None):
+                    yield Stuck(first, lanes, executable.telling_site(body))
+                    return
+
+    def _serve(self, worker: Worker) -> bool:
+        """Returns whether the launch goes on."""
+        launch, executable = worker.launch, self._plan.executable
+        warp, op = launch.stopped_warp, executable.ops[launch.stopped_op.address]
+        assert op.site is not None
+        results, *arguments = (
+            worker.lanes_of(warp, executable.slots[word], 64)
+            for word in op.operands
+            if isinstance(word, Register)
+        )
+        for lane in set_bits(launch.stopped_for):
+            memory, values = (
+                ThreadMemory(self._space, warp, lane),
+                [int(a[lane]) for a in arguments],
+            )
+            if op.site.action == "vprintf":
+                text, results[lane] = formatted(memory, *values)
+                if self._room_to_print > 0:
+                    self._room_to_print -= len(text)
+                    self._printed.append((warp.block.number, text))
+            elif launch.is_parallel:
+                return False
+            elif op.site.action == "malloc":
+                results[lane] = self._malloc(worker, values[0])
+            elif problem := self._refusal(worker, op.site.action, memory, values[0]):
+                self._result.failure = thread_of(warp, lane), op.site, problem
+                return False
+        return True
+
+    def _malloc(self, worker: Worker, size: int) -> int:
+        worker.launch.has_communicated = True
+        if self._space.heap_bytes + size > HEAP_BYTES:
+            return 0
+        owned = allocate(Allocation("memory from malloc", "global", size), is_written=False)
+        self._owned.append(owned)
+        self._saved[owned.span] = _Saved(owned.span)
+        self._map(worker, owned.span)
+        return self._space.add_to_heap(owned)
+
+    def _refusal(self, worker: Worker, name: str, memory: ThreadMemory, address: int) -> str | None:
+        if name != "free":
+            return f"fails the assertion `{memory.text(address)}`"
+        worker.launch.has_communicated = True
+        if (owned := self._space.take_from_heap(address)) is not None:
+            worker.region(self._space.number_of(owned.span)).size = 0
+        return (
+            "frees memory that malloc did not give, or frees it twice"
+            if address and not owned
+            else None
+        )

@@ -1,0 +1,86 @@
+"""The runtime and the arithmetic handlers as machine code."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from refcheck.compiling import cached_object
+from refcheck.emulator.engine.lanes import Lanewise
+from refcheck.emulator.engine.runtime import barriers, collectives, control, memory, scheduler
+from refcheck.emulator.engine.sanitizer import clocks, heap
+from refcheck.emulator.native.emitter import Unit, symbol_of
+from refcheck.emulator.native.jit import NativeCode, object_code, processor
+
+_EXPORTED: tuple[Callable[..., Any], ...] = (
+    barriers.barrier,
+    barriers.exit_,
+    clocks.fence,
+    collectives.collective,
+    control.active_mask,
+    control.branch,
+    control.call,
+    control.come_back,
+    control.enter,
+    control.latch,
+    control.leave,
+    control.read_clock,
+    control.service,
+    control.sleep,
+    control.switch,
+    control.trap,
+    control.unassigned,
+    memory.atomic,
+    memory.load,
+    memory.store,
+    heap.overlap,
+    scheduler.dispose,
+    scheduler.resume,
+)
+
+
+class Runtime(NamedTuple):
+    addresses: dict[Callable[..., Any], int]
+    resume: Callable[[int], int]
+    dispose: Callable[[int], int]
+    overlap: Callable[[int, int], int]
+
+
+# Code is never unloaded. Two threads may both compile the same, and then both copies stay.
+_loaded: list[NativeCode] = []
+_runtimes: list[Runtime] = []
+
+
+def _compile_runtime() -> bytes:
+    unit = Unit(exported=_EXPORTED)
+    for function in _EXPORTED:
+        unit.define(function)
+    return object_code([str(unit)], map(symbol_of, _EXPORTED))
+
+
+def runtime() -> Runtime:
+    if not _runtimes:
+        emulator = Path(__file__).parents[1]
+        sources = sorted([*emulator.glob("engine/**/*.py"), *emulator.glob("native/*.py")])
+        digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+        code = NativeCode(cached_object((digest, processor()), _compile_runtime))
+        _loaded.append(code)
+        _runtimes.append(
+            Runtime(
+                {function: code.address(symbol_of(function)) for function in _EXPORTED},
+                code.function(symbol_of(scheduler.resume), 1),
+                code.function(symbol_of(scheduler.dispose), 1),
+                code.function(symbol_of(heap.overlap), 2),
+            )
+        )
+    return _runtimes[0]
+
+
+def load_handlers(handlers: Iterable[Lanewise]) -> None:
+    """Each is compiled once in a process, whichever kernels use it."""
+    if missing := {handler.symbol: handler for handler in handlers if not handler.address}:
+        text = "\n".join(handler.definition for handler in missing.values())
+        code = NativeCode(object_code([text], missing))
+        _loaded.append(code)
+        for symbol, handler in missing.items():
+            handler.address = code.address(symbol)

@@ -1,0 +1,237 @@
+"""Starts blocks and gives their warps turns.
+
+Blocks run one after another, and more start only while those that run wait for something. In the
+second order, blocks, warps and lanes go backward, and several blocks take turns at every atomic.
+"""
+
+from refcheck.emulator.engine.runtime.control import QUANTUM
+from refcheck.emulator.engine.sanitizer.heap import clear_cells, collect, free_shadows
+from refcheck.emulator.engine.sanitizer.racecheck import LOG_LENGTH
+from refcheck.emulator.engine.state import (
+    ALL_LANES,
+    BARRIERS,
+    DEADLOCKED,
+    FINISHED,
+    LANES,
+    OUT_OF_MEMORY,
+    PAUSED,
+    POISON_BYTE,
+    REGISTERS_START,
+    RUNNING,
+    TRACKED,
+    UNWRITTEN,
+    Barrier,
+    Block,
+    Launch,
+    LoggedRead,
+    Op,
+    Region,
+    Warp,
+)
+from refcheck.emulator.engine.vectors import equal64, least64, put32, put64
+from refcheck.emulator.native.dialect import (
+    Array,
+    call_with_two,
+    calloc,
+    copy,
+    external,
+    fill,
+    free,
+    inline,
+    instructions,
+    rare,
+    store32,
+)
+
+# A GPU starts blocks roughly in order, and kernels lean on that. So only waves are reversed.
+_WAVE = 128
+_INTERLEAVED_BLOCKS = 8
+_PATIENT_ROUNDS = 64
+# A block starts with its `next`, so this field and those are all links of one list.
+_RESIDENT = Launch.OFFSETS["resident"]
+_save_environment, _restore_environment = external("fegetenv"), external("fesetenv")
+_reset_environment = instructions("call void @llvm.reset.fpenv()", None)
+
+
+@inline
+def _warp_count(launch: Launch) -> int:
+    return (launch.threads + LANES - 1) // LANES
+
+
+@inline
+def _rounded(size: int) -> int:
+    return size + 63 & -64
+
+
+@rare
+def _new_block(launch: Launch) -> Block:
+    """In one allocation. Much of it, such as the log, is seldom touched."""
+    records = _rounded(Block.BYTES + Region.BYTES + BARRIERS * Barrier.BYTES)
+    shared, local = _rounded(launch.shared_bytes), _rounded(LANES * launch.local_bytes)
+    per_warp = _rounded(REGISTERS_START + launch.register_bytes) + 2 * local
+    log = (LOG_LENGTH + 1) * LoggedRead.BYTES if launch.shared_bytes else 0
+    block = Block.at(calloc(records + 64 + 2 * shared + _warp_count(launch) * per_warp + log, 1))
+    if not block:
+        return block
+    region = Region.at(block.address + Block.BYTES)
+    block.shared, block.barriers = region, Array[Barrier].at(region.address + Region.BYTES)
+    region.host, region.size = _rounded(block.address + records), launch.shared_bytes
+    region.marks, region.is_shared, region.status = region.host + shared, True, TRACKED
+    for index in range(_warp_count(launch)):
+        address = region.marks + shared + index * per_warp
+        block.warps[index] = address
+        copy(address + REGISTERS_START, launch.template, launch.register_bytes)
+        for lane in range(LANES):
+            thread, slots = index * LANES + lane, launch.thread_slots
+            row = thread // launch.block_x
+            store32(address + slots[0] + 4 * lane, thread % launch.block_x)
+            store32(address + slots[1] + 4 * lane, row % launch.block_y)
+            store32(address + slots[2] + 4 * lane, row // launch.block_y)
+            store32(address + slots[3] + 4 * lane, index)
+    block.log = Array[LoggedRead].at(region.marks + shared + _warp_count(launch) * per_warp)
+    return block
+
+
+def _start_block(launch: Launch, block: Block) -> None:
+    number = launch.started
+    launch.started += 1
+    if launch.is_reordered:
+        wave = min(_WAVE, launch.resident_limit)
+        first = number - number % wave
+        number = min(first + wave, launch.blocks) - 1 - number % wave
+    block.number, block.live_warps, block.turn = number, _warp_count(launch), 0
+    block.time, block.synced, block.last_release, block.has_clocks = 0, 0, 0, False
+    block.has_new_exits, block.written_pages, block.logged_pages, block.logged = False, 0, 0, 0
+    fill(block.barriers.address, 0, BARRIERS * Barrier.BYTES)
+    fill(block.shared.host, POISON_BYTE, launch.shared_bytes)
+    fill(block.shared.marks, UNWRITTEN, launch.shared_bytes)
+    clear_cells(block.shared)
+    row = number // launch.grid_x
+    for index in range(_warp_count(launch)):
+        warp = Warp.at(block.warps[index])
+        fill(warp.address, 0, Warp.BYTES)
+        fill(warp.address + launch.poisoned_start, POISON_BYTE, launch.poisoned_bytes)
+        warp.launch, warp.block, warp.index, warp.fuel = launch, block, index, QUANTUM
+        warp.local = warp.address + _rounded(REGISTERS_START + launch.register_bytes)
+        warp.local_marks = warp.local + _rounded(LANES * launch.local_bytes)
+        warp.live = ALL_LANES >> max(0, (index + 1) * LANES - launch.threads)
+        warp.ready = warp.live
+        put64(warp.pcs.address, ALL_LANES, launch.entry.address)
+        put32(warp.address + launch.block_slots[0], ALL_LANES, number % launch.grid_x)
+        put32(warp.address + launch.block_slots[1], ALL_LANES, row % launch.grid_y)
+        put32(warp.address + launch.block_slots[2], ALL_LANES, row // launch.grid_y)
+
+
+def _admit(launch: Launch) -> None:
+    """Between rounds. New blocks go to the end, so that the oldest keep their lead."""
+    wanted = _INTERLEAVED_BLOCKS if launch.is_reordered else 1
+    launch.polled_rounds += launch.has_polled
+    is_waiting = launch.has_polled and not launch.has_progressed
+    if is_waiting or launch.is_starved or launch.polled_rounds > _PATIENT_ROUNDS:
+        wanted, launch.polled_rounds = max(wanted, launch.resident_count * 3 // 2 + 1), 0
+    launch.has_polled, launch.has_progressed = False, False
+    end = Array[int].at(launch.address + _RESIDENT)
+    while end[0]:
+        end = Array[int].at(end[0])
+    while (
+        launch.resident_count < min(wanted, launch.resident_limit) and launch.started < launch.last
+    ):
+        block = launch.spare
+        if block:
+            launch.spare = block.next
+        else:
+            block = _new_block(launch)
+            if not block:
+                launch.stop = OUT_OF_MEMORY
+                return
+        _start_block(launch, block)
+        end[0], block.next = block.address, Block.at(0)
+        end, launch.resident_count = Array[int].at(block.address), launch.resident_count + 1
+
+
+def _retire(launch: Launch, block: Block) -> None:
+    link = Array[int].at(launch.address + _RESIDENT)
+    while link[0] != block.address:
+        link = Array[int].at(link[0])
+    link[0], block.next, launch.spare = block.next.address, launch.spare, block
+    launch.resident_count, launch.polled_rounds = launch.resident_count - 1, 0
+    launch.horizons[block.number] = block.last_release + 1
+
+
+def _run_warp(warp: Warp) -> None:
+    warp.ready, warp.deferred, warp.has_yielded = warp.ready | warp.deferred, 0, False
+    pcs = warp.pcs.address
+    while warp.ready and not warp.has_yielded and not warp.launch.stop:
+        op = least64(pcs, warp.ready)
+        warp.active = equal64(pcs, op) & warp.ready
+        warp.ready &= ~warp.active
+        warp.limit = least64(pcs, warp.ready) if warp.ready else 1 << 62
+        while op < warp.limit:
+            op = call_with_two(Op.at(op).handler, warp.address, op)
+        if warp.active:
+            put64(pcs, warp.active, op)
+            warp.ready, warp.active = warp.ready | warp.active, 0
+
+
+def _run_round(launch: Launch, block: Block) -> bool:
+    """A turn for each warp. Returns whether any can go on."""
+    count = _warp_count(launch)
+    while block.turn < count:
+        warp = Warp.at(block.warps[count - 1 - block.turn if launch.is_reordered else block.turn])
+        if warp.ready | warp.deferred:
+            launch.budget -= 4
+            _run_warp(warp)
+            if launch.until_collection < 0 and not launch.stop:
+                collect(launch)
+            if launch.stop:
+                return True
+        block.turn += 1
+    block.turn = 0
+    for index in range(count):
+        if Warp.at(block.warps[index]).ready | Warp.at(block.warps[index]).deferred:
+            return True
+    return False
+
+
+def _run(launch: Launch) -> int:
+    while True:
+        if not launch.current:
+            if launch.budget <= 0:
+                return PAUSED
+            _admit(launch)
+            launch.current = launch.resident
+            if launch.stop or not launch.current:
+                return launch.stop if launch.stop else FINISHED
+        block = launch.current
+        can_go_on = _run_round(launch, block)
+        if launch.stop:
+            return launch.stop
+        if block.live_warps and not can_go_on:
+            return DEADLOCKED
+        launch.current = block.next
+        if not block.live_warps:
+            _retire(launch, block)
+
+
+def resume(launch: Launch) -> int:
+    """Runs until the budget is spent, or something needs Python."""
+    # Another library may have set this thread to flush subnormals.
+    _save_environment(launch.environment.address)
+    _reset_environment()
+    launch.stop = RUNNING
+    reason = _run(launch)
+    _restore_environment(launch.environment.address)
+    return reason
+
+
+def dispose(launch: Launch) -> int:
+    free_shadows(launch)
+    while launch.resident:
+        _retire(launch, launch.resident)
+    while launch.spare:
+        block, launch.spare = launch.spare, launch.spare.next
+        free(block.address)
+    while launch.faults:
+        fault, launch.faults = launch.faults, launch.faults.next
+        free(fault.address)
+    return 0

@@ -1,0 +1,1 @@
+"""The native checks: shadow memory, vector clocks, and PTX's memory model."""

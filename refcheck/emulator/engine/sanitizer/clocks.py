@@ -1,0 +1,220 @@
+"""Vector clocks, and the order that barriers, fences, acquires and releases give.
+
+A clock maps a thread, a warp or a whole block to a time: all that it did earlier is known. Clocks
+are persistent tries, so a join costs only where two differ. Most kernels never make one, since
+whole barriers need only the `synced` times.
+"""
+
+from refcheck.emulator.engine.sanitizer.heap import Access, Clock, Release, at, node
+from refcheck.emulator.engine.state import (
+    ACQUIRES,
+    GPU_SCOPE,
+    LANES,
+    RELEASES,
+    ROLE_SHIFT,
+    SCOPE_SHIFT,
+    SEQUENTIAL,
+    WRITES,
+    Launch,
+    Op,
+    Warp,
+)
+from refcheck.emulator.engine.vectors import executing, put32
+from refcheck.emulator.native.dialect import inline, leading_zeros, set_bits, trailing_zeros
+
+EVERYONE = -1
+_BLOCK_SHIFT = 11
+_WARPS, _WHOLE_BLOCK = 1024, 2047
+
+
+def _branch(launch: Launch, key: int, left: int, right: int) -> int:
+    return node(launch, key, left | right << 32)
+
+
+def join(launch: Launch, a: int, b: int) -> int:
+    if not a or not b or a == b:
+        return a if a else b
+    x, y = Clock.at(at(launch, a)), Clock.at(at(launch, b))
+    left, right, reach = x.left_or_time, x.right, x.key & -x.key
+    if reach < y.key & -y.key:
+        return join(launch, b, a)
+    if x.key == y.key and reach == 1:
+        return a if left >= y.left_or_time else b
+    if x.key == y.key:
+        left, right = join(launch, left, y.left_or_time), join(launch, right, y.right)
+        if left == y.left_or_time and right == y.right:
+            return b
+    elif x.key ^ y.key >= 2 * reach:
+        split = 1 << 63 - leading_zeros(x.key ^ y.key)
+        key = (x.key | split) & -split
+        return _branch(launch, key, a, b) if x.key < y.key else _branch(launch, key, b, a)
+    elif y.key < x.key:
+        left = join(launch, left, b)
+    else:
+        right = join(launch, right, b)
+    return a if left == x.left_or_time and right == x.right else _branch(launch, x.key, left, right)
+
+
+def _known_time(launch: Launch, clock: int, block: int, part: int) -> int:
+    key, entry = 2 * (block << _BLOCK_SHIFT | part) + 1, Clock.at(at(launch, clock))
+    while not entry.key & 1:
+        entry = Clock.at(at(launch, entry.left_or_time if key < entry.key else entry.right))
+    return entry.left_or_time if entry.key == key else 0
+
+
+def _with_time(warp: Warp, clock: int, part: int, time: int) -> int:
+    key = 2 * (warp.block.number << _BLOCK_SHIFT | part) + 1
+    return join(warp.launch, clock, node(warp.launch, key, time))
+
+
+def unknown(launch: Launch, clock: int, access: Access, lanes: int) -> int:
+    """Those lanes of an access that a clock does not cover."""
+    if not clock or not lanes:
+        return lanes
+    block, warp = access.block, access.site & 31
+    if (
+        _known_time(launch, clock, block, _WHOLE_BLOCK) > access.time
+        or _known_time(launch, clock, block, _WARPS + warp) > access.time
+    ):
+        return 0
+    for lane in set_bits(lanes):
+        if _known_time(launch, clock, block, warp * LANES + lane) > access.time:
+            lanes &= ~(1 << lane)
+    return lanes
+
+
+def unordered(warp: Warp, lane: int, access: Access, lanes: int) -> int:
+    """Those lanes of an earlier access that nothing orders before what `lane` does now."""
+    if access.block == warp.block.number:
+        if access.time < warp.block.synced:
+            return 0
+        if access.site & 31 == warp.index:
+            if access.time < warp.synced:
+                return 0
+            lanes &= ~(1 << lane)
+            # A shuffle is no fence, but it waits for the loads that came before it.
+            if not access.site >> ROLE_SHIFT & WRITES:
+                if access.time < warp.shuffled:
+                    return 0
+                if access.time < warp.shuffled_at[lane]:
+                    lanes &= ~warp.shuffled_with[lane]
+    return unknown(warp.launch, warp.clocks[lane], access, lanes)
+
+
+@inline
+def tick(warp: Warp) -> int:
+    warp.block.time += 1
+    warp.time = warp.block.time
+    return warp.time
+
+
+@inline
+def scope_of(site: int) -> int:
+    return site >> ROLE_SHIFT + SCOPE_SHIFT & 3
+
+
+def share_clocks(warp: Warp, lanes: int, source: Warp) -> None:
+    """The lowest of `lanes` learns what the live lanes of `source` know and have observed."""
+    for array in range(3):
+        own = array * LANES + trailing_zeros(lanes)
+        for lane in set_bits(source.live if source.address != warp.address else lanes):
+            warp.clocks[own] = join(
+                warp.launch, warp.clocks[own], source.clocks[array * LANES + lane]
+            )
+
+
+def spread_clocks(warp: Warp, lanes: int, source: Warp, lane: int) -> None:
+    for array in range(3):
+        put32(warp.clocks.address + 4 * LANES * array, lanes, source.clocks[array * LANES + lane])
+
+
+def synchronize_lanes(warp: Warp, lanes: int) -> None:
+    """`__syncwarp(lanes)`."""
+    first, now = trailing_zeros(lanes), tick(warp)
+    if warp.block.has_clocks:
+        share_clocks(warp, lanes, warp)
+    if lanes == warp.live:
+        warp.synced = now
+    else:
+        warp.block.has_clocks = True
+        for lane in set_bits(lanes):
+            warp.clocks[first] = _with_time(
+                warp, warp.clocks[first], warp.index * LANES + lane, now
+            )
+    if warp.block.has_clocks:
+        spread_clocks(warp, lanes, warp, first)
+
+
+def clock_of_warp(warp: Warp) -> int:
+    """All that a warp knows and has done, for a barrier that only some warps take."""
+    synchronize_lanes(warp, warp.live)
+    clock = warp.clocks[trailing_zeros(warp.live)]
+    return _with_time(warp, clock, _WARPS + warp.index, warp.synced)
+
+
+def snapshot(warp: Warp, lane: int) -> int:
+    """What a lane releases now. The caller has ticked."""
+    block, clock = warp.block, warp.clocks[lane]
+    if block.synced:
+        clock = _with_time(warp, clock, _WHOLE_BLOCK, block.synced)
+    if warp.synced > block.synced:
+        clock = _with_time(warp, clock, _WARPS + warp.index, warp.synced)
+    block.last_release, block.has_clocks = block.time, True
+    return _with_time(warp, clock, warp.index * LANES + lane, warp.time)
+
+
+def _released_to(launch: Launch, releases: int, audience: int, clock: int) -> int:
+    if not clock:
+        return releases
+    if not releases:
+        return node(launch, audience, clock)
+    entry = Release.at(at(launch, releases))
+    if entry.audience == audience:
+        return node(launch, audience, join(launch, entry.clock, clock) | entry.next << 32)
+    rest = _released_to(launch, entry.next, audience, clock)
+    if entry.audience != EVERYONE and launch.horizons[entry.audience]:
+        return rest
+    return node(launch, entry.audience, entry.clock | rest << 32)
+
+
+def release(warp: Warp, lane: int, op: Op, releases: int) -> int:
+    """What a strong write releases. `releases` is the sequence that it continues."""
+    near, wide = warp.released_near[lane], warp.released[lane]
+    if op.flags & RELEASES:
+        near = snapshot(warp, lane)
+        wide = near if scope_of(op.site) == GPU_SCOPE else wide
+    releases = _released_to(warp.launch, releases, EVERYONE, wide)
+    return _released_to(warp.launch, releases, warp.block.number, near)
+
+
+def observe(warp: Warp, lane: int, releases: int, scope: int) -> None:
+    """A strong read saw these releases. It acquires those within `scope`, and a fence the rest."""
+    launch = warp.launch
+    while releases:
+        entry = Release.at(at(launch, releases))
+        releases, warp.block.has_clocks = entry.next, True
+        is_wide = entry.audience == EVERYONE
+        if is_wide or entry.audience == warp.block.number:
+            if scope == GPU_SCOPE or (scope and not is_wide):
+                warp.clocks[lane] = join(launch, warp.clocks[lane], entry.clock)
+            elif is_wide:
+                warp.observed[lane] = join(launch, warp.observed[lane], entry.clock)
+            else:
+                warp.observed_near[lane] = join(launch, warp.observed_near[lane], entry.clock)
+
+
+def fence(warp: Warp, op: Op) -> Op:
+    launch, lanes, is_wide = warp.launch, executing(warp, op), scope_of(op.site) == GPU_SCOPE
+    tick(warp)
+    for lane in set_bits(lanes):
+        if op.flags & ACQUIRES:
+            warp.clocks[lane] = join(launch, warp.clocks[lane], warp.observed_near[lane])
+            if is_wide:
+                warp.clocks[lane] = join(launch, warp.clocks[lane], warp.observed[lane])
+        if op.flags & RELEASES:
+            warp.released_near[lane] = snapshot(warp, lane)
+            if is_wide:
+                warp.released[lane] = warp.released_near[lane]
+    if op.flags & SEQUENTIAL:
+        warp.fenced |= lanes
+    return op.next

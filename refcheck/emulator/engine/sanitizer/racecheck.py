@@ -1,0 +1,390 @@
+"""Finds two accesses to one byte that nothing orders, where one writes.
+
+An access is forgotten only once another in the cell would conflict with all that it would.
+"""
+
+from refcheck.emulator.engine.faults import report_pair
+from refcheck.emulator.engine.sanitizer.clocks import scope_of, unknown, unordered
+from refcheck.emulator.engine.sanitizer.heap import (
+    BOTH,
+    KIND_BITS,
+    LIST,
+    NODE_SHIFT,
+    PAGE_SHIFT,
+    WRITER,
+    Access,
+    access_of,
+    first_of,
+    is_final,
+    lanes_at,
+    link_of,
+    node,
+    others_in,
+    refine,
+    releases_of,
+    rest_of,
+    role_of,
+    roles_of,
+    set_others,
+)
+from refcheck.emulator.engine.state import (
+    GPU_SCOPE,
+    LANES,
+    NONCOHERENT,
+    OBSERVES,
+    RACE,
+    ROLE_SHIFT,
+    SAME_VALUE,
+    SCOPE_SHIFT,
+    SIZE_SHIFT,
+    STALE_CACHE,
+    UPDATE,
+    VOLATILE,
+    WRITES,
+    Block,
+    Launch,
+    LoggedRead,
+    Op,
+    Region,
+    Warp,
+)
+from refcheck.emulator.engine.vectors import equal32, equal64, narrow_and_bound, thread_of
+from refcheck.emulator.native.dialect import (
+    Array,
+    Struct,
+    calloc,
+    copy,
+    free,
+    inline,
+    leading_zeros,
+    rare,
+    set_bits,
+    store8,
+    trailing_zeros,
+)
+
+LOG_LENGTH = 8192
+# Sets of roles. Weak writes are in a list only where all wrote the same value.
+_SAME_VALUE_WRITES = 1 << WRITES
+_STRONG_WRITES = sum(1 << role for role in range(16) if role & WRITES and role >> SCOPE_SHIFT & 3)
+_GPU_WIDE = sum(1 << role for role in range(16) if role >> SCOPE_SHIFT & 3 == GPU_SCOPE)
+_LEAST_CREDIT = 8
+
+
+class _Covered(Struct):
+    """The lanes of one warp that have a newer access of one kind in a list."""
+
+    key: int
+    lanes: int
+    time: int
+
+
+@inline
+def has_cells(launch: Launch, region: Region, site: int) -> bool:
+    shift = site >> SIZE_SHIFT & 7
+    return (region.cells and region.shift <= shift) or refine(launch, region, shift)
+
+
+@inline
+def stamp(warp: Warp, region: Region, site: int) -> int:
+    """A site's word for this warp. In shared memory every scope takes in all who can come."""
+    if region.is_shared and scope_of(site):
+        site |= GPU_SCOPE << ROLE_SHIFT + SCOPE_SHIFT
+    return site | warp.index
+
+
+@inline
+def access_node(launch: Launch, block: Block, time: int, site: int, lanes: int) -> int:
+    return node(launch, time | block.number << 32, lanes | site << 32) << NODE_SHIFT
+
+
+@inline
+def rotation(site: int, lane: int, offset: int) -> int:
+    return (lane - (offset >> (site >> SIZE_SHIFT & 7)) & 31) << 2
+
+
+@inline
+def _is_behind(warp: Warp, lane: int, cell: int, offset: int) -> bool:
+    """The two commonest orders: a barrier, and one thread's own."""
+    access = access_of(warp.launch, cell)
+    return access.block == warp.block.number and (
+        access.time < warp.block.synced
+        or (access.site & 31 == warp.index and lanes_at(access, cell, offset) == 1 << lane)
+    )
+
+
+def _unordered_pair(warp: Warp, lanes: int, cell: int, offset: int, is_volatile: bool) -> int:
+    """0 if the earlier access precedes all of `lanes`; else 1 + a lane * 32 + an earlier lane."""
+    launch = warp.launch
+    access = access_of(launch, cell)
+    if access.block == warp.block.number and access.time < warp.block.synced:
+        return 0
+    for lane in set_bits(lanes):
+        earlier = unordered(warp, lane, access, lanes_at(access, cell, offset))
+        if is_volatile:
+            # These are strong, so they need no acquire: only a reason to come in this order.
+            earlier = unknown(launch, warp.observed[lane], access, earlier)
+            earlier = unknown(launch, warp.observed_near[lane], access, earlier)
+        if earlier:
+            return 1 + lane * LANES + trailing_zeros(earlier)
+    return 0
+
+
+@rare
+def _report(warp: Warp, kind: int, site: int, earlier: Access, pair: int, offset: int) -> None:
+    launch, lane = warp.launch, pair - 1 >> 5
+    other = earlier.block << 10 | (earlier.site & 31) << 5 | pair - 1 & 31
+    address = launch.addresses[lane] + offset - launch.offsets[lane]
+    report_pair(launch, kind, site, thread_of(warp, lane), earlier.site, other, address)
+
+
+def _link(launch: Launch, first: int, rest: int, releases: int, credit: int) -> int:
+    summary = roles_of(launch, first) | roles_of(launch, rest) | min(credit, 0xFFFF) << 16
+    return node(launch, first | rest << 32, releases | summary << 32) << NODE_SHIFT | LIST
+
+
+@rare
+def _compacted(launch: Launch, block: Block, region: Region, others: int, offset: int) -> int:
+    length, rest = 0, others
+    while rest:
+        length, rest = length + 1, rest_of(launch, rest)
+    slots = 2 << 64 - leading_zeros(length)
+    table = Array[_Covered].at(calloc(slots * _Covered.BYTES + length * 8, 1))
+    kept = Array[int].at(table.address + slots * _Covered.BYTES)
+    count, final_kinds, recent_kinds, rest = 0, 0, 0, others
+    while rest:
+        cell, rest = first_of(launch, rest), rest_of(launch, rest)
+        access = access_of(launch, cell)
+        kind, lanes = 1 << ((access.site & KIND_BITS) >> ROLE_SHIFT), lanes_at(access, cell, offset)
+        if launch.horizons[access.block] and final_kinds & kind:
+            continue
+        if access.block == block.number:
+            if access.time < block.synced and (region.is_shared or recent_kinds & kind):
+                continue
+            if access.time >= block.synced and not access.site & OBSERVES:
+                recent_kinds |= kind
+        key = 1 + (access.block << 32 | access.site & (KIND_BITS | 31))
+        covered = table[key * 0x9E3779B97F4A7C15 >> 32 & slots - 1]
+        if covered.key != key:
+            covered.key, covered.lanes, covered.time = key, 0, access.time
+        if lanes & ~covered.lanes or access.time > covered.time:
+            covered.lanes, covered.time = covered.lanes | lanes, min(covered.time, access.time)
+            final_kinds |= kind if is_final(launch, access) else 0
+            kept[count], count = cell, count + 1
+    for taken in range(count):
+        credit = max(_LEAST_CREDIT, count)
+        rest = _link(launch, kept[count - 1 - taken], rest, releases_of(launch, others), credit)
+    free(table.address)
+    return rest
+
+
+def _push(
+    launch: Launch, block: Block, region: Region, index: int, cell: int, releases: int
+) -> None:
+    others, own, offset = others_in(region, index), access_of(launch, cell), index << region.shift
+    if others:
+        first, rest = first_of(launch, others), rest_of(launch, others)
+        head = access_of(launch, first)
+        is_settled = head.block == block.number and head.time < block.synced
+        if is_settled and region.is_shared:
+            others = 0
+        elif (head.site ^ own.site) & KIND_BITS:
+            pass
+        elif is_final(launch, head):
+            if not own.site & OBSERVES and releases == releases_of(launch, others):
+                return
+            second = access_of(launch, first_of(launch, rest))
+            if rest and not (second.site ^ own.site) & KIND_BITS and is_final(launch, second):
+                others = rest
+        elif (is_settled and not own.site & OBSERVES) or (
+            head.block == own.block
+            and head.site & 31 == own.site & 31
+            and head.time <= own.time
+            and not lanes_at(head, first, offset) & ~lanes_at(own, cell, offset)
+        ):
+            others = rest
+    if others or releases:
+        credit = link_of(launch, others).summary >> 16 if others & LIST else _LEAST_CREDIT
+        cell = _link(launch, cell, others, releases, max(credit - 1, 0))
+        if credit <= 1:
+            cell = _compacted(launch, block, region, cell, offset)
+    set_others(region, index, cell)
+
+
+def _knows_value(warp: Warp, lanes: int, others: int, offset: int) -> bool:
+    """Whether one of several writes of the same value precedes this read."""
+    while roles_of(warp.launch, others) & _SAME_VALUE_WRITES:
+        cell, others = first_of(warp.launch, others), rest_of(warp.launch, others)
+        is_write = role_of(access_of(warp.launch, cell)) == WRITES
+        if is_write and not _unordered_pair(warp, lanes, cell, offset, False):
+            return True
+    return False
+
+
+def _check_others(warp: Warp, region: Region, index: int, lanes: int, site: int) -> None:
+    launch, role, offset = warp.launch, site >> ROLE_SHIFT & 15, index << region.shift
+    rivals = 0xFFFF if role & WRITES else _STRONG_WRITES
+    if scope_of(site) == GPU_SCOPE:
+        # Between volatile accesses PTX sees no race, but data read too early is just as wrong.
+        rivals = rivals & ~_GPU_WIDE | (1 << (role ^ WRITES) if role & VOLATILE else 0)
+    others = others_in(region, index)
+    while roles_of(launch, others) & rivals:
+        cell, others = first_of(launch, others), rest_of(launch, others)
+        access = access_of(launch, cell)
+        is_near = access.block == warp.block.number
+        if is_near and region.is_shared and access.time < warp.block.synced:
+            return
+        is_volatile = role ^ role_of(access) == WRITES and role & VOLATILE
+        is_rival = rivals >> role_of(access) & 1 and (
+            is_volatile or not (is_near and scope_of(site) and scope_of(access.site))
+        )
+        if is_rival or access.site & OBSERVES:
+            pair = _unordered_pair(warp, lanes, cell, offset, is_volatile)
+            if pair and is_rival:
+                _report(warp, RACE, site, access, pair, offset)
+                return
+            if not pair and access.site & OBSERVES:
+                # It read what the older strong writes left, so they precede it.
+                rivals &= ~_STRONG_WRITES
+
+
+def check(warp: Warp, op: Op, index: int, lanes: int, cell: int, is_same: bool) -> None:
+    """Checks an access against one cell of the region at hand, and notes it there."""
+    launch, region = warp.launch, warp.launch.region
+    site, offset = access_of(launch, cell).site, index << region.shift
+    role, others, writer = site >> ROLE_SHIFT & 15, others_in(region, index), region.cells[index]
+    roles = roles_of(launch, others)
+    if writer & WRITER:
+        earlier, pair = (
+            access_of(launch, writer),
+            _unordered_pair(warp, lanes, writer, offset, False),
+        )
+        is_blind = role == WRITES and role_of(earlier) == WRITES and not roles & _STRONG_WRITES
+        if is_same and is_blind and (pair or roles & _SAME_VALUE_WRITES):
+            if pair:
+                _report(warp, SAME_VALUE, site, earlier, pair, offset)
+            _push(launch, warp.block, region, index, cell, 0)
+            return
+        if pair and (role & WRITES or not _knows_value(warp, lanes, others, offset)):
+            _report(warp, RACE, site, earlier, pair, offset)
+        elif op.flags & NONCOHERENT:
+            written_by = lanes_at(earlier, writer, offset)
+            is_own_warp = earlier.block == warp.block.number and earlier.site & 31 == warp.index
+            strangers = lanes & ~written_by if is_own_warp else lanes
+            if strangers:
+                pair = 1 + trailing_zeros(strangers) * LANES + trailing_zeros(written_by)
+                _report(warp, STALE_CACHE, site, earlier, pair, offset)
+    if others:
+        _check_others(warp, region, index, lanes, site)
+    if role != WRITES:
+        _push(launch, warp.block, region, index, cell, releases_of(launch, others))
+        return
+    if others:
+        head = access_of(launch, first_of(launch, others))
+        if head.block != warp.block.number or head.time >= warp.block.synced:
+            # The reads are forgotten now, so no later write may pass as one of the same value.
+            site |= UPDATE << ROLE_SHIFT
+            cell = access_node(launch, warp.block, warp.time, site, 1) | cell & 127
+    region.cells[index] = cell | WRITER
+
+
+def set_releases(launch: Launch, region: Region, offset: int, releases: int) -> None:
+    """For the strong write that was just noted."""
+    index = offset >> region.shift
+    others = others_in(region, index)
+    if releases != releases_of(launch, others):
+        credit = link_of(launch, others).summary >> 16 if others & LIST else _LEAST_CREDIT
+        first, rest = first_of(launch, others), rest_of(launch, others)
+        set_others(region, index, _link(launch, first, rest, releases, credit))
+
+
+def note_reads(warp: Warp, op: Op, lanes: int, size: int) -> None:
+    launch, region = warp.launch, warp.launch.region
+    site = stamp(warp, region, op.site)
+    if not has_cells(launch, region, site):
+        return
+    single = access_node(launch, warp.block, warp.time, site, 1)
+    while lanes:
+        lane = trailing_zeros(lanes)
+        offset = launch.offsets[lane]
+        group = equal64(launch.offsets.address, offset) & lanes
+        lanes &= ~group
+        cell = single
+        if group != 1 << lane:
+            cell = access_node(launch, warp.block, warp.time, site, group >> lane)
+        cell |= rotation(site, lane, offset)
+        store8(region.pages + (offset >> PAGE_SHIFT), 1)
+        for index in range(offset >> region.shift, offset + size >> region.shift):
+            old = region.cells[index]
+            if not old:
+                region.cells[index] = cell
+            elif (
+                old & 3 == WRITER
+                and group == 1 << lane
+                and not op.flags
+                and _is_behind(warp, lane, old, offset)
+            ):
+                region.cells[index], region.readers[index] = old | BOTH, cell
+            else:
+                check(warp, op, index, group, cell, False)
+
+
+@inline
+def is_first_or_behind(warp: Warp, lane: int, old: int, offset: int) -> bool:
+    """Whether a weak write may just take the cell."""
+    return not old or (old & 3 == WRITER and _is_behind(warp, lane, old, offset))
+
+
+@inline
+def _pages_touched(launch: Launch, lanes: int, size: int, copy: int) -> int:
+    bounds = narrow_and_bound(copy, launch.offsets.address, lanes)
+    last = (bounds >> 32) + size - 1 >> launch.page_shift
+    return (2 << last) - (1 << ((bounds & 0xFFFFFFFF) >> launch.page_shift))
+
+
+@rare
+def _replay(launch: Launch, block: Block, pages: int) -> None:
+    """Moves the logged reads of some pages into the cells. They conflicted with nothing."""
+    region, kept, block.logged_pages = block.shared, 0, 0
+    for number in range(block.logged):
+        read = block.log[number]
+        if not read.pages & pages:
+            if kept != number:
+                copy(block.log[kept].address, read.address, LoggedRead.BYTES)
+            kept, block.logged_pages = kept + 1, block.logged_pages | read.pages
+            continue
+        lanes = read.lanes if has_cells(launch, region, read.site) else 0
+        while lanes:
+            lane = trailing_zeros(lanes)
+            offset = read.offsets[lane]
+            group = equal32(read.offsets.address, offset) & lanes
+            lanes &= ~group
+            cell = access_node(launch, block, read.time, read.site, group >> lane)
+            store8(region.pages + (offset >> PAGE_SHIFT), 1)
+            for index in range(offset >> region.shift, offset + read.size >> region.shift):
+                _push(launch, block, region, index, cell | rotation(read.site, lane, offset), 0)
+    block.logged = kept
+
+
+@inline
+def note_shared_reads(warp: Warp, op: Op, lanes: int, size: int) -> None:
+    """Where nothing was written since the barrier, a read is only logged."""
+    launch, block = warp.launch, warp.block
+    if block.logged == LOG_LENGTH:
+        _replay(launch, block, -1)
+    read = block.log[block.logged]
+    pages = _pages_touched(launch, lanes, size, read.offsets.address)
+    if pages & block.written_pages:
+        note_reads(warp, op, lanes, size)
+    else:
+        read.pages, read.time, read.lanes, read.size = pages, warp.time, lanes, size
+        read.site = stamp(warp, block.shared, op.site)
+        block.logged, block.logged_pages = block.logged + 1, block.logged_pages | pages
+
+
+def before_shared_writes(warp: Warp, lanes: int, size: int) -> None:
+    launch, block = warp.launch, warp.block
+    pages = _pages_touched(launch, lanes, size, launch.narrowed.address)
+    if pages & block.logged_pages:
+        _replay(launch, block, pages)
+    block.written_pages |= pages

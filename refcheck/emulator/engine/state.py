@@ -1,0 +1,320 @@
+"""The records that the native runtime and Python share, and the layout of addresses."""
+
+from typing import Annotated
+
+from refcheck.emulator.native.dialect import Array, Struct, u32
+
+LANES = 32
+ALL_LANES = 2**LANES - 1
+MAX_WARPS = 32
+BARRIERS = 16
+
+# The top bits of a generic address name its allocation, which starts near the middle of a range
+# of its own. So no overrun reaches another one. Smaller tags are the host's own addresses.
+TAG_SHIFT = 40
+CENTRE = 1 << TAG_SHIFT - 1
+SHARED_TAG, LOCAL_TAG, FIRST_GLOBAL_TAG = 128, 129, 256
+MAX_REGIONS = 2**18
+SHARED_WINDOW = SHARED_TAG << TAG_SHIFT | CENTRE
+LOCAL_WINDOW = LOCAL_TAG << TAG_SHIFT | CENTRE
+# Likewise a 32-bit address in shared or local memory has its array's number above the offset.
+SHARED_ARRAY_SHIFT, MAX_SHARED_ARRAYS = 19, 256
+LOCAL_ARRAY_SHIFT, MAX_LOCAL_ARRAYS = 21, 1024
+# A GPU keeps this much at the start of a block's shared memory.
+RESERVED_SHARED_BYTES = 1024
+# What unwritten shared memory holds. Only a load that sees it need look at the marks.
+POISON_BYTE = 0xFF
+
+# The mark of a byte.
+UNWRITTEN, WRITTEN, GAP = range(3)
+
+# The role of an access, in four bits. A weak access has no scope.
+WRITES = 1
+SCOPE_SHIFT = 1
+WEAK, BLOCK_SCOPE, CLUSTER_SCOPE, GPU_SCOPE = range(4)
+# A volatile store, or a volatile load of data. On a weak write: it followed a read.
+VOLATILE = UPDATE = 8
+# A site's word: the warp, the role, two flags, log2 of the size, and the site's number.
+ROLE_SHIFT = 5
+OBSERVES = 1 << 9
+PENDING = 1 << 10
+SIZE_SHIFT = 11
+SITE_SHIFT = 14
+
+# Flags of a memory operation.
+ACQUIRES, RELEASES, POLLS, NONCOHERENT, ACQUIRES_AFTER_FENCE, SEQUENTIAL = (
+    1 << n for n in range(6)
+)
+
+# Why the native code came back.
+(
+    RUNNING,
+    FINISHED,
+    PAUSED,
+    FIRST_WRITE,
+    SERVICE,
+    DEADLOCKED,
+    CRASHED,
+    COMMUNICATES,
+    OUT_OF_MEMORY,
+) = range(9)
+
+# Kinds of fault.
+(
+    OUT_OF_BOUNDS,
+    UNWRITTEN_READ,
+    UNASSIGNED,
+    RACE,
+    SAME_VALUE,
+    STALE_CACHE,
+    MISALIGNED,
+    CONSTANT_WRITE,
+    DIVERGENT_BARRIER,
+    BAD_BARRIER,
+    EARLY_EXIT,
+    OUTSIDE_MASK,
+    ABSENT_LANE,
+    TRAP,
+    STACK_OVERFLOW,
+    BAD_JUMP,
+) = range(16)
+
+# How a region's accesses are followed. Reads are not, until something writes there.
+UNTOUCHED, ONLY_READ, TRACKED, CONSTANT = range(4)
+
+PerLane = Annotated[Array[u32], LANES]
+WidePerLane = Annotated[Array[int], LANES]
+Trailing = Annotated[Array[int], 0]
+
+
+class Op(Struct):
+    """One instruction. A register operand is an offset from the warp's record."""
+
+    handler: int
+    next: "Op"
+    guard: u32
+    negation: u32
+    site: u32
+    flags: u32
+
+
+class PlainOp(Op):
+    operands: Trailing
+
+
+class MemoryOp(Op):
+    base: int
+    base_bytes: int
+    displacement: int
+    # What a 32-bit address is an offset into; 0 for a generic or global one.
+    window: int
+    size: int
+    element_bytes: int
+    count: int
+    # Of the registers in `values`.
+    lane_bytes: int
+    is_signed: int
+    # A bit for each element whose value matters.
+    checked: int
+    values: Trailing
+
+
+class Region(Struct):
+    """An allocation in global memory, or a block's shared memory."""
+
+    start: int
+    size: int
+    # These three, and the cells, begin `start % 32` bytes early, so that offsets are aligned.
+    host: int
+    marks: int
+    # Its bytes while unwritten, if the host may have written some.
+    original: int
+    status: int
+    is_shared: int
+    # A cell stands for 2**shift bytes: the smallest access so far.
+    shift: int
+    cells: Array[u32]
+    readers: Array[u32]
+    # A byte for each 4 KiB that this worker touched.
+    pages: int
+    next_shadowed: "Region"
+
+
+class Extent(Struct):
+    """An array in shared or local memory."""
+
+    offset: int
+    size: int
+
+
+class Fault(Struct):
+    """The first fault of its kind at these sites, and how many followed."""
+
+    next: "Fault"
+    next_in_bucket: "Fault"
+    kind: int
+    site: int
+    other_site: int
+    key: int
+    count: int
+    address_or_value: int
+    # A thread is its block's number times 1024, plus its own.
+    thread: int
+    other_thread: int
+
+
+class LoggedRead(Struct):
+    """A warp's read of shared memory. If no write comes before the barrier, it is never used."""
+
+    pages: int
+    time: u32
+    site: u32
+    lanes: u32
+    size: u32
+    offsets: PerLane
+
+
+class Barrier(Struct):
+    arrivals: int
+    # A bit for each warp that waits, and did not only arrive.
+    waiting: int
+    # In warps; 0 for all that have not exited.
+    expected: int
+    clock: int
+    op: Op
+    thread: int
+
+
+class Block(Struct):
+    next: "Block"
+    number: int
+    warps: Annotated[Array[int], MAX_WARPS]
+    live_warps: int
+    # The next turn, in a round that was interrupted.
+    turn: int
+    # Each synchronization takes a new time. All accesses before `synced` precede what comes now.
+    time: int
+    synced: int
+    last_release: int
+    has_clocks: int
+    has_new_exits: int
+    barriers: Array[Barrier]
+    shared: Region
+    # The 64 parts of shared memory that were written since the last barrier, and those in the log.
+    written_pages: int
+    logged_pages: int
+    log: Array[LoggedRead]
+    logged: int
+
+
+class Launch(Struct):
+    """What one worker knows. Python fills in all but the last part."""
+
+    entry: Op
+    grid_x: int
+    grid_y: int
+    grid_z: int
+    block_x: int
+    block_y: int
+    threads: int
+    blocks: int
+    # This worker runs the blocks from `started` up to `last`.
+    started: int
+    last: int
+    resident_limit: int
+    is_reordered: int
+    is_parallel: int
+    # Whether lanes and blocks that wait must get a turn even though nothing polls.
+    is_starved: int
+    budget: int
+    # The registers of a new warp, and those to poison or to fill in for each block.
+    template: int
+    register_bytes: int
+    poisoned_start: int
+    poisoned_bytes: int
+    thread_slots: Annotated[Array[int], 4]
+    block_slots: Annotated[Array[int], 3]
+    regions: Array[Region]
+    region_count: int
+    shared_arrays: Array[Extent]
+    shared_bytes: int
+    page_shift: int
+    local_arrays: Array[Extent]
+    local_bytes: int
+    # For each finished block, one more than the time of its last release.
+    horizons: Array[u32]
+    # The shadow heap: 16-byte nodes, a mark for each, and a cache that lets equal ones be shared.
+    nodes: int
+    node_marks: int
+    node_cache: Array[u32]
+
+    stop: int
+    stopped_warp: "Warp"
+    stopped_op: Op
+    stopped_for: int
+    resident: Block
+    resident_count: int
+    current: Block
+    spare: Block
+    exits: int
+    has_polled: int
+    has_progressed: int
+    polled_rounds: int
+    has_communicated: int
+    depends_on_order: int
+    ticks: int
+    shadowed: Region
+    cell_count: int
+    node_count: int
+    free_node: int
+    until_collection: int
+    faults: Fault
+    buckets: Annotated[Array[int], 256]
+    # The access at hand.
+    region: Region
+    addresses: WidePerLane
+    offsets: WidePerLane
+    narrowed: PerLane
+    staged: Annotated[Array[int], 4 * LANES]
+    environment: Annotated[Array[int], 16]
+
+
+class Warp(Struct):
+    """The registers follow it. Each live lane is active, ready, deferred or waiting."""
+
+    limit: int
+    active: int
+    fuel: int
+    launch: Launch
+    block: Block
+    index: int
+    live: int
+    ready: int
+    deferred: int
+    waiting: int
+    at_barrier: int
+    has_yielded: int
+    has_polled: int
+    newly_exited: int
+    time: int
+    # Like the block's `synced`: of the last `__syncwarp()`, and of the last shuffle of all lanes.
+    synced: int
+    shuffled: int
+    # The lanes whose last strong operation was a sequentially consistent fence.
+    fenced: int
+    local: int
+    local_marks: int
+    pcs: WidePerLane
+    shuffled_at: PerLane
+    shuffled_with: PerLane
+    last_writes: PerLane
+    clocks: PerLane
+    # What a lane will acquire at its next fence, and what its last fence released: for all the
+    # GPU, and for this block alone.
+    observed: PerLane
+    observed_near: PerLane
+    released: PerLane
+    released_near: PerLane
+
+
+REGISTERS_START = -(-Warp.BYTES // 64) * 64

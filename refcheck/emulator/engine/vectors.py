@@ -1,0 +1,160 @@
+"""What the runtime does to all 32 lanes at once. The lanes are arrays in memory, or bit masks."""
+
+from collections.abc import Callable
+from typing import Any
+
+from refcheck.emulator.engine.state import LANES, Launch, Op, Warp
+from refcheck.emulator.native.dialect import (
+    inline,
+    instructions,
+    leading_zeros,
+    load32,
+    trailing_zeros,
+)
+
+
+def _vector(*lines: str, returns: type | None = None) -> Callable[..., Any]:
+    """In a line, `$x` is a temporary, `V32` a vector type and `#0` an argument."""
+    text = "\n".join(lines).replace("$", "{r}.")
+    for bits in (1, 32, 64):
+        text = text.replace(f"V{bits}", f"<{LANES} x i{bits}>")
+    for number in range(6):
+        text = text.replace(f"#{number}", f"{{{number}}}")
+    return instructions(text.replace("VP", f"<{LANES} x ptr>"), returns)
+
+
+def _load(name: str, argument: int, bits: int) -> str:
+    return (
+        f"${name}.p = inttoptr i64 #{argument} to ptr\n"
+        f"${name} = load V{bits}, ptr ${name}.p, align 4"
+    )
+
+
+def _store(name: str, argument: int, bits: int) -> str:
+    return (
+        f"${name}.q = inttoptr i64 #{argument} to ptr\n"
+        f"store V{bits} ${name}, ptr ${name}.q, align 4"
+    )
+
+
+def _splat(name: str, argument: int, bits: int) -> str:
+    return (
+        f"${name}.s = {'trunc' if bits < 64 else 'bitcast'} i64 #{argument} to i{bits}\n"
+        f"${name}.i = insertelement V{bits} poison, i{bits} ${name}.s, i32 0\n"
+        f"${name} = shufflevector V{bits} ${name}.i, V{bits} poison, V32 zeroinitializer"
+    )
+
+
+def _mask(argument: int) -> str:
+    return f"$m.w = trunc i64 #{argument} to i32\n$m = bitcast i32 $m.w to V1"
+
+
+def _as_mask(name: str) -> str:
+    return f"${name}.w = bitcast V1 ${name} to i32\n{{r}} = zext i32 ${name}.w to i64"
+
+
+def _put(bits: int) -> Callable[..., None]:
+    blend = f"$c = select V1 $m, V{bits} $b, V{bits} $a"
+    return _vector(_load("a", 0, bits), _mask(1), _splat("b", 2, bits), blend, _store("c", 0, bits))
+
+
+def _equal(bits: int) -> Callable[..., int]:
+    test = f"$c = icmp eq V{bits} $a, $b"
+    return _vector(_load("a", 0, bits), _splat("b", 1, bits), test, _as_mask("c"), returns=int)
+
+
+def _gather(bits: int) -> Callable[..., None]:
+    return _vector(
+        _load("a", 0, bits),
+        _mask(1),
+        "$base = inttoptr i64 #2 to ptr",
+        _load("o", 3, 64),
+        "$at = getelementptr i8, ptr $base, V64 $o",
+        f"$c = call V{bits} @llvm.masked.gather(VP align 1 $at, V1 $m, V{bits} $a)",
+        _store("c", 0, bits),
+    )
+
+
+def _in_window(bits: int) -> Callable[..., None]:
+    return _vector(
+        _load("a", 1, bits),
+        f"$low = {'trunc' if bits == 64 else 'bitcast'} V{bits} $a to V32",
+        _splat("d", 2, 32),
+        _splat("w", 3, 64),
+        "$sum = add V32 $low, $d",
+        "$wide = sext V32 $sum to V64",
+        "$c = add V64 $wide, $w",
+        _store("c", 0, 64),
+    )
+
+
+put32, put64 = _put(32), _put(64)
+"""(array, lanes, value)"""
+equal32, equal64 = _equal(32), _equal(64)
+"""(array, value): the lanes that hold it."""
+gather32, gather64 = _gather(32), _gather(64)
+"""(array, lanes, base, offsets)"""
+window32, window64 = _in_window(32), _in_window(64)
+"""(addresses, register, displacement, window): generic addresses from 32-bit ones."""
+displace = _vector(_load("a", 1, 64), _splat("d", 2, 64), "$c = add V64 $a, $d", _store("c", 0, 64))
+"""(addresses, register, displacement)"""
+least64 = _vector(
+    _load("a", 0, 64),
+    _mask(1),
+    "$c = select V1 $m, V64 $a, V64 splat (i64 9223372036854775807)",
+    "{r} = call i64 @llvm.vector.reduce.smin(V64 $c)",
+    returns=int,
+)
+"""(array, lanes)"""
+within = _vector(
+    _load("a", 1, 64),
+    _splat("start", 2, 64),
+    _splat("last", 3, 64),
+    _splat("low", 4, 64),
+    _splat("bias", 5, 64),
+    "$from = sub V64 $a, $start",
+    "$c = add V64 $from, $bias",
+    _store("c", 0, 64),
+    "$fits = icmp ule V64 $from, $last",
+    "$rest = and V64 $a, $low",
+    "$aligned = icmp eq V64 $rest, zeroinitializer",
+    "$both = and V1 $fits, $aligned",
+    _as_mask("both"),
+    returns=int,
+)
+"""(offsets, addresses, start, last offset, alignment - 1, bias): the lanes inside and aligned."""
+narrow_and_bound = _vector(
+    _load("a", 1, 64),
+    _mask(2),
+    "$c = trunc V64 $a to V32",
+    _store("c", 0, 32),
+    "$lows = select V1 $m, V32 $c, V32 splat (i32 -1)",
+    "$highs = select V1 $m, V32 $c, V32 zeroinitializer",
+    "$low = call i32 @llvm.vector.reduce.umin(V32 $lows)",
+    "$high = call i32 @llvm.vector.reduce.umax(V32 $highs)",
+    "$low.w = zext i32 $low to i64",
+    "$high.w = zext i32 $high to i64",
+    "$up = shl i64 $high.w, 32",
+    "{r} = or i64 $up, $low.w",
+    returns=int,
+)
+"""(32-bit copy, offsets, lanes): the least offset, with the greatest in the upper half."""
+rotated = instructions(
+    "{r}.a = trunc i64 {0} to i32\n{r}.n = trunc i64 {1} to i32\n"
+    "{r}.c = call i32 @llvm.fshl(i32 {r}.a, i32 {r}.a, i32 {r}.n)\n{r} = zext i32 {r}.c to i64"
+)
+
+
+@inline
+def executing(warp: Warp, op: Op) -> int:
+    return warp.active & (load32(warp.address + op.guard) ^ op.negation)
+
+
+@inline
+def next_lane(launch: Launch, lanes: int) -> int:
+    return 63 - leading_zeros(lanes) if launch.is_reordered else trailing_zeros(lanes)
+
+
+@inline
+def thread_of(warp: Warp, lane: int) -> int:
+    return warp.block.number << 10 | warp.index << 5 | lane

@@ -1,0 +1,166 @@
+"""One thread's share of a launch: its native state, and what Python reads there."""
+
+import ctypes
+import mmap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from refcheck.emulator.engine import state
+from refcheck.emulator.engine.assembler import BLOCK_REGISTERS, THREAD_REGISTERS, Executable
+from refcheck.emulator.engine.form import Allocation, Site
+from refcheck.emulator.engine.library import runtime
+from refcheck.emulator.engine.sanitizer import heap
+from refcheck.emulator.engine.state import LANES, Block, Launch, Op, Region, Warp
+from refcheck.emulator.memory import Span
+from refcheck.emulator.native.dialect import WORD, Array, set_bits
+from refcheck.errors import UnsupportedError
+
+Three = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Shape:
+    grid: Three
+    block: Three
+    dynamic_bytes: int = 0
+
+    @property
+    def blocks(self) -> int:
+        return self.grid[0] * self.grid[1] * self.grid[2]
+
+    @property
+    def threads(self) -> int:
+        return self.block[0] * self.block[1] * self.block[2]
+
+
+class FaultRecord(NamedTuple):
+    kind: int
+    site: Site
+    other_site: Site | None
+    count: int  # type: ignore[assignment]
+    address_or_value: int
+    thread: int
+    other_thread: int
+
+
+class Waiter(NamedTuple):
+    """Lanes of one warp that stand at one operation."""
+
+    first_thread: int
+    lanes: int
+    op: int
+    warp: Warp
+
+
+def words_at(address: int, count: int, kind: type = ctypes.c_int64) -> np.ndarray:
+    return np.ctypeslib.as_array((kind * count).from_address(address))  # type: ignore[operator]
+
+
+def lazy_zeros(size: int) -> np.ndarray:
+    """Only the pages that are touched take memory."""
+    try:
+        return np.frombuffer(mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY), np.uint8)
+    except OSError as error:
+        raise UnsupportedError(f"the emulator cannot reserve its shadow memory: {error}") from None
+
+
+class Worker:
+    def __init__(
+        self, executable: Executable, shape: Shape, template: np.ndarray, horizons: np.ndarray
+    ) -> None:
+        self.executable, self.launch = executable, Launch.new()
+        self._held = [template, horizons]
+        launch, program = self.launch, executable.program
+        launch.entry = Op.at(executable.entry)
+        launch.grid_x, launch.grid_y, launch.grid_z = shape.grid
+        launch.block_x, launch.block_y, _ = shape.block
+        launch.threads, launch.blocks = shape.threads, shape.blocks
+        launch.template, launch.register_bytes = template.ctypes.data, template.size
+        launch.poisoned_start = executable.poisoned_start
+        launch.poisoned_bytes = executable.poisoned_bytes
+        for slots, names in (
+            (launch.thread_slots, THREAD_REGISTERS),
+            (launch.block_slots, BLOCK_REGISTERS),
+        ):
+            words_at(slots.address, len(names))[:] = [
+                executable.slots[program.presets[name]] for name in names
+            ]
+        shared = self._extents(program.shared, state.MAX_SHARED_ARRAYS)
+        shared[0, 1] = shape.dynamic_bytes
+        launch.shared_arrays = Array.at(shared.ctypes.data)
+        launch.shared_bytes = int(shared[0].sum()) - state.RESERVED_SHARED_BYTES
+        launch.page_shift = max(4, (launch.shared_bytes - 1).bit_length() - 6)
+        local = self._extents(program.local, state.MAX_LOCAL_ARRAYS)
+        launch.local_arrays, launch.local_bytes = Array.at(local.ctypes.data), int(local[0, 1])
+        launch.horizons = Array.at(horizons.ctypes.data)
+        launch.regions = Array.at(self._reserve(state.MAX_REGIONS * Region.BYTES))
+        launch.nodes = self._reserve(heap.MAX_NODES * heap.NODE_BYTES)
+        launch.node_marks = self._reserve(heap.MAX_NODES)
+        launch.node_cache = Array.at(self._reserve(4 * heap.CACHE_SIZE))
+        launch.until_collection = heap.LEAST_GARBAGE
+
+    def _reserve(self, size: int) -> int:
+        self._held.append(lazy_zeros(size))
+        return int(self._held[-1].ctypes.data)
+
+    def _extents(self, arrays: list[Allocation], most: int) -> np.ndarray:
+        table = np.zeros((most, 2), np.int64)
+        table[: len(arrays)] = [(array.offset, array.size) for array in arrays]
+        self._held.append(table)
+        return table
+
+    def region(self, number: int) -> Region:
+        return Region.at(self.launch.regions.address + number * Region.BYTES)
+
+    def map(self, number: int, start: int, span: Span, status: int) -> None:
+        region, early = self.region(number), start % 32
+        region.start, region.size, region.status = start, span.end - span.start, status
+        region.host = span.start - early
+        region.marks = 0 if span.marks is None else span.marks.ctypes.data - early
+        region.original = 0 if span.original is None else span.original.ctypes.data - early
+        self.launch.region_count = max(self.launch.region_count, number + 1)
+
+    def resume(self, budget: int) -> int:
+        self.launch.budget = budget
+        return runtime().resume(self.launch.address)
+
+    def close(self) -> None:
+        runtime().dispose(self.launch.address)
+
+    def faults(self) -> list[FaultRecord]:
+        """In the order in which they first happened."""
+        found, fault, sites = [], self.launch.faults, self.executable.sites
+        while fault:
+            site = sites[fault.site]
+            assert site is not None
+            details = fault.count, fault.address_or_value, fault.thread, fault.other_thread
+            found.append(FaultRecord(fault.kind, site, sites[fault.other_site], *details))
+            fault = fault.next
+        return found[::-1]
+
+    def blocks(self) -> Iterator[Block]:
+        block = self.launch.resident
+        while block:
+            yield block
+            block = block.next
+
+    def warps(self, block: Block) -> list[Warp]:
+        count = -(-self.launch.threads // LANES)
+        return [Warp.at(int(address)) for address in words_at(block.warps.address, count)]
+
+    def positions(self, block: Block) -> Iterator[Waiter]:
+        for warp in self.warps(block):
+            places: dict[int, int] = {}
+            pcs = words_at(warp.pcs.address, LANES)
+            for lane in set_bits(warp.live):
+                places[int(pcs[lane])] = places.get(int(pcs[lane]), 0) | 1 << lane
+            for op, lanes in places.items():
+                first = block.number << 10 | warp.index * LANES + set_bits(lanes)[0]
+                yield Waiter(first, lanes, op, warp)
+
+    def lanes_of(self, warp: Warp, slot: int, width: int) -> np.ndarray:
+        kind = ctypes.c_uint64 if width == 8 * WORD else ctypes.c_uint32
+        return words_at(warp.address + slot, 1 if width == 1 else LANES, kind)

@@ -1,0 +1,314 @@
+"""The state of lowering a function, and the operations that instructions are made of."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+from refcheck.emulator.engine import form
+from refcheck.emulator.engine.form import (
+    Constant,
+    Location,
+    Op,
+    Program,
+    Routine,
+    Site,
+    Value,
+    Word,
+)
+from refcheck.emulator.engine.runtime import control, memory
+from refcheck.emulator.engine.state import LOCAL_WINDOW, SHARED_WINDOW
+from refcheck.emulator.ptx import syntax
+from refcheck.emulator.ptx.instructions import conversion, floating, integer, selection, video
+from refcheck.emulator.ptx.instructions.form import (
+    MEANINGS,
+    Form,
+    Malformed,
+    NotEmulated,
+    Shape,
+    is_floating,
+    slot_width,
+)
+from refcheck.emulator.ptx.syntax import TYPE_BITS, Float, Function, Group, Operand, Variable
+from refcheck.emulator.ptx.variables import Variables, literal_bits
+
+# Importing a family fills the table of meanings.
+_FAMILIES = conversion, floating, integer, selection, video
+WINDOWS = {"shared": SHARED_WINDOW, "local": LOCAL_WINDOW}
+_CLOCKS = {"%clock": 0, "%clock64": 0, "%clock_hi": 32}
+_CLOCKS |= {"%globaltimer": 0, "%globaltimer_lo": 0, "%globaltimer_hi": 32}
+# Until clusters are emulated, each block is a cluster.
+_SAME_AS = {"%clusterid": "%ctaid", "%nclusterid": "%nctaid"}
+
+Source = Operand | Value
+
+
+class Place(NamedTuple):
+    """Where a memory operation goes."""
+
+    base: Value
+    displacement: int
+    space: str | None
+
+    def moved(self, offset: int) -> "Place":
+        return self._replace(displacement=self.displacement + offset)
+
+
+@dataclass(eq=False)
+class Frame:
+    """One copy of a function: each call that is inlined has its own."""
+
+    function: Function
+    caller: "Frame | None"
+    call: Location
+    end: form.Label = field(default_factory=form.Label)
+    registers: dict[syntax.Register, Any] = field(default_factory=dict)
+    labels: dict[syntax.Label, form.Label] = field(default_factory=dict)
+    places: dict[Variable, Place] = field(default_factory=dict)
+    # What to add to an offset in the stack frame, for the address to name the array there.
+    array_tags: dict[int, int] = field(default_factory=dict)
+
+
+@cache
+def _form(opcode: str, modifiers: tuple[str, ...], shapes: tuple[Shape, ...]) -> Form:
+    built = Form(opcode, modifiers, shapes)
+    function = MEANINGS.get((opcode, bool(built.types) and is_floating(built.types[-1])))
+    if function is None or ("b128" in built.types and opcode != "mov"):
+        raise NotEmulated
+    try:
+        if (result := function(built)) is not None:
+            built.write(0, result)
+    except KeyError:
+        # A type that only some other instruction has.
+        raise NotEmulated from None
+    built.require_all_read()
+    if any(shape not in built.used for shape in shapes):
+        raise NotEmulated
+    return built
+
+
+class Context:
+    def __init__(self, program: Program, variables: Variables, shared: dict[Variable, int]) -> None:
+        self.program, self.variables, self.shared = program, variables, shared
+        self.routine: Routine = []
+        self.frame: Frame
+        self.location = Location()
+        self.guard: tuple[form.Register | None, bool] = None, False
+        self.count = 0
+        self._carry = form.Register(1)
+
+    def emit(
+        self,
+        handler: Callable[..., Any],
+        operands: Sequence[Word] = (),
+        writes: Sequence[form.Register] = (),
+        **details: Any,
+    ) -> Op:
+        """Under the guard of the instruction at hand. A register is read unless it is written."""
+        reads = [word for word in operands if isinstance(word, form.Register)]
+        for register in writes:
+            reads.remove(register)
+        return self.add(Op(handler, list(operands), tuple(reads), tuple(writes), **details))
+
+    def add(self, op: Op) -> Op:
+        op.guard, op.is_negated = self.guard
+        self.routine.append(op)
+        self.count += 1
+        return op
+
+    def site(self, action: str, **details: Any) -> Site:
+        return Site(action, self.location, **details)
+
+    def label(self, operand: Operand) -> form.Label:
+        if not isinstance(operand, syntax.Label) or len(operand.targets) != 1:
+            raise Malformed("it needs a label")
+        if operand.targets[0].targets:
+            raise Malformed("it needs a label, not a list of them")
+        return self.frame.labels.setdefault(operand.targets[0], form.Label())
+
+    def resolved(self, operand: Source) -> Any:
+        """A register, a literal, or a group of them."""
+        if type(operand) is syntax.Register:
+            known = self.frame.registers.get(operand)
+            if known is None:
+                known = self.frame.registers[operand] = _new_register(operand.type)
+            return known
+        if type(operand) is Group and operand.bracket == "(" and len(operand.parts) == 1:
+            return self.resolved(operand.parts[0])
+        if type(operand) is syntax.Special:
+            return self._special(operand.name)
+        if type(operand) is syntax.Symbol and isinstance(operand.target, Function):
+            return self.variables.address_of(operand.target)
+        if type(operand) is syntax.Symbol:
+            base, displacement, _ = self.place_of(operand)
+            return self._sum(base, displacement)
+        if type(operand) is syntax.Sum:
+            return self._sum(self.value(operand.base), operand.offset)
+        if type(operand) in (syntax.Address, syntax.Label):
+            raise Malformed("it takes no address or label there")
+        return operand
+
+    def _sum(self, base: Value, offset: int) -> form.Register | int:
+        if isinstance(base, Constant):
+            return base.bits + offset
+        return self.compute(f"add.u{base.width}", base, offset) if offset else base
+
+    def _special(self, name: str) -> form.Register:
+        family, dot, axis = name.partition(".")
+        name = _SAME_AS.get(family, family) + dot + axis
+        if name in _CLOCKS:
+            ticks = form.Register(64)
+            self.emit(control.read_clock, [ticks], [ticks])
+            return self.compute("shr.u64", ticks, _CLOCKS[name])
+        width = {"%is_explicit_cluster": 1, "%gridid": 64, "%current_graph_exec": 64}.get(name, 32)
+        return self.program.presets.setdefault(name, form.Register(width))
+
+    def place_of(self, symbol: syntax.Symbol) -> Place:
+        variable = symbol.target
+        if not isinstance(variable, Variable):
+            raise Malformed("a function is no memory")
+        if variable in self.frame.places:
+            return self.frame.places[variable].moved(symbol.offset)
+        if variable in self.shared:
+            return Place(Constant(0, 32), self.shared[variable] + symbol.offset, "shared")
+        return self.preset_place(self.variables.in_global_memory(variable)).moved(symbol.offset)
+
+    def preset_place(self, allocation: form.Allocation) -> Place:
+        base = self.program.presets.setdefault(allocation, form.Register(64))
+        return Place(base, 0, allocation.space)
+
+    def parameters(self) -> Place:
+        return self.preset_place(self.program.parameter_memory)
+
+    def place(self, operand: Operand, space: str | None) -> Place:
+        if type(operand) is not syntax.Address or operand.more:
+            raise Malformed("it needs an address in brackets")
+        if type(operand.base) is syntax.Symbol:
+            return self.place_of(operand.base).moved(operand.offset)
+        base = self.value(operand.base, "u64")
+        if base.width == 1 or (base.width == 32 and space not in WINDOWS):
+            raise Malformed("its address needs a 64-bit register")
+        return Place(base, operand.offset, space)
+
+    def value(self, operand: Source, kind: str | None = None) -> Value:
+        """Of any width that holds `kind`; but for addresses, which may be narrow."""
+        found = self.resolved(operand)
+        if isinstance(found, form.Register | Constant):
+            if (found.width == 1) != (kind == "pred"):
+                raise Malformed("a register does not fit its type")
+            return found
+        if not isinstance(found, int | Float):
+            raise Malformed("it takes a register or a number there")
+        return _constant(found, kind or "u64")
+
+    def exactly(self, operand: Source, kind: str) -> Value:
+        found = self.value(operand, kind)
+        if found.width != slot_width(kind):
+            raise Malformed("a register does not fit its type")
+        return found
+
+    def predicate(self, operand: Operand) -> tuple[Value, bool]:
+        is_negated = type(operand) is syntax.Negated
+        return self.value(
+            operand.operand if type(operand) is syntax.Negated else operand, "pred"
+        ), is_negated
+
+    def result(self, operand: Source, kind: str) -> form.Register:
+        if operand is None:
+            return form.Register(slot_width(kind))
+        if isinstance(operand, syntax.Register | form.Register):
+            found = self.exactly(operand, kind)
+            assert isinstance(found, form.Register)
+            return found
+        raise Malformed("its result needs a register")
+
+    def scalars(self, operand: Source) -> list[Source]:
+        found = self.resolved(operand)
+        if type(found) is not Group:
+            return [found]
+        return [scalar for part in found.parts for scalar in self.scalars(part)]
+
+    def lanewise(self, opcode: str, modifiers: tuple[str, ...], operands: Sequence[Source]) -> Op:
+        """An arithmetic operation, not yet added to the routine."""
+        flat: list[Any] = []
+
+        def shape_of(operand: Source) -> Shape:
+            found = self.resolved(operand)
+            kind = type(found)
+            if kind is Group:
+                return Shape(parts=tuple(map(shape_of, found.parts)))
+            if kind is syntax.Negated:
+                return shape_of(found.operand)._replace(is_negated=True)
+            if kind is syntax.Selected:
+                return shape_of(found.register)._replace(selector=found.selector)
+            if found is None:
+                return Shape()
+            flat.append(found)
+            return Shape(len(flat) - 1, found.width if kind in (form.Register, Constant) else 0)
+
+        if integer.uses_carry(opcode, modifiers):
+            operands = [*operands, self._carry]
+        built = _form(opcode, modifiers, tuple(map(shape_of, operands)))
+        if len(flat) != len({*built.read_as, *built.written}):
+            raise Malformed("it has an operand too many")
+        words = [
+            _constant(word, built.read_as[n]) if type(word) in (int, Float) else word
+            for n, word in enumerate(flat)
+        ]
+        reads = tuple(words[n] for n in built.read_as if type(words[n]) is form.Register)
+        writes = tuple(words[n] for n in built.written)
+        if any(type(word) is Constant for word in writes) or isinstance(
+            operands[0], syntax.Special | syntax.Symbol
+        ):
+            raise Malformed("its result needs a register")
+        return Op(built.handler, words, reads, writes)
+
+    def assign(self, name: str, *operands: Source) -> None:
+        opcode, *modifiers = name.split(".")
+        self.add(self.lanewise(opcode, tuple(modifiers), operands))
+
+    def compute(self, name: str, *sources: Source) -> form.Register:
+        """Into a new register. An instruction's first type is its result's."""
+        kind = next(word for word in name.split(".") if word in TYPE_BITS)
+        result = form.Register(1 if name.startswith("setp") else slot_width(kind))
+        self.assign(name, result, *sources)
+        return result
+
+    def access(
+        self,
+        handler: Callable[..., Any],
+        place: Place,
+        kind: str,
+        values: Sequence[Value],
+        site: Site,
+        is_checked: bool = True,
+        **details: Any,
+    ) -> Op:
+        """A load, a store or an atomic. An atomic has registers for old values, then for new."""
+        element, widths = TYPE_BITS[kind] // 8, {value.width for value in values}
+        count = len(values) // (2 if handler is memory.atomic else 1)
+        if len(widths) != 1 or not 8 <= 8 * element <= min(widths):
+            raise Malformed("a register does not fit its type")
+        if count.bit_count() != 1 or element * count > 32:
+            raise Malformed("no vector has this length")
+        base, displacement, space = place
+        address = [base, base.width // 8, displacement, WINDOWS.get(space or "", 0)]
+        layout = [element * count, element, count, min(widths) // 8, kind[0] == "s"]
+        writes: Any = () if handler is memory.store else values[:count]
+        if not all(isinstance(value, form.Register) for value in writes):
+            raise Malformed("its result needs a register")
+        site = site._replace(size=element * count)
+        words: list[Any] = [*address, *layout, (2**count - 1) * is_checked, *values]
+        return self.emit(handler, words, writes, site=site, space=space, **details)
+
+
+def _new_register(kind: str) -> form.Register | Group:
+    if kind == "b128":
+        halves: Any = form.Register(64), form.Register(64)
+        return Group("{", halves)
+    return form.Register(slot_width(kind))
+
+
+def _constant(value: int | Float, kind: str) -> Constant:
+    width = slot_width(kind)
+    return Constant(literal_bits(value, kind) % 2**width, width)

@@ -1,0 +1,157 @@
+"""One launch of a PTX kernel from end to end: limits, arguments, running, diagnosing."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from refcheck.emulator.engine import launch, limits, state
+from refcheck.emulator.engine.address_space import AddressSpace
+from refcheck.emulator.engine.assembler import Executable
+from refcheck.emulator.engine.diagnostics import Caution, Diagnosis, Diagnostic
+from refcheck.emulator.engine.form import Program
+from refcheck.emulator.engine.limits import LaunchError
+from refcheck.emulator.engine.naming import Names
+from refcheck.emulator.engine.worker import FaultRecord, Shape
+from refcheck.emulator.memory import Memory, Span, Tracked
+from refcheck.findings import Finding
+
+# A debug build is slow, so it runs only the first threads and the last block, and only so long.
+_SAMPLED_THREADS, _SAMPLED_PAUSES = 1024, 2
+_SOUGHT_IN_DEBUG = (
+    state.OUT_OF_BOUNDS,
+    state.UNWRITTEN_READ,
+    state.UNASSIGNED,
+    state.RACE,
+    state.DIVERGENT_BARRIER,
+)
+
+# A pointer among the parameters: its place there, its name, and the array that it points at.
+Pointer = tuple[int, str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class PtxLaunch:
+    executable: Executable
+    shape: Shape
+    parameters: bytes
+    pointers: Sequence[Pointer]
+    registers: int = 1
+    is_cooperative: bool = False
+    # An unoptimised build, which still has the faults that the optimiser erased.
+    unoptimised: Executable | None = None
+
+
+@dataclass
+class Outcome:
+    diagnostics: list[Diagnostic]
+    printed: str = ""
+    depends_on_order: bool = False
+
+
+def _resident_blocks(given: PtxLaunch) -> int:
+    program, shape = given.executable.program, given.shape
+    limits.check_shape(shape.grid, shape.block, given.registers)
+    if shape.threads > (program.max_threads or shape.threads):
+        raise LaunchError(
+            f"a block has {shape.threads} threads, but __launch_bounds__ allows {program.max_threads}"
+        )
+    if program.required_block and (*program.required_block, 1, 1)[:3] != shape.block:
+        raise LaunchError(f"the block is {shape.block}, but it must be {program.required_block}")
+    shared = program.static_shared_bytes + shape.dynamic_bytes
+    if shape.dynamic_bytes < 0 or shared > limits.MAX_SHARED_BYTES:
+        raise LaunchError(
+            f"a block asks for {shape.dynamic_bytes} bytes of dynamic shared memory beside "
+            f"{program.static_shared_bytes} static ones; the most for both is {limits.MAX_SHARED_BYTES}"
+        )
+    fitting = limits.resident_blocks(shape.threads, shared, given.registers)
+    if given.is_cooperative:
+        limits.check_cooperative(shape.blocks, fitting)
+    return fitting
+
+
+def _static_warning(program: Program) -> list[Diagnostic]:
+    if program.static_shared_bytes <= limits.PORTABLE_SHARED_BYTES:
+        return []
+    message = (
+        f"The shared arrays of {program.name} take {program.static_shared_bytes} bytes. A build "
+        f"for Hopper alone allows that; others refuse more than {limits.PORTABLE_SHARED_BYTES}."
+    )
+    return [Caution(("shared", program.name), message)]
+
+
+def execute(
+    given: PtxLaunch, memory: Memory, space: AddressSpace, *, is_reordered: bool = False
+) -> Outcome:
+    program, shape = given.executable.program, given.shape
+    try:
+        resident = _resident_blocks(given)
+    except LaunchError as error:
+        return Outcome(
+            [Finding("launch", f"A GPU would refuse to launch {program.name}: {error}.")]
+        )
+    visible = memory.view_for((name, array) for _, name, array in given.pointers)
+    parameters, spans, arguments = bytearray(given.parameters), visible.spans, []
+    for place, name, array in given.pointers:
+        arguments.append(tracked := Tracked.of(name, array))
+        if (span := visible.span_of(array)) is None:
+            known = [each for each in memory.empty if each.address == tracked.address]
+            spans.append(span := Span(tracked.address, tracked.address, arrays=[*known, tracked]))
+        address = space.start_of(span) + tracked.address - span.start
+        parameters[place : place + 8] = address.to_bytes(8, "little")
+    plan = launch.Plan(
+        given.executable, shape, bytes(parameters), space, spans, resident, is_reordered
+    )
+
+    def diagnosed(plan: launch.Plan) -> tuple[launch.Result, Diagnosis]:
+        result = launch.run(plan)
+        names = Names(plan.executable.program, shape, space, spans, arguments)
+        return result, Diagnosis(plan.executable, names, result)
+
+    sampled: list[tuple[FaultRecord, Diagnostic | None]] | None = None
+    if given.unoptimised is not None:
+        first = min(shape.blocks, math.ceil(_SAMPLED_THREADS / shape.threads))
+        blocks = [range(first), range(max(first, shape.blocks - 1), shape.blocks)]
+        with contextlib.suppress(launch.OutOfMemory):
+            sample = replace(plan, executable=given.unoptimised, sample=(blocks, _SAMPLED_PAUSES))
+            result, diagnosis = diagnosed(sample)
+            sampled = [
+                (f, diagnosis.of(f)) for f in result.faults if _is_telling(f, diagnosis.names)
+            ]
+    result, diagnosis = diagnosed(plan)
+    found = [
+        diagnosis.of(f) for f in result.faults if sampled is None or _is_real(f, diagnosis, sampled)
+    ]
+    diagnostics = [*filter(None, found), *diagnosis.of_the_end(), *_static_warning(program)]
+    known = {(each.kind, each.argument) for each in diagnostics if isinstance(each, Finding)}
+    for _, finding in sampled or ():
+        if isinstance(finding, Finding) and (finding.kind, finding.argument) not in known:
+            diagnostics.append(finding)
+    if result.was_abandoned:
+        message = f"The launch of {program.name} was stopped after its fault, so its outputs are incomplete."
+        diagnostics.append(Caution(("abandoned", program.name), message))
+    return Outcome(diagnostics, result.printed, result.depends_on_order)
+
+
+def _is_telling(fault: FaultRecord, names: Names) -> bool:
+    """Unoptimised, a library or a struct's copy reads much that it then drops."""
+    sites = [site for site in (fault.site, fault.other_site) if site]
+    if fault.kind not in _SOUGHT_IN_DEBUG or any(site.location.is_in_library for site in sites):
+        return fault.kind == state.DIVERGENT_BARRIER
+    if fault.kind == state.UNWRITTEN_READ:
+        target = names.target(fault.address_or_value)
+        return target.name is not None and not target.has_padding
+    return fault.kind != state.RACE or not any(site.scope for site in sites)
+
+
+def _is_real(
+    fault: FaultRecord, diagnosis: Diagnosis, sampled: list[tuple[FaultRecord, Diagnostic | None]]
+) -> bool:
+    """A load from a fixed place may be one that the optimiser moved out of its branch."""
+    hoisted = [site for site in (fault.site, fault.other_site) if site and site.may_be_hoisted]
+    if fault.kind not in (state.RACE, state.UNWRITTEN_READ) or not hoisted:
+        return True
+    name = diagnosis.names.target(fault.address_or_value).name
+    return any(isinstance(each, Finding) and each.argument == name for _, each in sampled)

@@ -1,0 +1,1 @@
+"""What each instruction means, a family to a file."""

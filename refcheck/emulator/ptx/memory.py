@@ -1,0 +1,189 @@
+"""Lowers the instructions that touch memory, or convert its addresses."""
+
+from typing import Any
+
+from refcheck.emulator.engine import state
+from refcheck.emulator.engine.form import Constant, Op, Register
+from refcheck.emulator.engine.runtime import memory
+from refcheck.emulator.engine.sanitizer import clocks
+from refcheck.emulator.ptx.context import WINDOWS, Context, Source
+from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated, slot_width
+from refcheck.emulator.ptx.syntax import TYPE_BITS, Address, Operand, Symbol
+
+Operands = tuple[Operand, ...]
+
+_SPACES = {
+    **{name: name for name in ("global", "shared", "local")},
+    **dict.fromkeys(("shared::cta", "shared::cluster"), "shared"),
+    **dict.fromkeys(("param", "param::entry", "param::func"), "parameter"),
+    "const": "constant",
+}
+_SCOPES = {"cta": state.BLOCK_SCOPE, "cluster": state.CLUSTER_SCOPE}
+_SCOPES |= dict.fromkeys(("gpu", "gl", "sys"), state.GPU_SCOPE)
+_ORDERINGS = {
+    "relaxed": 0,
+    "acquire": state.ACQUIRES,
+    "release": state.RELEASES,
+    "acq_rel": state.ACQUIRES | state.RELEASES,
+    "sc": state.ACQUIRES | state.RELEASES | state.SEQUENTIAL,
+}
+_ATOMICS = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas")
+
+
+def space_of(m: Modifiers) -> str | None:
+    return _SPACES.get(m.choice(*_SPACES) or "")
+
+
+def _scope(m: Modifiers) -> int:
+    return _SCOPES[m.choice(*_SCOPES) or "gpu"]
+
+
+def counted(operands: Operands, count: int) -> Operands:
+    if len(operands) != count:
+        raise Malformed(f"it takes {count} operands")
+    return operands
+
+
+def without_cache_hints(m: Modifiers, operands: Operands) -> Operands:
+    operands = operands[:-1] if m.has("L2::cache_hint") else operands
+    m.ignore("L1::", "L2::")
+    return operands
+
+
+def _elements(c: Context, m: Modifiers, operand: Operand) -> tuple[str, list[Source]]:
+    """A 128-bit value is two elements."""
+    parts, length = c.scalars(operand), int((m.choice("v2", "v4", "v8") or "v1")[1:])
+    kind, length = ("b64", 2 * length) if m.type == "b128" else (m.type, length)
+    if len(parts) != length or kind not in TYPE_BITS:
+        raise Malformed("its operands do not fit its type")
+    return kind, parts
+
+
+def _load_or_store(c: Context, m: Modifiers, operands: Operands, is_load: bool) -> None:
+    operands = counted(without_cache_hints(m, operands), 2)
+    space = space_of(m)
+    place = c.place(operands[is_load], space)
+    kind, parts = _elements(c, m, operands[not is_load])
+    m.choice("ca", "cg", "cs", "lu", "cv", "wb", "wt", "weak", "mmio")
+    ordering, is_volatile = (
+        m.choice("relaxed", "acquire" if is_load else "release"),
+        m.has("volatile"),
+    )
+    scope = _scope(m) if ordering or is_volatile else state.WEAK
+    flags = _ORDERINGS.get(ordering or "", 0) | state.NONCOHERENT * (is_load and m.has("nc"))
+    width = max([slot_width(kind), *(p.width for p in parts if isinstance(p, Register))])
+    values: list[Any] = [Register(width) if part is None else c.value(part, kind) for part in parts]
+    values = [Constant(v.bits, width) if isinstance(v, Constant) else v for v in values]
+    address = operands[is_load]
+    is_fixed = isinstance(address, Address) and isinstance(address.base, Symbol)
+    site = c.site(
+        "read" if is_load else "write",
+        scope=scope,
+        is_volatile=is_volatile,
+        may_be_hoisted=is_load and is_fixed and not scope,
+    )
+    handler = memory.load if is_load else memory.store
+    c.access(handler, place, kind, values, site, is_checked=space != "parameter", flags=flags)
+
+
+def _update(c: Context, name: str, kind: str, flushes: bool, *groups: list[Any]) -> list[Op]:
+    """The arithmetic of an atomic: new elements, from the old ones and the operands."""
+    new, old, given, *swapped = groups
+    if name == "exch":
+        return [c.lanewise("mov", (kind,), pair) for pair in zip(new, given, strict=True)]
+    if name != "cas":
+        modifiers = ("ftz", kind) if flushes else (kind,)
+        return [c.lanewise(name, modifiers, three) for three in zip(new, old, given, strict=True)]
+    is_equal, ops = Register(1, is_pinned=True), []
+    for n, pair in enumerate(zip(old, given, strict=True)):
+        ops.append(c.lanewise("setp", ("eq", "and", kind), (is_equal, *pair, is_equal if n else 1)))
+    for three in zip(new, swapped[0], old, strict=True):
+        ops.append(c.lanewise("selp", (kind,), (*three, is_equal)))
+    return ops
+
+
+def _atomic(c: Context, m: Modifiers, operands: Operands, has_result: bool) -> None:
+    name, ordering = m.one_of(*_ATOMICS), m.choice("relaxed", "acquire", "release", "acq_rel")
+    operands = counted(without_cache_hints(m, operands), 2 + has_result + (name == "cas"))
+    place = c.place(operands[has_result], space_of(m))
+    kind, given = _elements(c, m, operands[has_result + 1])
+    swapped = [c.scalars(operand) for operand in operands[has_result + 2 :]]
+    results = c.scalars(operands[0]) if has_result and operands[0] is not None else []
+    if any(len(group) != len(given) for group in (*swapped, results or given)):
+        raise Malformed("its operands do not fit its type")
+    m.has("noftz")
+    old, new = ([Register(slot_width(kind), is_pinned=True) for _ in given] for _ in range(2))
+    flushes = kind == "f32" and place.space != "shared"
+    inner = _update(c, name, kind, flushes, new, old, given, *swapped)
+    flags = _ORDERINGS[ordering] if ordering else state.ACQUIRES_AFTER_FENCE
+    site = c.site("atomic", scope=_scope(m))
+    op = c.access(memory.atomic, place, kind, old + new, site, name != "exch", flags=flags)
+    op.inner = tuple(inner)
+    op.reads = tuple(r for each in (op, *inner) for r in each.reads if not r.is_pinned)
+    op.expected = tuple(r for r in given if isinstance(r, Register) and name == "cas")
+    for result, value in zip(results, old, strict=False):
+        c.assign(f"mov.b{TYPE_BITS[kind]}", result, value)
+
+
+def _fence(c: Context, m: Modifiers, operands: Operands, default: str) -> None:
+    counted(operands, 0)
+    flags = _ORDERINGS[m.choice(*_ORDERINGS) or default]
+    c.emit(clocks.fence, site=c.site("fence", scope=_SCOPES[m.one_of(*_SCOPES)]), flags=flags)
+
+
+def _convert_address(c: Context, m: Modifiers, operands: Operands) -> None:
+    result, source = counted(operands, 2)
+    is_inward, window = m.has("to"), WINDOWS.get(space_of(m) or "", 0)
+    if m.type != "u64":
+        raise NotEmulated
+    if window and not is_inward:
+        c.assign("add.u64", result, c.compute("cvt.s64.s32", source), window)
+    else:
+        c.assign("sub.u64", result, source, window)
+
+
+def _is_in_space(c: Context, m: Modifiers, operands: Operands) -> None:
+    result, source = counted(operands, 2)
+    space, tag = space_of(m), c.compute("shr.u64", source, state.TAG_SHIFT)
+    if space in WINDOWS:
+        c.assign("setp.eq.u64", result, tag, WINDOWS[space] >> state.TAG_SHIFT)
+        return
+    if space is None:
+        raise Malformed("it needs a space")
+    presets = c.program.presets.items()
+    bases = [r for key, r in presets if not isinstance(key, str) and key.space == "constant"]
+    is_constant: Source = 0
+    for base in bases if space != "parameter" else [c.parameters().base]:
+        other = c.compute("shr.u64", base, state.TAG_SHIFT)
+        is_constant = c.compute("setp.eq.or.u64", tag, other, is_constant)
+    if space == "global":
+        is_other = c.compute("setp.eq.or.u64", tag, state.SHARED_TAG, is_constant)
+        c.assign("not.pred", result, c.compute("setp.eq.or.u64", tag, state.LOCAL_TAG, is_other))
+    else:
+        c.assign("mov.pred", result, is_constant)
+
+
+def _hint(c: Context, m: Modifiers, operands: Operands) -> None:
+    """It moves nothing but lines of a cache, and never faults."""
+    space_of(m)
+    m.ignore("L1", "L2", "tensormap")
+
+
+def _create_policy(c: Context, m: Modifiers, operands: Operands) -> None:
+    m.ignore("fractional", "range", "cvt", "global", "L2")
+    c.assign("mov.b64", *counted(operands[:1], 1), 0)
+
+
+LOWERINGS = {
+    "ld": lambda c, m, operands: _load_or_store(c, m, operands, True),
+    "ldu": lambda c, m, operands: _load_or_store(c, m, operands, True),
+    "st": lambda c, m, operands: _load_or_store(c, m, operands, False),
+    "atom": lambda c, m, operands: _atomic(c, m, operands, True),
+    "red": lambda c, m, operands: _atomic(c, m, operands, False),
+    "fence": lambda c, m, operands: _fence(c, m, operands, "acq_rel"),
+    "membar": lambda c, m, operands: _fence(c, m, operands, "sc"),
+    "cvta": _convert_address,
+    "isspacep": _is_in_space,
+    "createpolicy": _create_policy,
+    **dict.fromkeys(("prefetch", "prefetchu", "applypriority"), _hint),
+}

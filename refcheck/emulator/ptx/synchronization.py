@@ -1,0 +1,151 @@
+"""Lowers barriers and warp collectives."""
+
+from refcheck.emulator.engine.form import Constant, Value
+from refcheck.emulator.engine.runtime import barriers, collectives, control
+from refcheck.emulator.engine.state import ALL_LANES
+from refcheck.emulator.ptx.context import Context
+from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
+from refcheck.emulator.ptx.memory import Operands, counted
+from refcheck.emulator.ptx.syntax import Group, Operand
+
+_ZERO = Constant(0, 32)
+_SHUFFLES = {
+    "up": collectives.UP,
+    "down": collectives.DOWN,
+    "bfly": collectives.BUTTERFLY,
+    "idx": collectives.INDEX,
+}
+_VOTES = {
+    "all": collectives.ALL,
+    "any": collectives.ANY,
+    "uni": collectives.UNIFORM,
+    "ballot": collectives.BALLOT,
+}
+_REDUCTIONS = {
+    name: getattr(collectives, name.upper()) for name in ("add", "min", "max", "and", "or", "xor")
+}
+
+
+def _collective(
+    c: Context,
+    action: str,
+    mode: int,
+    members: Operand | Value,
+    results: Operand = None,
+    value: tuple[Value, int] = (_ZERO, collectives.UNSIGNED),
+    controls: Operands = (0, 0),
+) -> None:
+    number, flag = (
+        results.parts if type(results) is Group and len(results.parts) == 2 else (results, None)
+    )
+    writes = [c.result(number, "b32"), c.result(flag, "pred")]
+    words = [
+        mode,
+        c.exactly(members, "b32"),
+        *writes,
+        *value,
+        *(c.exactly(o, "b32") for o in controls),
+    ]
+    c.emit(collectives.collective, words, writes, site=c.site(action))
+
+
+def _with_members(
+    c: Context, m: Modifiers, operands: Operands, count: int
+) -> tuple[Operand | Value, ...]:
+    """The forms from before Volta take whichever lanes are there."""
+    if m.has("sync"):
+        return counted(operands, count + 1)
+    active = c.result(None, "b32")
+    c.emit(control.active_mask, [active], [active])
+    return (*counted(operands, count), active)
+
+
+def _shuffle(c: Context, m: Modifiers, operands: Operands) -> None:
+    mode, members = _SHUFFLES[m.one_of(*_SHUFFLES)], _with_members(c, m, operands, 4)[-1]
+    value = c.exactly(operands[1], "b32"), collectives.UNSIGNED
+    _collective(c, "shuffle", mode, members, operands[0], value, operands[2:4])
+
+
+def _vote(c: Context, m: Modifiers, operands: Operands) -> None:
+    mode, members = _VOTES[m.one_of(*_VOTES)], _with_members(c, m, operands, 2)[-1]
+    results = operands[0] if mode == collectives.BALLOT else Group("|", (None, operands[0]))
+    _collective(c, "vote", mode, members, results, c.predicate(operands[1]))
+
+
+def _match(c: Context, m: Modifiers, operands: Operands) -> None:
+    results, source, members = counted(operands, 3)
+    m.one_of("sync")
+    mode = collectives.MATCH_ANY if m.one_of("any", "all") == "any" else collectives.MATCH_ALL
+    if m.type not in ("b32", "b64"):
+        raise NotEmulated
+    kind = collectives.WIDE if m.type == "b64" else collectives.UNSIGNED
+    _collective(c, "match", mode, members, results, (c.exactly(source, m.type), kind))
+
+
+def _reduce(c: Context, m: Modifiers, operands: Operands) -> None:
+    result, source, members = counted(operands, 3)
+    m.one_of("sync")
+    if m.type not in ("b32", "u32", "s32"):
+        raise NotEmulated
+    value = (
+        c.exactly(source, m.type),
+        collectives.SIGNED if m.type == "s32" else collectives.UNSIGNED,
+    )
+    _collective(c, "warp reduction", _REDUCTIONS[m.one_of(*_REDUCTIONS)], members, result, value)
+
+
+def _elect(c: Context, m: Modifiers, operands: Operands) -> None:
+    m.one_of("sync")
+    results, members = counted(operands, 2)
+    _collective(c, "election", collectives.ELECT, members, results)
+
+
+def _active_mask(c: Context, m: Modifiers, operands: Operands) -> None:
+    result = c.result(*counted(operands, 1), "b32")
+    c.emit(control.active_mask, [result], [result])
+
+
+def _barrier(c: Context, m: Modifiers, operands: Operands, is_aligned: bool) -> None:
+    m.has("cta")
+    is_aligned, name = m.has("aligned") or is_aligned, m.one_of("sync", "arrive", "red")
+    if m.has("warp"):
+        _collective(c, "__syncwarp()", collectives.SYNC, *counted(operands or (ALL_LANES,), 1))
+        return
+    mode = barriers.ARRIVE if name == "arrive" else barriers.WAIT
+    result, predicate = c.result(None, "pred"), (Constant(0, 1), False)
+    if name == "red" and len(operands) > 2:
+        operation = m.one_of("popc", "and", "or")
+        mode = {"popc": barriers.COUNT, "and": barriers.AND, "or": barriers.OR}[operation]
+        result = c.result(operands[0], "u32" if operation == "popc" else "pred")
+        predicate, operands = c.predicate(operands[-1]), operands[1:-1]  # type: ignore[assignment]
+    if len(operands) not in (1, 2):
+        raise Malformed("it takes a barrier's number, and perhaps a count of threads")
+    # Without lines, the copies that an optimiser made of one barrier cannot be told from two.
+    is_uniform = is_aligned and operands == (0,) and c.location.line is not None
+    number, threads = (c.exactly(operand, "u32") for operand in (*operands, 0)[:2])
+    words = [mode, is_aligned, is_uniform, number, threads, result, *predicate]
+    site = c.site("__syncthreads()" if operands == (0,) else "barrier")
+    c.emit(barriers.barrier, words, [result], site=site)
+
+
+def _sleep(c: Context, m: Modifiers, operands: Operands) -> None:
+    c.emit(control.sleep)
+
+
+def _no_effect(c: Context, m: Modifiers, operands: Operands) -> None:
+    """Launches run one after another here, and no profiler listens."""
+    m.ignore("launch_dependents", "wait", "mask")
+
+
+LOWERINGS = {
+    "shfl": _shuffle,
+    "vote": _vote,
+    "match": _match,
+    "redux": _reduce,
+    "elect": _elect,
+    "activemask": _active_mask,
+    "bar": lambda c, m, operands: _barrier(c, m, operands, True),
+    "barrier": lambda c, m, operands: _barrier(c, m, operands, False),
+    "nanosleep": _sleep,
+    **dict.fromkeys(("griddepcontrol", "pmevent"), _no_effect),
+}
