@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+CACHE_BYTES = 2**28
 _COMPILED_SOURCES = ("strategies/kernels/*.py", "arrays/addressing.py")
 
 
@@ -37,7 +38,10 @@ def unsealed(stored: bytes) -> bytes | None:
 
 
 def cached_object(key: object, build: Callable[[], bytes]) -> bytes:
-    """With nowhere to write, the next process just builds again."""
+    """For the emulator and for C++, which must not wait a second for `cuda.core` to load.
+
+    With nowhere to write, the next process just builds again.
+    """
     path = cache_folder() / "objects" / hashlib.sha256(repr(key).encode()).hexdigest()
     with contextlib.suppress(OSError):
         if (code := unsealed(path.read_bytes())) is not None:
@@ -48,7 +52,17 @@ def cached_object(key: object, build: Callable[[], bytes]) -> bytes:
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
             file.write(sealed(code))
         os.replace(file.name, path)
+        # The digest's first letter picks one write in 16 to drop the oldest files.
+        if path.name.startswith("0"):
+            _trim(path.parent)
     return code
+
+
+def _trim(folder: Path) -> None:
+    room = CACHE_BYTES
+    for entry in sorted(os.scandir(folder), key=lambda entry: -entry.stat().st_mtime):
+        if (room := room - entry.stat().st_size) < 0:
+            os.unlink(entry.path)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property, partial
 
 from refcheck.cpp import compiler
@@ -14,12 +15,13 @@ from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.library import runtime
 from refcheck.emulator.ptx.module import PtxModule
 from refcheck.emulator.ptx.syntax import PtxError
-from refcheck.emulator.ptx.variables import Linkage
+from refcheck.emulator.ptx.variables import Linkage, described
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding, FindingError
 
 _MOST_LISTED = 30
 _TEMPLATE_KERNEL = re.compile(r"template\s*<[^;{}]*?__global__[^;{}]*?(\w+)\s*\([^;{}]*\)\s*\{")
+_SHARED = r"(?:static\s+)?__shared__(?:\s+static)?(?=[^;]*\b(?:{})\b)"
 _LENGTH = re.compile(r"L?(\d{1,4})")
 
 
@@ -45,6 +47,7 @@ class Compiled:
         self._architecture = compiler.architecture_for(source, capability)
         self._capability = capability
         self._unoptimised: tuple[PtxModule, str] | None = None
+        self._are_arrays_described = False
         with self._explained():
             if source.is_ptx:
                 self.module = PtxModule(source.text, file=source.path, linkage=linkage)
@@ -84,7 +87,7 @@ class Compiled:
         except NameRefused as refusal:
             asked, why = None, f" ({refusal})"
             optimised, debugging = self._builds(None)
-        self._ptx = optimised.ptx
+        self._ptx, self._asked = optimised.ptx, asked
         debug, names = None, None
         try:
             debug = debugging.result()
@@ -149,3 +152,23 @@ class Compiled:
             with contextlib.suppress(PtxError, UnsupportedError):
                 unoptimised = self._unoptimised[0].executable(self._unoptimised[1], self.name)
         return executable, unoptimised, registers
+
+    def describe_arrays(self) -> None:
+        """DWARF leaves out a function's shared arrays, so they are compiled once as local ones."""
+        if self._are_arrays_described or self._source.is_ptx:
+            return
+        self._are_arrays_described = True
+        programs = [each.program for each in self.for_emulator[:2] if each]
+        arrays = [array for p in programs for array in p.shared[1:] if array.shape is None]
+        pattern = _SHARED.format("|".join(re.escape(array.name or "") for array in arrays))
+        source = replace(self._source, text=re.sub(pattern, "", self._source.text))
+        with contextlib.suppress(FindingError, NameRefused, UsageError):
+            if arrays and source != self._source:
+                build = compiler.compile_to_ptx(source, self._asked, self._architecture, ["-G"])
+                debug = PtxModule(build.ptx).debug
+                for array in arrays:
+                    kinds = [
+                        k for k in debug.variables_named(array.name or "") if k.size == array.size
+                    ]
+                    if len({kind.shape for kind in kinds}) == 1:
+                        described(array, "", kinds[0])

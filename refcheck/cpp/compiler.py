@@ -16,10 +16,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from refcheck.compiling import cached_object
 from refcheck.cpp.source import Source
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding, FindingError
-from refcheck.gpu.programs import AssemblyError, assembled, cached
+from refcheck.gpu.programs import AssemblyError, assembled
 from refcheck.version import __version__
 
 INSTALL_HINT = "install refcheck with its extra 'cpp'"
@@ -244,7 +245,7 @@ def compile_to_ptx(
     options = _options(source, architecture, mode)
     key = source, name, options, _version(), __version__, _STAND_INS.read_text()
     try:
-        stored = cached(key, lambda: json.dumps(_compile(source, name, options)).encode())
+        stored = cached_object(key, lambda: json.dumps(_compile(source, name, options)).encode())
     except _Refused as refusal:
         first = _ERROR.search(str(refusal))
         if first and _NAME_FILE in first[1]:
@@ -269,7 +270,7 @@ def machine_code(source: Source, ptx: str, architecture: str) -> tuple[bytes, di
         )
 
     try:
-        registers, _, code = cached(
+        registers, _, code = cached_object(
             (ptx, architecture, options, nvjitlink.version()), build
         ).partition(b"\0")
     except AssemblyError as error:

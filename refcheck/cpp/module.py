@@ -218,7 +218,14 @@ class CudaLaunch:
         shape = Shape(self.grid, self.block, self.shared_bytes)
         arrays = [(place, name, view.numpy()) for place, name, view in pointers]
         launch = PtxLaunch(
-            executable, shape, parameters, arrays, registers, compiled.is_cooperative, unoptimised
+            executable,
+            shape,
+            parameters,
+            arrays,
+            registers,
+            compiled.is_cooperative,
+            unoptimised,
+            compiled.describe_arrays,
         )
         found = session.run_ptx(launch)
         session.note_launch([module.with_source(f) if isinstance(f, Finding) else f for f in found])

@@ -14,11 +14,16 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
-from refcheck.compiling import cache_folder, jit_enabled, sealed, source_digest, unsealed
+from refcheck.compiling import (
+    CACHE_BYTES,
+    cache_folder,
+    jit_enabled,
+    sealed,
+    source_digest,
+    unsealed,
+)
 from refcheck.gpu.driver import PrimaryContext, api, checked
 from refcheck.gpu.numba_target import compile_ptx
-
-_CACHE_BYTES = 2**28
 
 
 class GpuProgram(NamedTuple):
@@ -77,10 +82,10 @@ def _toolchain() -> tuple[object, ...]:
 def _disk_cache() -> Any:
     from cuda.core.utils import FileStreamProgramCache
 
-    return FileStreamProgramCache(cache_folder(), max_size_bytes=_CACHE_BYTES)
+    return FileStreamProgramCache(cache_folder(), max_size_bytes=CACHE_BYTES)
 
 
-def cached(key: object, build: Callable[[], bytes]) -> bytes:
+def _cached(key: object, build: Callable[[], bytes]) -> bytes:
     """From the disk, if it is there."""
     stored = b""
     with contextlib.suppress(OSError, ImportError, KeyError):
@@ -102,7 +107,7 @@ def machine_code(program: GpuProgram, capability: tuple[int, int]) -> tuple[byte
         return symbol.encode() + b"\0" + assemble(ptx, capability)
 
     key = program, capability, source_digest(), _toolchain()
-    name, _, code = cached(key, build).partition(b"\0")
+    name, _, code = _cached(key, build).partition(b"\0")
     return name, code
 
 

@@ -15,6 +15,7 @@ from refcheck.emulator.engine.state import (
     ALL_LANES,
     LANES,
     OBSERVES,
+    PENDING,
     POLLS,
     REGISTERS_START,
     ROLE_SHIFT,
@@ -30,6 +31,8 @@ from refcheck.errors import UnsupportedError
 THREAD_REGISTERS = ("%tid.x", "%tid.y", "%tid.z", "%warpid")
 BLOCK_REGISTERS = ("%ctaid.x", "%ctaid.y", "%ctaid.z")
 _HEADER_WORDS = 4
+# A product loads a whole vector from any lane of a register on.
+_OVERREAD = 64
 _TRUE = Constant(1, 1)
 
 
@@ -102,7 +105,7 @@ class Executable:
                     self.slots[register] = pool.pop() if pool else self._slot(register.width)
             for register in (r for each in (op, *op.inner) for r in freed_by.get(each, ())):
                 free[register.width].append(self.slots[register])
-        self.template = np.zeros(self._end - REGISTERS_START, np.uint8)
+        self.template = np.zeros(self._end + _OVERREAD - REGISTERS_START, np.uint8)
         for constant in constants:
             self.put(
                 self.template, constant, -constant.bits if constant.width == 1 else constant.bits
@@ -194,5 +197,5 @@ class Executable:
 def _site_word(site: Site, number: int) -> int:
     role = WRITES * (site.action in ("write", "atomic")) | site.scope << SCOPE_SHIFT
     role |= VOLATILE * site.is_volatile
-    word = role << ROLE_SHIFT | OBSERVES * site.observes
+    word = role << ROLE_SHIFT | OBSERVES * site.observes | PENDING * site.is_asynchronous
     return number << SITE_SHIFT | (site.size.bit_length() - 1) << SIZE_SHIFT | word

@@ -61,6 +61,9 @@ class Diagnosis:
             state.CONSTANT_WRITE: self._constant_write,
             state.DIVERGENT_BARRIER: self._divergent_barrier,
             state.BAD_BARRIER: self._bad_barrier,
+            state.BAD_ARRIVAL: lambda fault: self._crash(
+                fault, "arrives at an mbarrier {at}, more often than its phase counts on."
+            ),
             state.EARLY_EXIT: self._early_exit,
             state.OUTSIDE_MASK: self._outside_mask,
             state.ABSENT_LANE: self._absent_lane,
@@ -117,6 +120,8 @@ class Diagnosis:
             text = ", which is freed."
         elif target.index is None and array.shape:
             text = ", outside its elements."
+        elif target.is_untyped:
+            text = f", but it has {count_of(array.shape[0], 'byte')}."
         elif len(array.shape) == 1:
             text = f", but its length is {array.shape[0]}."
         else:
@@ -152,6 +157,11 @@ class Diagnosis:
     def _remedy(self, race: FaultRecord, target: Target) -> str:
         assert race.other_site is not None
         sites = race.site, race.other_site
+        if race.other_site.is_asynchronous:
+            return (
+                "That copy is asynchronous: the thread that issued it must wait for its group, "
+                "and others then need a barrier."
+            )
         if all(site.is_volatile for site in sites) and race.thread >> 5 == race.other_thread >> 5:
             return "`volatile` does not keep a warp's lanes in step; put __syncwarp() between them."
         if all(site.scope for site in sites) and not any(site.is_volatile for site in sites):

@@ -51,6 +51,7 @@ class Site(NamedTuple):
     is_volatile: bool = False
     # Whether the program can learn from it which write came before.
     observes: bool = False
+    is_asynchronous: bool = False
     # Whether an optimiser may have moved it out of a branch, as it can a load from a fixed place.
     may_be_hoisted: bool = False
 

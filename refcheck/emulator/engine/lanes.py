@@ -6,7 +6,7 @@ division by zero, is undefined: keep it out of the result.
 
 import itertools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from refcheck.emulator.engine.state import LANES, Op, PlainOp, Warp
@@ -116,6 +116,11 @@ class Lanes:
         handler.lines.append(f"call void @llvm.set.rounding(i32 {_ROUNDINGS['rn']})")
         return result
 
+    def permuted(self, sources: Sequence[int]) -> "Lanes":
+        """Each lane gets another's value. Only for an instruction that the whole warp runs."""
+        order = f"<{LANES} x i32> <{', '.join(f'i32 {lane}' for lane in sources)}>"
+        return self.handler.emit(f"shufflevector {self}, {self}, {order}", self.type)
+
     def view(self, kind: str) -> "Lanes":
         """The same bits."""
         return self.handler.emit(f"bitcast {self} to {_vector(kind)}", kind)
@@ -168,6 +173,9 @@ class Lanewise:
             half = 1 << bits_in(kind) - 1
             literal = str((int(value) + half) % (2 * half) - half)
         return Lanes(self, f"splat ({_scalar(kind)} {literal})", kind)
+
+    def pattern(self, tests: Sequence[bool]) -> Lanes:
+        return Lanes(self, f"<{', '.join(f'i1 {int(test)}' for test in tests)}>", "pred")
 
     def _field(self, record: str, offset: int | str, kind: str) -> str:
         address = self.emit(f"getelementptr i8, ptr {record}, i64 {offset}", "u64")

@@ -7,12 +7,24 @@ from typing import Any, NamedTuple
 
 from refcheck.compiling import cached_object
 from refcheck.emulator.engine.lanes import Lanewise
-from refcheck.emulator.engine.runtime import barriers, collectives, control, memory, scheduler
+from refcheck.emulator.engine.runtime import (
+    asynchronous,
+    barriers,
+    collectives,
+    control,
+    mbarriers,
+    memory,
+    scheduler,
+    tensor_cores,
+)
 from refcheck.emulator.engine.sanitizer import clocks, heap
 from refcheck.emulator.native.emitter import Unit, symbol_of
 from refcheck.emulator.native.jit import NativeCode, object_code, processor
 
 _EXPORTED: tuple[Callable[..., Any], ...] = (
+    asynchronous.commit_group,
+    asynchronous.copy_to_shared,
+    asynchronous.wait_for_groups,
     barriers.barrier,
     barriers.exit_,
     clocks.fence,
@@ -30,9 +42,12 @@ _EXPORTED: tuple[Callable[..., Any], ...] = (
     control.switch,
     control.trap,
     control.unassigned,
+    mbarriers.after_test,
+    mbarriers.arrive,
     memory.atomic,
     memory.load,
     memory.store,
+    tensor_cores.dot_products,
     heap.overlap,
     scheduler.dispose,
     scheduler.resume,

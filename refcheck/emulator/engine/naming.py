@@ -26,6 +26,8 @@ class Target:
     offset: int = 0
     has_padding: bool = False
     is_dynamic: bool = False
+    # Whether all that is known of the array is its bytes.
+    is_untyped: bool = False
 
     @property
     def name(self) -> str | None:
@@ -66,7 +68,7 @@ class Target:
     def element(self) -> str:
         if self.array is None or (self.is_inside and not self.array.shape):
             return self.whole
-        if self.index is None or not self.name or " " in self.name:
+        if self.index is None or not self.name or " " in self.name or self.is_untyped:
             unit = "byte" if self.array.itemsize == 1 else "element"
             return f"{unit} {self.offset // self.array.itemsize} of {self.whole}"
         return f"{self.whole}[{', '.join(map(str, self.index))}]"
@@ -135,7 +137,8 @@ class Names:
                 array.name, space, self.shape.dynamic_bytes, array.offset, None, array.itemsize
             )
         offset = inside - (number << shift) - array.offset
-        return Target(address, space, layout_of(array, 0), offset, array.has_padding, is_dynamic)
+        facts = array.has_padding, is_dynamic, array.shape is None and array.itemsize == 1
+        return Target(address, space, layout_of(array, 0), offset, *facts)
 
     def _in_span(self, address: int, span: Span, host: int) -> Target:
         passed = [array for array in self._arguments if span.start <= array.address <= span.end]

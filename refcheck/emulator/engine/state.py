@@ -37,7 +37,10 @@ VOLATILE = UPDATE = 8
 # A site's word: the warp, the role, two flags, log2 of the size, and the site's number.
 ROLE_SHIFT = 5
 OBSERVES = 1 << 9
+# An asynchronous write that no wait has observed.
 PENDING = 1 << 10
+# Such a write has this bit in its time, above its number among all copies.
+COPY_TIME = 2**31
 SIZE_SHIFT = 11
 SITE_SHIFT = 14
 
@@ -71,13 +74,14 @@ ACQUIRES, RELEASES, POLLS, NONCOHERENT, ACQUIRES_AFTER_FENCE, SEQUENTIAL = (
     CONSTANT_WRITE,
     DIVERGENT_BARRIER,
     BAD_BARRIER,
+    BAD_ARRIVAL,
     EARLY_EXIT,
     OUTSIDE_MASK,
     ABSENT_LANE,
     TRAP,
     STACK_OVERFLOW,
     BAD_JUMP,
-) = range(16)
+) = range(17)
 
 # How a region's accesses are followed. Reads are not, until something writes there.
 UNTOUCHED, ONLY_READ, TRACKED, CONSTANT = range(4)
@@ -166,12 +170,22 @@ class Fault(Struct):
 class LoggedRead(Struct):
     """A warp's read of shared memory. If no write comes before the barrier, it is never used."""
 
+    offsets: PerLane
     pages: int
     time: u32
     site: u32
     lanes: u32
     size: u32
-    offsets: PerLane
+    padding: Annotated[Array[int], 5]
+
+
+class PendingCopy(Struct):
+    """One lane's part of an asynchronous copy."""
+
+    pages: int
+    node: u32
+    lane: u32
+    group: int
 
 
 class Barrier(Struct):
@@ -183,6 +197,15 @@ class Barrier(Struct):
     clock: int
     op: Op
     thread: int
+
+
+class PhaseClocks(Struct):
+    """Of an `mbarrier`."""
+
+    next: "PhaseClocks"
+    offset: int
+    gathering: int
+    completed: int
 
 
 class Block(Struct):
@@ -199,16 +222,26 @@ class Block(Struct):
     has_clocks: int
     has_new_exits: int
     barriers: Array[Barrier]
+    phases: PhaseClocks
     shared: Region
     # The 64 parts of shared memory that were written since the last barrier, and those in the log.
     written_pages: int
     logged_pages: int
+    # Those with copies that only an `mbarrier` waits for, which a barrier does not settle.
+    handed_over_pages: int
     log: Array[LoggedRead]
     logged: int
 
 
 class Launch(Struct):
-    """What one worker knows. Python fills in all but the last part."""
+    """What one worker knows. Python fills in the second part."""
+
+    # The access at hand. Arrays come first, so that they start on cache lines.
+    addresses: WidePerLane
+    offsets: WidePerLane
+    narrowed: PerLane
+    staged: Annotated[Array[int], 4]
+    region: Region
 
     entry: Op
     grid_x: int
@@ -263,6 +296,7 @@ class Launch(Struct):
     has_communicated: int
     depends_on_order: int
     ticks: int
+    copies: int
     shadowed: Region
     cell_count: int
     node_count: int
@@ -270,18 +304,25 @@ class Launch(Struct):
     until_collection: int
     faults: Fault
     buckets: Annotated[Array[int], 256]
-    # The access at hand.
-    region: Region
-    addresses: WidePerLane
-    offsets: WidePerLane
-    narrowed: PerLane
-    staged: Annotated[Array[int], 4 * LANES]
     environment: Annotated[Array[int], 16]
 
 
 class Warp(Struct):
     """The registers follow it. Each live lane is active, ready, deferred or waiting."""
 
+    pcs: WidePerLane
+    shuffled_at: PerLane
+    shuffled_with: PerLane
+    last_writes: PerLane
+    clocks: PerLane
+    # What a lane will acquire at its next fence, and what its last fence released: for all the
+    # GPU, and for this block alone.
+    observed: PerLane
+    observed_near: PerLane
+    released: PerLane
+    released_near: PerLane
+    # The groups of copies that each lane has committed.
+    groups: PerLane
     limit: int
     active: int
     fuel: int
@@ -304,17 +345,8 @@ class Warp(Struct):
     fenced: int
     local: int
     local_marks: int
-    pcs: WidePerLane
-    shuffled_at: PerLane
-    shuffled_with: PerLane
-    last_writes: PerLane
-    clocks: PerLane
-    # What a lane will acquire at its next fence, and what its last fence released: for all the
-    # GPU, and for this block alone.
-    observed: PerLane
-    observed_near: PerLane
-    released: PerLane
-    released_near: PerLane
+    pending: Array[PendingCopy]
+    pending_count: int
 
 
 REGISTERS_START = -(-Warp.BYTES // 64) * 64

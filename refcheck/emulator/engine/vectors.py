@@ -13,14 +13,14 @@ from refcheck.emulator.native.dialect import (
 )
 
 
-def _vector(*lines: str, returns: type | None = None) -> Callable[..., Any]:
-    """In a line, `$x` is a temporary, `V32` a vector type and `#0` an argument."""
+def vector(*lines: str, returns: type | None = None) -> Callable[..., Any]:
+    """In a line, `$x` is a temporary, `V32` or `VD` a vector type and `#0` an argument."""
     text = "\n".join(lines).replace("$", "{r}.")
     for bits in (1, 32, 64):
         text = text.replace(f"V{bits}", f"<{LANES} x i{bits}>")
     for number in range(6):
         text = text.replace(f"#{number}", f"{{{number}}}")
-    return instructions(text.replace("VP", f"<{LANES} x ptr>"), returns)
+    return instructions(text.replace("VD", f"<{LANES} x double>"), returns)
 
 
 def _load(name: str, argument: int, bits: int) -> str:
@@ -55,28 +55,51 @@ def _as_mask(name: str) -> str:
 
 def _put(bits: int) -> Callable[..., None]:
     blend = f"$c = select V1 $m, V{bits} $b, V{bits} $a"
-    return _vector(_load("a", 0, bits), _mask(1), _splat("b", 2, bits), blend, _store("c", 0, bits))
+    return vector(_load("a", 0, bits), _mask(1), _splat("b", 2, bits), blend, _store("c", 0, bits))
 
 
 def _equal(bits: int) -> Callable[..., int]:
     test = f"$c = icmp eq V{bits} $a, $b"
-    return _vector(_load("a", 0, bits), _splat("b", 1, bits), test, _as_mask("c"), returns=int)
+    return vector(_load("a", 0, bits), _splat("b", 1, bits), test, _as_mask("c"), returns=int)
 
 
-def _gather(bits: int) -> Callable[..., None]:
-    return _vector(
+def _into_register(bits: int, *lines: str) -> Callable[..., int]:
+    """`lines` make `$v`. Returns the lanes that got all ones."""
+    return vector(
+        "$base = inttoptr i64 #2 to ptr",
+        "$table = inttoptr i64 #3 to ptr",
+        *lines,
         _load("a", 0, bits),
         _mask(1),
-        "$base = inttoptr i64 #2 to ptr",
-        _load("o", 3, 64),
-        "$at = getelementptr i8, ptr $base, V64 $o",
-        f"$c = call V{bits} @llvm.masked.gather(VP align 1 $at, V1 $m, V{bits} $a)",
+        f"$c = select V1 $m, V{bits} $v, V{bits} $a",
         _store("c", 0, bits),
+        f"$ones = icmp eq V{bits} $v, splat (i{bits} -1)",
+        _as_mask("ones"),
+        returns=int,
     )
 
 
+def _gather(bits: int) -> Callable[..., int]:
+    """One load for each lane: a processor's own gather takes several times as long."""
+    lines, vector = [], "poison"
+    for n in range(LANES):
+        lines += [
+            f"$t{n} = getelementptr i64, ptr $table, i64 {n}",
+            f"$o{n} = load i64, ptr $t{n}",
+            f"$p{n} = getelementptr i8, ptr $base, i64 $o{n}",
+            f"$e{n} = load i{bits}, ptr $p{n}, align 1",
+            f"$v{n if n < LANES - 1 else ''} = insertelement V{bits} {vector}, i{bits} $e{n}, i32 {n}",
+        ]
+        vector = f"$v{n}"
+    return _into_register(bits, *lines)
+
+
+def _run(bits: int) -> Callable[..., int]:
+    return _into_register(bits, f"$v = load V{bits}, ptr $base, align 1")
+
+
 def _in_window(bits: int) -> Callable[..., None]:
-    return _vector(
+    return vector(
         _load("a", 1, bits),
         f"$low = {'trunc' if bits == 64 else 'bitcast'} V{bits} $a to V32",
         _splat("d", 2, 32),
@@ -93,12 +116,34 @@ put32, put64 = _put(32), _put(64)
 equal32, equal64 = _equal(32), _equal(64)
 """(array, value): the lanes that hold it."""
 gather32, gather64 = _gather(32), _gather(64)
-"""(array, lanes, base, offsets)"""
+"""(register, lanes, base, offsets): the lanes that got all ones."""
+run32, run64 = _run(32), _run(64)
+"""Likewise, for elements that lie end to end at `base`."""
+is_run = vector(
+    _load("a", 0, 64),
+    _splat("first", 1, 64),
+    _splat("step", 2, 64),
+    f"$steps = mul V64 $step, <{', '.join(f'i64 {n}' for n in range(LANES))}>",
+    "$b = add V64 $first, $steps",
+    "$c = icmp eq V64 $a, $b",
+    "$all = call i1 @llvm.vector.reduce.and(V1 $c)",
+    "{r} = zext i1 $all to i64",
+    returns=int,
+)
+"""(array, first, step)"""
+any_bits = vector(
+    "$p = inttoptr i64 #0 to ptr",
+    f"$a = load <{LANES} x i8>, ptr $p, align 1",
+    f"$all = call i8 @llvm.vector.reduce.or(<{LANES} x i8> $a)",
+    "{r} = zext i8 $all to i64",
+    returns=int,
+)
+"""(address): the bits that any of 32 bytes has."""
 window32, window64 = _in_window(32), _in_window(64)
 """(addresses, register, displacement, window): generic addresses from 32-bit ones."""
-displace = _vector(_load("a", 1, 64), _splat("d", 2, 64), "$c = add V64 $a, $d", _store("c", 0, 64))
+displace = vector(_load("a", 1, 64), _splat("d", 2, 64), "$c = add V64 $a, $d", _store("c", 0, 64))
 """(addresses, register, displacement)"""
-least64 = _vector(
+least64 = vector(
     _load("a", 0, 64),
     _mask(1),
     "$c = select V1 $m, V64 $a, V64 splat (i64 9223372036854775807)",
@@ -106,24 +151,27 @@ least64 = _vector(
     returns=int,
 )
 """(array, lanes)"""
-within = _vector(
+within = vector(
     _load("a", 1, 64),
     _splat("start", 2, 64),
     _splat("last", 3, 64),
     _splat("low", 4, 64),
     _splat("bias", 5, 64),
     "$from = sub V64 $a, $start",
-    "$c = add V64 $from, $bias",
-    _store("c", 0, 64),
     "$fits = icmp ule V64 $from, $last",
+    "$safe = select V1 $fits, V64 $from, V64 zeroinitializer",
+    "$c = add V64 $safe, $bias",
+    _store("c", 0, 64),
     "$rest = and V64 $a, $low",
     "$aligned = icmp eq V64 $rest, zeroinitializer",
     "$both = and V1 $fits, $aligned",
     _as_mask("both"),
     returns=int,
 )
-"""(offsets, addresses, start, last offset, alignment - 1, bias): the lanes inside and aligned."""
-narrow_and_bound = _vector(
+"""(offsets, addresses, start, last offset, alignment - 1, bias): the lanes inside and aligned.
+
+A lane outside gets the first offset, so that a gather need not leave it out."""
+narrow_and_bound = vector(
     _load("a", 1, 64),
     _mask(2),
     "$c = trunc V64 $a to V32",

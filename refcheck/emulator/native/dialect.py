@@ -14,6 +14,7 @@ from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar, get_args, g
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 WORD = 8
+CACHE_LINE = 64
 
 
 u32 = Annotated[int, "u32"]
@@ -59,8 +60,8 @@ class Struct:
     @classmethod
     def new(cls) -> Self:
         """A zeroed record that lives as long as the returned object."""
-        memory = (ctypes.c_int64 * -(-cls.BYTES // WORD))()
-        record = cls.at(ctypes.addressof(memory))
+        memory = ctypes.create_string_buffer(cls.BYTES + CACHE_LINE)
+        record = cls.at(ctypes.addressof(memory) + -ctypes.addressof(memory) % CACHE_LINE)
         vars(record)["_memory"] = memory
         return record
 

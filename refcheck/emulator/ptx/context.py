@@ -1,6 +1,7 @@
 """The state of lowering a function, and the operations that instructions are made of."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -115,6 +116,18 @@ class Context:
         self.routine.append(op)
         self.count += 1
         return op
+
+    @contextlib.contextmanager
+    def only_if(self, test: form.Register) -> Iterator[None]:
+        """Narrows the guard."""
+        outer = register, is_negated = self.guard
+        if register is not None:
+            self.guard = None, False
+            other: Any = syntax.Negated(register) if is_negated else register  # type: ignore[arg-type]
+            test = self.compute("and.pred", test, other)
+        self.guard = test, False
+        yield
+        self.guard = outer
 
     def site(self, action: str, **details: Any) -> Site:
         return Site(action, self.location, **details)
@@ -231,6 +244,8 @@ class Context:
     def lanewise(self, opcode: str, modifiers: tuple[str, ...], operands: Sequence[Source]) -> Op:
         """An arithmetic operation, not yet added to the routine."""
         flat: list[Any] = []
+        if (opcode, False) not in MEANINGS and (opcode, True) not in MEANINGS:
+            raise NotEmulated
 
         def shape_of(operand: Source) -> Shape:
             found = self.resolved(operand)
@@ -294,7 +309,7 @@ class Context:
         base, displacement, space = place
         address = [base, base.width // 8, displacement, WINDOWS.get(space or "", 0)]
         layout = [element * count, element, count, min(widths) // 8, kind[0] == "s"]
-        writes: Any = () if handler is memory.store else values[:count]
+        writes: Any = values[:count] if handler in (memory.load, memory.atomic) else ()
         if not all(isinstance(value, form.Register) for value in writes):
             raise Malformed("its result needs a register")
         site = site._replace(size=element * count)

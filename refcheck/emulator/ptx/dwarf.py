@@ -52,14 +52,19 @@ class _Section:
         data = bytearray()
         self.symbols: dict[int, str] = {}
         for bits, values in _DATA.findall(text):
-            size = int(bits) // 8
-            for value in values.split(","):
-                try:
-                    data += (int(value, 0) % 2 ** int(bits)).to_bytes(size, "little")
-                except ValueError:
-                    self.symbols[len(data)] = value.strip()
-                    data += bytes(size)
+            try:
+                data += (
+                    bytes(map(int, values.split(","))) if bits == "8" else self._wide(bits, values)
+                )
+            except ValueError:
+                self.symbols[len(data)] = values.strip()
+                data += bytes(int(bits) // 8)
         self.data, self.at = bytes(data), 0
+
+    @staticmethod
+    def _wide(bits: str, values: str) -> bytes:
+        numbers = (int(value, 0) % 2 ** int(bits) for value in values.split(","))
+        return b"".join(number.to_bytes(int(bits) // 8, "little") for number in numbers)
 
     def number(self, size: int | None = None) -> int:
         if size is not None:
@@ -150,6 +155,10 @@ class DebugInfo:
 
     def variables_in(self, symbol: str) -> Iterator[tuple[int, str, CType]]:
         return ((offset, *self._named(entry)) for offset, entry in self._variables.get(symbol, ()))
+
+    def variables_named(self, name: str) -> list[CType]:
+        variables = (entry for entry in self._entries.values() if entry.tag == _VARIABLE)
+        return [self._named(e)[1] for e in variables if self._inherited(e, _NAME) == name]
 
     def _type(self, offset: Any) -> CType:
         if offset not in self._entries:

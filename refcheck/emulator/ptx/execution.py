@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,6 +42,8 @@ class PtxLaunch:
     is_cooperative: bool = False
     # An unoptimised build, which still has the faults that the optimiser erased.
     unoptimised: Executable | None = None
+    # Gives the shared arrays their shapes. It is slow, so it waits until there is a fault.
+    describe_arrays: Callable[[], object] = lambda: None
 
 
 @dataclass
@@ -107,6 +109,10 @@ def execute(
 
     def diagnosed(plan: launch.Plan) -> tuple[launch.Result, Diagnosis]:
         result = launch.run(plan)
+        if any(
+            fault.address_or_value >> state.TAG_SHIFT == state.SHARED_TAG for fault in result.faults
+        ):
+            given.describe_arrays()
         names = Names(plan.executable.program, shape, space, spans, arguments)
         return result, Diagnosis(plan.executable, names, result)
 

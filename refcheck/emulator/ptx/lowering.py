@@ -15,7 +15,7 @@ from refcheck.emulator.engine.runtime import barriers, control
 from refcheck.emulator.engine.runtime.memory import load, store
 from refcheck.emulator.engine.services import SERVICES
 from refcheck.emulator.engine.state import LOCAL_ARRAY_SHIFT, MAX_LOCAL_ARRAYS
-from refcheck.emulator.ptx import memory, synchronization, syntax
+from refcheck.emulator.ptx import asynchronous, matrices, memory, synchronization, syntax
 from refcheck.emulator.ptx.context import Context, Frame, Place, Source
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
 from refcheck.emulator.ptx.memory import Operands, counted
@@ -27,7 +27,12 @@ MAX_PARAMETER_BYTES = 32764
 # What recursion may use, beyond the kernel's own frame. Registers are kept there too.
 _STACK_BYTES = 64 * 1024
 _MOST_INLINED_OPS, _DEEPEST_INLINING = 200_000, 64
-_LOWERINGS: dict[str, Callable[..., None]] = {**memory.LOWERINGS, **synchronization.LOWERINGS}
+_LOWERINGS: dict[str, Callable[..., None]] = {
+    **asynchronous.LOWERINGS,
+    **matrices.LOWERINGS,
+    **memory.LOWERINGS,
+    **synchronization.LOWERINGS,
+}
 
 # An argument or a result: bytes in local memory, or values in registers.
 Passed = tuple[Place, int] | list[Source]

@@ -49,6 +49,11 @@ def _collective(
     c.emit(collectives.collective, words, writes, site=c.site(action))
 
 
+def converge(c: Context, action: str) -> None:
+    """Waits for the whole warp, as `.sync.aligned` says."""
+    _collective(c, action, collectives.CONVERGE, ALL_LANES)
+
+
 def _with_members(
     c: Context, m: Modifiers, operands: Operands, count: int
 ) -> tuple[Operand | Value, ...]:

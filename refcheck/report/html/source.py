@@ -22,8 +22,14 @@ class SourceLine(NamedTuple):
     follows_gap: bool
 
 
+class Unnamed(str):
+    """Source text that stands in for the name of a file, since it has none."""
+
+
 def file_name(file: str) -> str:
     """With no folders, since a page gets passed around."""
+    if isinstance(file, Unnamed):
+        return "the source"
     return "notebook cell" if _CELL.match(file) else os.path.basename(file)
 
 
@@ -42,6 +48,7 @@ def marks_by_file(findings: Iterable[Finding]) -> dict[str, Marks]:
         if finding.line not in [line for _, line, _ in places]:
             places.append((finding.file, finding.line, kind))
         for file, line, remark in places:
+            file = file or Unnamed(finding._source or "")
             if file and line:
                 files.setdefault(file, {}).setdefault(line, []).append(remark)
     return files
@@ -76,8 +83,11 @@ def _lines_to_show(lines: list[str], faulty: Iterable[int]) -> list[int]:
 def listing(file: str, marks: Marks) -> list[SourceLine]:
     """Empty if the source is not available."""
     # A notebook's cells are in linecache too, and checkcache leaves those alone.
-    linecache.checkcache(file)
-    lines = linecache.getlines(file)
+    if isinstance(file, Unnamed):
+        lines = file.split("\n")
+    else:
+        linecache.checkcache(file)
+        lines = linecache.getlines(file)
     shown = _lines_to_show(lines, marks) if max(marks) <= len(lines) else []
     starts = set(shown[1:]) - {number + 1 for number in shown}
     return [

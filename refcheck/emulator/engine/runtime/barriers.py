@@ -90,7 +90,7 @@ def _report_exits(launch: Launch, block: Block, barrier: Barrier) -> None:
 def _order_all(block: Block, warps: int) -> None:
     block.time += 1
     block.synced = block.time
-    block.written_pages, block.logged_pages, block.logged = 0, 0, 0
+    block.written_pages, block.logged_pages, block.logged = block.handed_over_pages, 0, 0
     first = Warp.at(block.warps[trailing_zeros(warps)])
     if block.has_clocks:
         for index in set_bits(warps):
@@ -98,6 +98,8 @@ def _order_all(block: Block, warps: int) -> None:
     for index in set_bits(warps):
         warp = Warp.at(block.warps[index])
         warp.time = block.time
+        for number in range(warp.pending_count):
+            block.written_pages |= warp.pending[number].pages
         fill(warp.last_writes.address, 0, 4 * LANES)
         if block.has_clocks:
             spread_clocks(warp, warp.live, first, trailing_zeros(first.live))

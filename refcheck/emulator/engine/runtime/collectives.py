@@ -21,6 +21,7 @@ from refcheck.emulator.native.dialect import (
 
 (
     SYNC,
+    CONVERGE,
     ELECT,
     UP,
     DOWN,
@@ -38,7 +39,7 @@ from refcheck.emulator.native.dialect import (
     AND,
     OR,
     XOR,
-) = range(18)
+) = range(19)
 # How a lane's value is read.
 PREDICATE, NEGATED_PREDICATE, UNSIGNED, SIGNED, WIDE = range(5)
 # What an absent lane gives: a huge number, whether integer or float. The second order negates it.
@@ -163,7 +164,8 @@ def complete_collectives(warp: Warp) -> None:
         if op.mode == SYNC:
             synchronize_lanes(warp, lanes)
         else:
-            _exchange(warp, lanes, op.mode)
+            if op.mode != CONVERGE:
+                _exchange(warp, lanes, op.mode)
             if lanes == warp.live:
                 warp.shuffled = tick(warp)
             else:

@@ -10,6 +10,7 @@ from refcheck.emulator.engine.sanitizer.racecheck import (
     check,
     has_cells,
     is_first_or_behind,
+    note_coalesced,
     note_reads,
     note_shared_reads,
     rotation,
@@ -19,12 +20,14 @@ from refcheck.emulator.engine.sanitizer.racecheck import (
 from refcheck.emulator.engine.state import (
     ACQUIRES,
     ACQUIRES_AFTER_FENCE,
+    ALL_LANES,
     COMMUNICATES,
     CONSTANT,
     CONSTANT_WRITE,
     FIRST_GLOBAL_TAG,
     FIRST_WRITE,
     GAP,
+    LANES,
     LOCAL_ARRAY_SHIFT,
     LOCAL_TAG,
     LOCAL_WINDOW,
@@ -45,6 +48,7 @@ from refcheck.emulator.engine.state import (
     UNTOUCHED,
     UNWRITTEN,
     UNWRITTEN_READ,
+    WRITTEN,
     Launch,
     MemoryOp,
     Op,
@@ -52,15 +56,18 @@ from refcheck.emulator.engine.state import (
     Warp,
 )
 from refcheck.emulator.engine.vectors import (
+    any_bits,
     displace,
-    equal32,
     equal64,
     executing,
     gather32,
     gather64,
+    is_run,
     next_lane,
     put32,
     put64,
+    run32,
+    run64,
     window32,
     window64,
     within,
@@ -68,7 +75,9 @@ from refcheck.emulator.engine.vectors import (
 from refcheck.emulator.native.dialect import (
     below,
     call_with_two,
+    copy,
     external,
+    fill,
     inline,
     load8,
     load16,
@@ -227,21 +236,44 @@ def readable(warp: Warp, op: MemoryOp, lanes: int) -> int:
 
 
 @inline
+def _put(register: int, size: int, lanes: int, value: int) -> None:
+    if size == 4:
+        put32(register, lanes, value)
+    else:
+        put64(register, lanes, value)
+
+
+@inline
+def _is_coalesced(launch: Launch, lanes: int, size: int) -> bool:
+    return lanes == ALL_LANES and is_run(launch.offsets.address, launch.offsets[0], size)
+
+
 def _fill_registers(warp: Warp, op: MemoryOp, lanes: int, host: int) -> int:
     """Returns the lanes that loaded an element of all ones, as unwritten shared memory holds."""
     offsets, size, suspects = warp.launch.offsets, op.element_bytes, 0
+    first = offsets[trailing_zeros(lanes)]
     for element in range(op.count):
-        register = warp.address + op.values[element]
-        if size == 4 and op.lane_bytes == 4:
-            gather32(register, lanes, host + 4 * element, offsets.address)
-            suspects |= equal32(register, -1)
-        elif size == 8:
-            gather64(register, lanes, host + 8 * element, offsets.address)
-            suspects |= equal64(register, -1)
+        register, base = warp.address + op.values[element], host + size * element
+        if size == op.lane_bytes:
+            if not lanes & ~equal64(offsets.address, first):
+                value = fetch(base + first, size)
+                _put(register, size, lanes, value)
+                suspects |= lanes if value << 64 - 8 * size == -1 << 64 - 8 * size else 0
+            elif _is_coalesced(warp.launch, lanes, size):
+                base += first
+                suspects |= (
+                    run32(register, lanes, base, 0)
+                    if size == 4
+                    else run64(register, lanes, base, 0)
+                )
+            elif size == 4:
+                suspects |= gather32(register, lanes, base, offsets.address)
+            else:
+                suspects |= gather64(register, lanes, base, offsets.address)
         else:
             spare = 64 - 8 * size
             for lane in set_bits(lanes):
-                value = fetch(host + offsets[lane] + size * element, size)
+                value = fetch(base + offsets[lane], size)
                 signed = shift_signed(value << spare, spare)
                 suspects |= (signed == -1) << lane
                 value = signed if op.is_signed else value
@@ -252,10 +284,7 @@ def _fill_registers(warp: Warp, op: MemoryOp, lanes: int, host: int) -> int:
 @rare
 def _zero_registers(warp: Warp, op: MemoryOp, lanes: int) -> None:
     for element in range(op.count):
-        if op.lane_bytes == 4:
-            put32(warp.address + op.values[element], lanes, 0)
-        else:
-            put64(warp.address + op.values[element], lanes, 0)
+        _put(warp.address + op.values[element], op.lane_bytes, lanes, 0)
 
 
 def _in_frames(warp: Warp, lanes: int) -> None:
@@ -332,7 +361,10 @@ def load(warp: Warp, op: MemoryOp) -> Op:
                     _zero_registers(warp, op, lanes & ~inside)
                 lanes = inside
             if region.status == TRACKED:
-                note_reads(warp, op, lanes, op.size)
+                if not (
+                    _is_coalesced(launch, lanes, op.size) and note_coalesced(warp, op, op.size)
+                ):
+                    note_reads(warp, op, lanes, op.size)
             elif region.status == UNTOUCHED:
                 region.status = ONLY_READ
         if scope_of(op.site):
@@ -398,10 +430,28 @@ def _has_room(warp: Warp, op: MemoryOp, lane: int, reads: bool) -> bool:
     return True
 
 
-def _store_weakly(warp: Warp, op: MemoryOp, lanes: int) -> None:
+def _store_coalesced(warp: Warp, op: MemoryOp) -> bool:
+    """All lanes at once, unless something needs a closer look."""
+    region, first, size = warp.launch.region, warp.launch.offsets[0], op.size
+    for part in range(size if region.marks else 0):
+        if any_bits(region.marks + first + LANES * part) & GAP:
+            return False
+    if not note_coalesced(warp, op, size):
+        return False
+    if region.marks:
+        fill(region.marks + first, WRITTEN, LANES * size)
+    if size == op.lane_bytes and op.count == 1:
+        copy(region.host + first, warp.address + op.values[0], LANES * size)
+    else:
+        for lane in range(LANES):
+            move_bytes(region.host + first + lane * size, _stage(warp, op, lane, 0), size)
+    return True
+
+
+def store_weakly(warp: Warp, op: MemoryOp, lanes: int, own: int) -> None:
+    """`own` is the node of the access."""
     launch, region, size = warp.launch, warp.launch.region, op.size
-    site, shift, cells = op.site | warp.index, region.shift, region.cells
-    own = access_node(launch, warp.block, warp.time, site, 1)
+    site, shift, cells = op.site, region.shift, region.cells
     while lanes:
         lane = next_lane(launch, lanes)
         lanes &= ~(1 << lane)
@@ -489,8 +539,9 @@ def _write(warp: Warp, op: MemoryOp, is_atomic: bool) -> Op:
             break
         elif scope_of(op.site):
             _store_strongly(warp, op, lanes, is_atomic)
-        else:
-            _store_weakly(warp, op, lanes)
+        elif not (_is_coalesced(warp.launch, lanes, op.size) and _store_coalesced(warp, op)):
+            own = access_node(warp.launch, warp.block, warp.time, op.site | warp.index, 1)
+            store_weakly(warp, op, lanes, own)
         rest &= ~lanes
     return op.next
 

@@ -155,6 +155,13 @@ def _retire(launch: Launch, block: Block) -> None:
         link = Array[int].at(link[0])
     link[0], block.next, launch.spare = block.next.address, launch.spare, block
     launch.resident_count, launch.polled_rounds = launch.resident_count - 1, 0
+    for index in range(_warp_count(launch)):
+        if Warp.at(block.warps[index]).pending:
+            free(Warp.at(block.warps[index]).pending.address)
+    while block.phases:
+        phases, block.phases = block.phases, block.phases.next
+        free(phases.address)
+    block.handed_over_pages = 0
     launch.horizons[block.number] = block.last_release + 1
 
 

@@ -8,8 +8,10 @@ whole barriers need only the `synced` times.
 from refcheck.emulator.engine.sanitizer.heap import Access, Clock, Release, at, node
 from refcheck.emulator.engine.state import (
     ACQUIRES,
+    COPY_TIME,
     GPU_SCOPE,
     LANES,
+    PENDING,
     RELEASES,
     ROLE_SHIFT,
     SCOPE_SHIFT,
@@ -23,8 +25,9 @@ from refcheck.emulator.engine.vectors import executing, put32
 from refcheck.emulator.native.dialect import inline, leading_zeros, set_bits, trailing_zeros
 
 EVERYONE = -1
-_BLOCK_SHIFT = 11
-_WARPS, _WHOLE_BLOCK = 1024, 2047
+_BLOCK_SHIFT = 12
+# Within a block, the keys after its threads: its warps, itself, and each thread's copies.
+_WARPS, _WHOLE_BLOCK, _COPIES = 1024, 2047, 2048
 
 
 def _branch(launch: Launch, key: int, left: int, right: int) -> int:
@@ -67,6 +70,12 @@ def _with_time(warp: Warp, clock: int, part: int, time: int) -> int:
     return join(warp.launch, clock, node(warp.launch, key, time))
 
 
+def with_copies(warp: Warp, lane: int, clock: int) -> int:
+    """Adds the asynchronous copies that a lane has issued so far."""
+    time = COPY_TIME | warp.launch.copies % COPY_TIME + 1
+    return _with_time(warp, clock, _COPIES + warp.index * LANES + lane, time)
+
+
 def unknown(launch: Launch, clock: int, access: Access, lanes: int) -> int:
     """Those lanes of an access that a clock does not cover."""
     if not clock or not lanes:
@@ -77,8 +86,9 @@ def unknown(launch: Launch, clock: int, access: Access, lanes: int) -> int:
         or _known_time(launch, clock, block, _WARPS + warp) > access.time
     ):
         return 0
+    first = warp * LANES + (_COPIES if access.site & PENDING else 0)
     for lane in set_bits(lanes):
-        if _known_time(launch, clock, block, warp * LANES + lane) > access.time:
+        if _known_time(launch, clock, block, first + lane) > access.time:
             lanes &= ~(1 << lane)
     return lanes
 
@@ -88,7 +98,7 @@ def unordered(warp: Warp, lane: int, access: Access, lanes: int) -> int:
     if access.block == warp.block.number:
         if access.time < warp.block.synced:
             return 0
-        if access.site & 31 == warp.index:
+        if access.site & (PENDING | 31) == warp.index:
             if access.time < warp.synced:
                 return 0
             lanes &= ~(1 << lane)

@@ -13,6 +13,7 @@ node, and the same cell at every element.
 """
 
 from refcheck.emulator.engine.state import (
+    BARRIERS,
     LANES,
     OBSERVES,
     OUT_OF_MEMORY,
@@ -40,7 +41,7 @@ SINGLE, LIST, WRITER, BOTH = range(4)
 NODE_SHIFT = 7
 NODE_BYTES = 16
 MAX_NODES = 2**25
-CACHE_SIZE = 2**14
+CACHE_SIZE = 2**9
 PAGE_SHIFT = 12
 # A warp's turn may make this many nodes before the scheduler can collect, or give up.
 _RESERVE = 2**22
@@ -226,13 +227,19 @@ def _mark_cell(launch: Launch, cell: int) -> None:
 
 
 def _mark_region(launch: Launch, region: Region) -> None:
-    per_page = 1 << PAGE_SHIFT - region.shift
+    per_page, last, last_others = 1 << PAGE_SHIFT - region.shift, 0, 0
     for page in range(_pages_of(region)):
         if not load8(region.pages + page):
             continue
         launch.cell_count += per_page
         for index in range(page * per_page, (page + 1) * per_page):
             others = others_in(region, index)
+            if (
+                not others & LIST
+                and (region.cells[index] ^ last | others ^ last_others) >> NODE_SHIFT == 0
+            ):
+                continue
+            last, last_others = region.cells[index], others
             if others & LIST and not releases_of(launch, others):
                 first = first_of(launch, others)
                 is_uniform = roles_of(launch, others) == roles_of(launch, first)
@@ -253,12 +260,20 @@ def collect(launch: Launch) -> None:
         _mark_region(launch, region)
         region = region.next_shadowed
     while block:
-        for number in range(16):
+        phases = block.phases
+        while phases:
+            _mark_clock(launch, phases.gathering)
+            _mark_clock(launch, phases.completed)
+            phases = phases.next
+        for number in range(BARRIERS):
             _mark_clock(launch, block.barriers[number].clock)
         for number in range((launch.threads + LANES - 1) // LANES):
+            warp = Warp.at(block.warps[number])
             # The five arrays of clocks lie end to end.
             for index in range(5 * LANES):
-                _mark_clock(launch, Warp.at(block.warps[number]).clocks[index])
+                _mark_clock(launch, warp.clocks[index])
+            for index in range(warp.pending_count):
+                _is_marked(launch, warp.pending[index].node)
         block = block.next
     live, launch.free_node = 0, 0
     for below_top in range(launch.node_count):

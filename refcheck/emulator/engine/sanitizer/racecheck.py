@@ -28,10 +28,12 @@ from refcheck.emulator.engine.sanitizer.heap import (
     set_others,
 )
 from refcheck.emulator.engine.state import (
+    ALL_LANES,
     GPU_SCOPE,
     LANES,
     NONCOHERENT,
     OBSERVES,
+    PENDING,
     RACE,
     ROLE_SHIFT,
     SAME_VALUE,
@@ -48,7 +50,7 @@ from refcheck.emulator.engine.state import (
     Region,
     Warp,
 )
-from refcheck.emulator.engine.vectors import equal32, equal64, narrow_and_bound, thread_of
+from refcheck.emulator.engine.vectors import equal32, equal64, narrow_and_bound, put32, thread_of
 from refcheck.emulator.native.dialect import (
     Array,
     Struct,
@@ -109,7 +111,10 @@ def _is_behind(warp: Warp, lane: int, cell: int, offset: int) -> bool:
     access = access_of(warp.launch, cell)
     return access.block == warp.block.number and (
         access.time < warp.block.synced
-        or (access.site & 31 == warp.index and lanes_at(access, cell, offset) == 1 << lane)
+        or (
+            access.site & (PENDING | 31) == warp.index
+            and lanes_at(access, cell, offset) == 1 << lane
+        )
     )
 
 
@@ -279,7 +284,7 @@ def check(warp: Warp, op: Op, index: int, lanes: int, cell: int, is_same: bool) 
     if role != WRITES:
         _push(launch, warp.block, region, index, cell, releases_of(launch, others))
         return
-    if others:
+    if others and not site & PENDING:
         head = access_of(launch, first_of(launch, others))
         if head.block != warp.block.number or head.time >= warp.block.synced:
             # The reads are forgotten now, so no later write may pass as one of the same value.
@@ -330,13 +335,61 @@ def note_reads(warp: Warp, op: Op, lanes: int, size: int) -> None:
 
 
 @inline
+def _is_each_behind(warp: Warp, cell: int, site: int, offset: int) -> bool:
+    """For a cell that is the same under a whole coalesced access, which starts at `offset`."""
+    access = access_of(warp.launch, cell)
+    is_alike = access.time < warp.block.synced or (access.site ^ site) >> SIZE_SHIFT & 7 == 0
+    return is_alike and _is_behind(warp, 0, cell, offset)
+
+
+@inline
+def _are_equal(cells: int, count: int, cell: int) -> bool:
+    for part in range(count):
+        if equal32(cells + 4 * LANES * part, cell) != ALL_LANES:
+            return False
+    return True
+
+
+def note_coalesced(warp: Warp, op: Op, size: int) -> bool:
+    """Notes a weak access of 32 elements in a row, if all their cells plainly allow it."""
+    launch, region, site = warp.launch, warp.launch.region, op.site | warp.index
+    if scope_of(site) or not has_cells(launch, region, site):
+        return False
+    offset, count = launch.offsets[0], size >> region.shift
+    index = offset >> region.shift
+    cells, readers = region.cells.address + 4 * index, region.readers.address + 4 * index
+    old, other = region.cells[index], others_in(region, index)
+    if other & LIST or not _are_equal(cells, count, old):
+        return False
+    if old & WRITER and (op.flags & NONCOHERENT or not _is_each_behind(warp, old, site, offset)):
+        return False
+    writes = site >> ROLE_SHIFT & WRITES
+    if other:
+        if role_of(access_of(launch, other)) or not _is_each_behind(warp, other, site, offset):
+            return False
+        if old & WRITER and not _are_equal(readers, count, other):
+            return False
+        if writes and access_of(launch, other).time >= warp.block.synced:
+            site |= UPDATE << ROLE_SHIFT
+    cell = access_node(launch, warp.block, warp.time, site, 1) | rotation(site, 0, offset)
+    for part in range(count):
+        if old & WRITER and not writes:
+            put32(readers + 4 * LANES * part, ALL_LANES, cell)
+        new = cell | WRITER if writes else old | BOTH if old & WRITER else cell
+        put32(cells + 4 * LANES * part, ALL_LANES, new)
+    store8(region.pages + (offset >> PAGE_SHIFT), 1)
+    store8(region.pages + (offset + LANES * size - 1 >> PAGE_SHIFT), 1)
+    return True
+
+
+@inline
 def is_first_or_behind(warp: Warp, lane: int, old: int, offset: int) -> bool:
     """Whether a weak write may just take the cell."""
     return not old or (old & 3 == WRITER and _is_behind(warp, lane, old, offset))
 
 
 @inline
-def _pages_touched(launch: Launch, lanes: int, size: int, copy: int) -> int:
+def pages_touched(launch: Launch, lanes: int, size: int, copy: int) -> int:
     bounds = narrow_and_bound(copy, launch.offsets.address, lanes)
     last = (bounds >> 32) + size - 1 >> launch.page_shift
     return (2 << last) - (1 << ((bounds & 0xFFFFFFFF) >> launch.page_shift))
@@ -373,7 +426,7 @@ def note_shared_reads(warp: Warp, op: Op, lanes: int, size: int) -> None:
     if block.logged == LOG_LENGTH:
         _replay(launch, block, -1)
     read = block.log[block.logged]
-    pages = _pages_touched(launch, lanes, size, read.offsets.address)
+    pages = pages_touched(launch, lanes, size, read.offsets.address)
     if pages & block.written_pages:
         note_reads(warp, op, lanes, size)
     else:
@@ -384,7 +437,7 @@ def note_shared_reads(warp: Warp, op: Op, lanes: int, size: int) -> None:
 
 def before_shared_writes(warp: Warp, lanes: int, size: int) -> None:
     launch, block = warp.launch, warp.block
-    pages = _pages_touched(launch, lanes, size, launch.narrowed.address)
+    pages = pages_touched(launch, lanes, size, launch.narrowed.address)
     if pages & block.logged_pages:
         _replay(launch, block, pages)
     block.written_pages |= pages

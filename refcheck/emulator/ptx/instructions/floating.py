@@ -39,7 +39,9 @@ def floats(f: Form, operand: int, kind: str, is_ftz: bool) -> list[Lanes]:
     return [widened(part, name) for part in parts] if name in _HALVES else parts
 
 
-def _apply(f: Form, count: int, function: Callable[..., Lanes], is_ftz: bool = False) -> Lanes:
+def _apply(
+    f: Form, count: int, function: Callable[..., Lanes], is_ftz: bool = False, mode: str = "rn"
+) -> Lanes:
     """`function` gets each element, and its result is brought back to the instruction's type."""
     name, is_ftz = element_of(f.type), f.has("ftz") or is_ftz
     is_clamped, is_rectified = f.has("sat"), f.has("relu")
@@ -47,7 +49,7 @@ def _apply(f: Form, count: int, function: Callable[..., Lanes], is_ftz: bool = F
     for values in zip(*(floats(f, n + 1, f.type, is_ftz) for n in range(count)), strict=True):
         value = function(*values)
         value = clamped(value) if is_clamped else rectified(value) if is_rectified else value
-        value = narrowed(value, name) if name in _HALVES else canonical(value)
+        value = narrowed(value, name, mode) if name in _HALVES else canonical(value)
         results.append(flushed(value, name) if is_ftz else value)
     return packed(results, 16) if name in _HALVES else results[0]
 
@@ -68,10 +70,13 @@ def _arithmetic(f: Form) -> Lanes:
 
     def compute(a: Lanes, *others: Lanes) -> Lanes:
         if element_of(f.type) in _HALVES:
+            if is_fused:
+                # Rounding down, a sum that cancels is -0.
+                sign = -1 if mode == "rm" else 1
+                product, addend = a.to("f64") * others[0].to("f64"), others[1].to("f64")
+                return _sum_rounded_to_odd(product * sign, addend * sign) * sign
             if mode != "rn":
                 raise NotEmulated
-            if is_fused:
-                return _sum_rounded_to_odd(a.to("f64") * others[0].to("f64"), others[1].to("f64"))
             # With over twice the bits, rounding twice is harmless; but bfloat16 needs the range.
             if f.opcode == "mul" and f.type.startswith("bf16"):
                 return a.to("f64") * others[0].to("f64")
@@ -79,7 +84,7 @@ def _arithmetic(f: Form) -> Lanes:
             return a.rounded("fma" if is_fused else "f" + f.opcode, mode, *others)
         return a.call("fma", *others) if is_fused else getattr(a, f"__{f.opcode}__")(*others)
 
-    return _apply(f, 3 if is_fused else 2, compute)
+    return _apply(f, 3 if is_fused else 2, compute, mode=mode)
 
 
 def _quotient(a: Lanes, b: Lanes, mode: str) -> Lanes:

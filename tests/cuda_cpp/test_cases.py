@@ -1,0 +1,35 @@
+import pytest
+
+from tests.cuda_cpp import communicating, everyday
+from tests.cuda_cpp.case import line_of
+
+CASES = everyday.CASES + communicating.CASES
+
+
+def named(case, *rest, id=""):
+    return pytest.param(case, *rest, id=case.name + id, marks=[pytest.mark.slow] * case.is_heavy)
+
+
+@pytest.mark.parametrize("case", list(map(named, CASES)))
+def test_a_right_kernel_passes_with_no_warning(case, device):
+    report = case.check(device=device)
+    assert report.passed and not report.warnings, report
+    assert report.device == device
+
+
+@pytest.mark.parametrize(
+    ("case", "fault"),
+    [named(case, fault, id=f"-{n}") for case in CASES for n, fault in enumerate(case.faults)],
+)
+def test_a_fault_gets_its_kind_its_array_and_its_line(case, fault):
+    assert fault.old in case.source
+    source = case.source.replace(fault.old, fault.new, 1)
+    report = case.check(source, device="cpu")
+    found = [
+        f for f in report.findings if f.kind == fault.kind and fault.argument in (None, f.argument)
+    ]
+    lines = {access.line for finding in found for access in finding.accesses}
+    assert lines, report
+    if fault.at != "":
+        wanted = line_of(source, fault.at) if fault.at else line_of(case.source, fault.old)
+        assert wanted in lines, report
