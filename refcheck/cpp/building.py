@@ -48,6 +48,7 @@ class Compiled:
         self._capability = capability
         self._unoptimised: tuple[PtxModule, str] | None = None
         self._are_arrays_described = False
+        self.warnings: list[str] = []
         with self._explained():
             if source.is_ptx:
                 self.module = PtxModule(source.text, file=source.path, linkage=linkage)
@@ -88,6 +89,7 @@ class Compiled:
             asked, why = None, f" ({refusal})"
             optimised, debugging = self._builds(None)
         self._ptx, self._asked = optimised.ptx, asked
+        self.warnings = compiler.warnings_of(optimised, self._source)
         debug, names = None, None
         try:
             debug = debugging.result()

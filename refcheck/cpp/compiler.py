@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from refcheck.compiling import cached_object
 from refcheck.cpp.source import Source
+from refcheck.emulator.ptx.tokens import unescaped
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding, FindingError
 from refcheck.gpu.programs import AssemblyError, assembled
@@ -66,6 +67,8 @@ _STANDARD_HEADERS = (
 _ERROR = re.compile(
     r"^(.+?)(?:\((\d+)\)|:(\d+)(?::\d+)?): (?:catastrophic |fatal )?error(?: #[\w-]+)?: (.*)", re.M
 )
+# An index past an array's end, and a variable used before it is set. Even a debug build may hide those.
+_TELLING_WARNING = re.compile(r"^(.+?)\((\d+)\): warning #(?:175|549)-D: (.*)", re.M)
 _INSTANTIATED_AT = re.compile(r"at line (\d+) of (\S+)")
 _ASSEMBLER_ERROR = re.compile(r"(?:line (\d+); )?(?:error|fatal) *: (.*)")
 _REGISTERS = re.compile(r"[Ff]unction properties for '?([\w$]+)'?(?s:.*?)[Uu]sed (\d+) registers")
@@ -81,6 +84,7 @@ class Build(NamedTuple):
     ptx: str
     # Of the kernel that was asked for, if one was.
     symbol: str | None
+    log: str
 
 
 class NameRefused(Exception):
@@ -167,7 +171,7 @@ def _with_nvrtc(source: Source, name: str | None, options: list[str]) -> Build:
         if nvrtc.nvrtcCompileProgram(program, len(options), list(map(os.fsencode, options)))[0]:
             raise _Refused(text_of("ProgramLog"))
         lowered = name and nvrtc.nvrtcGetLoweredName(program, name.encode())[1]
-        return Build(text_of("PTX"), lowered.decode() if lowered else None)
+        return Build(text_of("PTX"), lowered.decode() if lowered else None, text_of("ProgramLog"))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -191,7 +195,7 @@ def _with_nvcc(program: str, source: Source, name: str | None, options: list[str
             raise _Refused(run.stderr + run.stdout)
         ptx = made.read_text(errors="replace")
     wanted = re.search(rf".*\b{_NAME_VARIABLE} = (?:generic\()?([\w$]+)\)?;", ptx)
-    return Build(ptx, wanted and wanted[1])
+    return Build(ptx, wanted and wanted[1], run.stderr)
 
 
 def _compile(source: Source, name: str | None, options: list[str]) -> Build:
@@ -236,6 +240,18 @@ def _finding(source: Source, log: str) -> Finding:
     return Finding("compile", message, line=int(line), file=file_of(path, source)[0])
 
 
+def warnings_of(build: Build, source: Source) -> list[str]:
+    found = (
+        (*file_of(path, source), line, text)
+        for path, line, text in _TELLING_WARNING.findall(build.log)
+    )
+    return [
+        f"The compiler warns at line {line}{f' of {file}' if file else ''}: {text.strip()}."
+        for file, is_library, line, text in found
+        if not is_library
+    ]
+
+
 def compile_to_ptx(
     source: Source, name: str | None, architecture: str, mode: Sequence[str]
 ) -> Build:
@@ -243,7 +259,7 @@ def compile_to_ptx(
     if not is_installed():
         raise UnsupportedError(f"CUDA C++ needs NVRTC, which is not installed; {INSTALL_HINT}")
     options = _options(source, architecture, mode)
-    key = source, name, options, _version(), __version__, _STAND_INS.read_text()
+    key = Build._fields, source, name, options, _version(), __version__, _STAND_INS.read_text()
     try:
         stored = cached_object(key, lambda: json.dumps(_compile(source, name, options)).encode())
     except _Refused as refusal:
@@ -286,7 +302,8 @@ def _assembler_finding(source: Source, ptx: str, log: str) -> Finding:
         before = "\n".join(ptx.split("\n")[: int(line)])
         places = re.findall(r"(?:\.loc|inlined_at)\s+(\d+)\s+([1-9]\d*)", before)
         named = (
-            (*file_of(files.get(number, ""), source), line) for number, line in reversed(places)
+            (*file_of(unescaped(files.get(number, "")), source), line)
+            for number, line in reversed(places)
         )
         file, line = next(((f, n) for f, is_library, n in named if not is_library), (file, None))
     return Finding("compile", message, line=line and int(line), file=file)

@@ -227,6 +227,8 @@ class CudaLaunch:
             unoptimised,
             compiled.describe_arrays,
         )
+        for warning in compiled.warnings:
+            session.warn(warning, warning)
         found = session.run_ptx(launch)
         session.note_launch([module.with_source(f) if isinstance(f, Finding) else f for f in found])
 

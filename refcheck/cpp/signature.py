@@ -214,9 +214,8 @@ class Signature:
         if dtype is not None:
             is_finite = isinstance(given, int) or math.isfinite(given)
             with np.errstate(over="ignore"):
-                converted = np.array(
-                    float(given) if abs(given) < 2**1023 else given * math.inf
-                ).astype(dtype)  # type: ignore[operator]
+                is_huge = isinstance(given, int) and given.bit_length() > 1023
+                converted = np.array(math.inf if is_huge else float(given)).astype(dtype)
             if is_finite and not np.isfinite(converted):
                 raise self._refusal(name, kind, f"{value!r:.40} is too large for it")
             return converted.tobytes()

@@ -42,8 +42,8 @@ typedef unsigned short ushort;
 #define DBL_EPSILON 0x1p-52
 #endif
 #ifndef INFINITY
-#define INFINITY __builtin_huge_valf()
-#define NAN __builtin_nanf("")
+#define INFINITY __builtin_bit_cast(float, 0x7f800000)
+#define NAN __builtin_bit_cast(float, 0x7fc00000)
 #endif
 #define M_E 2.71828182845904523536
 #define M_LOG2E 1.44269504088896340736

@@ -1,6 +1,7 @@
 """Device addresses for the host's memory and for a module's variables, kept through a session."""
 
 import weakref
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,6 +56,8 @@ class AddressSpace:
         # By device address.
         self.heap: dict[int, Owned] = {}
         self.heap_bytes = 0
+        # So that a use after `free` can be named.
+        self._freed: deque[Owned] = deque(maxlen=1024)
         self._spans: weakref.WeakValueDictionary[int, Span] = weakref.WeakValueDictionary()
         self._numbers: weakref.WeakKeyDictionary[Span, int] = weakref.WeakKeyDictionary()
         self._next = 0
@@ -86,6 +89,7 @@ class AddressSpace:
 
     def take_from_heap(self, address: int) -> Owned | None:
         if (owned := self.heap.pop(address, None)) is not None:
+            self._freed.append(owned)
             self.heap_bytes -= owned.span.end - owned.span.start
         return owned
 

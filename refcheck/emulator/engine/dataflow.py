@@ -7,7 +7,7 @@ from functools import cache
 from refcheck.emulator.engine.flow import Block, Flow
 from refcheck.emulator.engine.form import Constant, Op, Register, Site, Value
 from refcheck.emulator.engine.lanes import Lanewise
-from refcheck.emulator.engine.runtime import barriers, control, memory
+from refcheck.emulator.engine.runtime import barriers, control, loads, stores
 from refcheck.emulator.engine.state import GPU_SCOPE, POLLS, MemoryOp
 from refcheck.emulator.engine.state import Op as NativeOp
 
@@ -56,10 +56,10 @@ def _awaited(flows: list[Flow]) -> set[Register]:
         leaving = [b.ops[-1] for b in body if b.ops and not inside.issuperset(b.successors)]
         ends = [op for op in ops if op.handler is barriers.exit_]
         wanted = sources((r for op in (*leaving, *ends) for r in op.inputs), ops)
-        loads = (op for op in ops if op.handler is memory.load and wanted.intersection(op.writes))
-        if any(op.space == "shared" and op.site and not op.site.scope for op in loads):
-            stores = (op for op in ops if op.handler is memory.store and op.space == "shared")
-            wanted |= sources((register for op in stores for register in op.reads), ops)
+        reads = (op for op in ops if op.handler is loads.load and wanted.intersection(op.writes))
+        if any(op.space == "shared" and op.site and not op.site.scope for op in reads):
+            writes = (op for op in ops if op.handler is stores.store and op.space == "shared")
+            wanted |= sources((register for op in writes for register in op.reads), ops)
         found |= wanted
     return found
 
@@ -76,12 +76,12 @@ def classify_loads(flows: list[Flow]) -> None:
         awaited = _awaited(flows)
         guesses = sources((r for op in ops for r in op.expected), ops, _is_copy)
     for op in ops:
-        if op.handler not in (memory.load, memory.atomic) or op.site is None:
+        if op.handler not in (loads.load, stores.atomic) or op.site is None:
             continue
         site, is_used = op.site, not used.isdisjoint(op.writes)
         is_awaited = not awaited.isdisjoint(op.writes)
         is_tested = is_awaited or not steering.isdisjoint(op.writes)
-        if op.handler is memory.load:
+        if op.handler is loads.load:
             elements = enumerate(op.operands[_VALUES:])
             checked = op.operands[_CHECKED]
             assert isinstance(checked, int)
@@ -170,5 +170,5 @@ def check_assignment(flow: Flow, preset: set[Register]) -> None:
 def _needed(op: Op) -> tuple[Register, ...]:
     if op.handler in _STEERING:
         return op.inputs
-    is_output = op.handler in (memory.load, memory.store, memory.atomic) and op.guard is None
+    is_output = op.handler in (loads.load, stores.store, stores.atomic) and op.guard is None
     return op.reads if is_output and op.space in (None, "global") else ()

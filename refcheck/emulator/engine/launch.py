@@ -263,7 +263,7 @@ class _Attempt:
                 raise OutOfMemory("the emulator ran out of memory; check a smaller problem")
             elif reason == state.SERVICE and self._serve(worker):
                 pass
-            elif reason == state.PAUSED and not watch.look(list(self._saved)):
+            elif reason == state.PAUSED and not watch.look(self._written()):
                 if time.monotonic() > deadline:
                     if any(fault.kind not in _HARMLESS for fault in worker.faults()):
                         result.was_abandoned = self._is_over = True
@@ -280,6 +280,10 @@ class _Attempt:
                         self._stuck(worker, watch.latches if result.is_hang else ())
                     )
                 return
+
+    def _written(self) -> Iterator[Span]:
+        yield from list(self._saved)
+        yield from (owned.span for owned in self._space.heap.values())
 
     def _before_first_write(self, worker: Worker) -> None:
         region = worker.launch.region
@@ -342,9 +346,8 @@ class _Attempt:
         if self._space.heap_bytes + size > HEAP_BYTES:
             return 0
         owned = allocate(Allocation("memory from malloc", "global", size), is_written=False)
-        self._owned.append(owned)
-        self._saved[owned.span] = _Saved(owned.span)
         self._map(worker, owned.span)
+        worker.region(self._space.number_of(owned.span)).status = state.TRACKED
         return self._space.add_to_heap(owned)
 
     def _refusal(self, worker: Worker, name: str, memory: ThreadMemory, address: int) -> str | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from refcheck.emulator.engine import state
 from refcheck.emulator.engine.form import Constant, Label, Register, Word
-from refcheck.emulator.engine.runtime import asynchronous, control, mbarriers, memory
+from refcheck.emulator.engine.runtime import asynchronous, control, loads, mbarriers, stores
 from refcheck.emulator.engine.runtime.mbarriers import COUNT_BITS
 from refcheck.emulator.ptx.context import WINDOWS, Context, Place, Source
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
@@ -47,7 +47,7 @@ def _copy(c: Context, m: Modifiers, operands: Operands) -> None:
     if getattr(c.resolved(length), "width", 0) == 1:
         length = c.compute("selp.u32", 0, size, length)
     with c.only_if(c.compute("setp.ge.u32", length, size)):
-        c.access(memory.load, origin, "b32", words, c.site("read"))
+        c.access(loads.load, origin, "b32", words, c.site("read"))
     if limit:
         _load_part(c, origin, words, length)
     site = c.site("write", is_asynchronous=True)
@@ -61,7 +61,7 @@ def _load_part(c: Context, origin: Place, words: list[Register], length: Source)
         c.emit(control.branch, [end])
     for at in range(size - 1):
         with c.only_if(c.compute("setp.gt.u32", length, at)):
-            c.access(memory.load, origin.moved(at), "u8", [byte := Register(32)], c.site("read"))
+            c.access(loads.load, origin.moved(at), "u8", [byte := Register(32)], c.site("read"))
             c.assign("bfi.b32", words[at // 4], byte, words[at // 4], at % 4 * 8, 8)
     c.routine.append(end)
 
@@ -74,7 +74,7 @@ def _barrier(c: Context, m: Modifiers, address: Operand) -> Place:
 def _read(c: Context, place: Place) -> Register:
     """As any other access, it must come after the barrier's `init`."""
     word = Register(64)
-    c.access(memory.load, place, "b64", [word], c.site("read", scope=state.BLOCK_SCOPE))
+    c.access(loads.load, place, "b64", [word], c.site("read", scope=state.BLOCK_SCOPE))
     return word
 
 
@@ -136,7 +136,7 @@ def _mbarrier(c: Context, m: Modifiers, operands: Operands) -> None:
     elif name in ("init", "inval"):
         address, count = counted(operands, 2) if name == "init" else (*counted(operands, 1), 0)
         word = c.compute("mul.lo.u64", c.compute("cvt.u64.u32", count), 1 + 2**COUNT_BITS)
-        c.access(memory.store, _barrier(c, m, address), "b64", [word], c.site("write"))
+        c.access(stores.store, _barrier(c, m, address), "b64", [word], c.site("write"))
     elif name.endswith("_tx"):
         m.has("relaxed")
         address, count = counted(operands, 2)

@@ -17,7 +17,7 @@ from refcheck.emulator.engine.form import (
     Value,
     Word,
 )
-from refcheck.emulator.engine.runtime import control, memory
+from refcheck.emulator.engine.runtime import control, loads, stores
 from refcheck.emulator.engine.state import LOCAL_WINDOW, SHARED_WINDOW
 from refcheck.emulator.ptx import syntax
 from refcheck.emulator.ptx.instructions import conversion, floating, integer, selection, video
@@ -66,8 +66,16 @@ class Frame:
     registers: dict[syntax.Register, Any] = field(default_factory=dict)
     labels: dict[syntax.Label, form.Label] = field(default_factory=dict)
     places: dict[Variable, Place] = field(default_factory=dict)
-    # What to add to an offset in the stack frame, for the address to name the array there.
-    array_tags: dict[int, int] = field(default_factory=dict)
+    # Parameters that are kept in registers.
+    scalars: dict[Variable, form.Register] = field(default_factory=dict)
+    # Its local arrays: their offsets in its stack frame, and what an address adds to name them.
+    array_tags: list[tuple[range, int]] = field(default_factory=list)
+
+    def tagged(self, base: Operand, offset: int) -> int:
+        """A debug build reaches a local array as `%SP` plus an offset."""
+        if self.array_tags and getattr(base, "name", "") in ("%SP", "%SPL"):
+            return offset + next((tag for extent, tag in self.array_tags if offset in extent), 0)
+        return offset
 
 
 @cache
@@ -154,7 +162,9 @@ class Context:
             return self.variables.address_of(operand.target)
         if type(operand) is syntax.Symbol:
             base, displacement, _ = self.place_of(operand)
-            return self._sum(base, displacement)
+            address = self._sum(base, displacement)
+            is_narrow = isinstance(address, form.Register) and address.width == 32
+            return self.compute("cvt.u64.u32", address) if is_narrow else address
         if type(operand) is syntax.Sum:
             return self._sum(self.value(operand.base), operand.offset)
         if type(operand) in (syntax.Address, syntax.Label):
@@ -201,7 +211,7 @@ class Context:
         base = self.value(operand.base, "u64")
         if base.width == 1 or (base.width == 32 and space not in WINDOWS):
             raise Malformed("its address needs a 64-bit register")
-        return Place(base, operand.offset, space)
+        return Place(base, self.frame.tagged(operand.base, operand.offset), space)
 
     def value(self, operand: Source, kind: str | None = None) -> Value:
         """Of any width that holds `kind`; but for addresses, which may be narrow."""
@@ -301,7 +311,7 @@ class Context:
     ) -> Op:
         """A load, a store or an atomic. An atomic has registers for old values, then for new."""
         element, widths = TYPE_BITS[kind] // 8, {value.width for value in values}
-        count = len(values) // (2 if handler is memory.atomic else 1)
+        count = len(values) // (2 if handler is stores.atomic else 1)
         if len(widths) != 1 or not 8 <= 8 * element <= min(widths):
             raise Malformed("a register does not fit its type")
         if count.bit_count() != 1 or element * count > 32:
@@ -309,7 +319,7 @@ class Context:
         base, displacement, space = place
         address = [base, base.width // 8, displacement, WINDOWS.get(space or "", 0)]
         layout = [element * count, element, count, min(widths) // 8, kind[0] == "s"]
-        writes: Any = values[:count] if handler in (memory.load, memory.atomic) else ()
+        writes: Any = values[:count] if handler in (loads.load, stores.atomic) else ()
         if not all(isinstance(value, form.Register) for value in writes):
             raise Malformed("its result needs a register")
         site = site._replace(size=element * count)

@@ -132,8 +132,14 @@ def execute(
     ]
     diagnostics = [*filter(None, found), *diagnosis.of_the_end(), *_static_warning(program)]
     known = {(each.kind, each.argument) for each in diagnostics if isinstance(each, Finding)}
-    for _, finding in sampled or ():
-        if isinstance(finding, Finding) and (finding.kind, finding.argument) not in known:
+    for fault, finding in sampled or ():
+        # A block that the sample left out may be the one to write global memory.
+        is_doubtful = known and fault.address_or_value >> state.TAG_SHIFT >= state.FIRST_GLOBAL_TAG
+        if (
+            isinstance(finding, Finding)
+            and not is_doubtful
+            and (finding.kind, finding.argument) not in known
+        ):
             diagnostics.append(finding)
     if result.was_abandoned:
         message = f"The launch of {program.name} was stopped after its fault, so its outputs are incomplete."

@@ -8,7 +8,7 @@ from typing import Any
 
 from refcheck.emulator.engine.form import Op, Register, Value
 from refcheck.emulator.engine.lanes import Lanes, Lanewise, where
-from refcheck.emulator.engine.runtime import memory, tensor_cores
+from refcheck.emulator.engine.runtime import loads, stores, tensor_cores
 from refcheck.emulator.engine.state import LANES
 from refcheck.emulator.ptx.context import Context
 from refcheck.emulator.ptx.instructions.form import (
@@ -111,7 +111,7 @@ def _move_matrices(c: Context, m: Modifiers, operands: Operands, is_load: bool) 
     rows = [Register(32) for _ in range(4)]
     if not is_load:
         rows = _apply(c, _to_rows, _values(c, operands[1], "b32", count), transposes)
-    handler, site = (memory.load, c.site("read")) if is_load else (memory.store, c.site("write"))
+    handler, site = (loads.load, c.site("read")) if is_load else (stores.store, c.site("write"))
     with c.only_if(c.compute("setp.lt.u32", Special("%laneid"), 8 * count)):
         c.access(handler, place, "b32", rows, site)
     if is_load:

@@ -4,7 +4,7 @@ from typing import Any
 
 from refcheck.emulator.engine import state
 from refcheck.emulator.engine.form import Constant, Op, Register
-from refcheck.emulator.engine.runtime import memory
+from refcheck.emulator.engine.runtime import loads, stores
 from refcheck.emulator.engine.sanitizer import clocks
 from refcheck.emulator.ptx.context import WINDOWS, Context, Source
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated, slot_width
@@ -62,27 +62,29 @@ def _elements(c: Context, m: Modifiers, operand: Operand) -> tuple[str, list[Sou
 def _load_or_store(c: Context, m: Modifiers, operands: Operands, is_load: bool) -> None:
     operands = counted(without_cache_hints(m, operands), 2)
     space = space_of(m)
-    place = c.place(operands[is_load], space)
-    kind, parts = _elements(c, m, operands[not is_load])
+    address, data = operands[is_load], operands[not is_load]
+    symbol = address.base if isinstance(address, Address) else None
+    is_fixed = isinstance(symbol, Symbol)
+    if isinstance(symbol, Symbol) and symbol.target in c.frame.scalars:
+        register = c.frame.scalars[symbol.target]  # type: ignore[index]
+        c.assign(f"mov.{m.type}", *((data, register) if is_load else (register, data)))
+        return
+    place, (kind, parts) = c.place(address, space), _elements(c, m, data)
     m.choice("ca", "cg", "cs", "lu", "cv", "wb", "wt", "weak", "mmio")
-    ordering, is_volatile = (
-        m.choice("relaxed", "acquire" if is_load else "release"),
-        m.has("volatile"),
-    )
+    ordering = m.choice("relaxed", "acquire" if is_load else "release")
+    is_volatile = m.has("volatile")
     scope = _scope(m) if ordering or is_volatile else state.WEAK
     flags = _ORDERINGS.get(ordering or "", 0) | state.NONCOHERENT * (is_load and m.has("nc"))
     width = max([slot_width(kind), *(p.width for p in parts if isinstance(p, Register))])
     values: list[Any] = [Register(width) if part is None else c.value(part, kind) for part in parts]
     values = [Constant(v.bits, width) if isinstance(v, Constant) else v for v in values]
-    address = operands[is_load]
-    is_fixed = isinstance(address, Address) and isinstance(address.base, Symbol)
     site = c.site(
         "read" if is_load else "write",
         scope=scope,
         is_volatile=is_volatile,
         may_be_hoisted=is_load and is_fixed and not scope,
     )
-    handler = memory.load if is_load else memory.store
+    handler = loads.load if is_load else stores.store
     c.access(handler, place, kind, values, site, is_checked=space != "parameter", flags=flags)
 
 
@@ -117,7 +119,7 @@ def _atomic(c: Context, m: Modifiers, operands: Operands, has_result: bool) -> N
     inner = _update(c, name, kind, flushes, new, old, given, *swapped)
     flags = _ORDERINGS[ordering] if ordering else state.ACQUIRES_AFTER_FENCE
     site = c.site("atomic", scope=_scope(m))
-    op = c.access(memory.atomic, place, kind, old + new, site, name != "exch", flags=flags)
+    op = c.access(stores.atomic, place, kind, old + new, site, name != "exch", flags=flags)
     op.inner = tuple(inner)
     op.reads = tuple(r for each in (op, *inner) for r in each.reads if not r.is_pinned)
     op.expected = tuple(r for r in given if isinstance(r, Register) and name == "cas")

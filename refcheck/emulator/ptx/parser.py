@@ -24,7 +24,7 @@ from refcheck.emulator.ptx.syntax import (
     Symbol,
     Variable,
 )
-from refcheck.emulator.ptx.tokens import END, Tokens
+from refcheck.emulator.ptx.tokens import END, Tokens, unescaped
 from refcheck.errors import UnsupportedError
 
 MAX_CHARACTERS = 2**25
@@ -104,7 +104,8 @@ class _Parser:
         tokens.expect(".target")
         module.target, *options = self._list(tokens.name)
         module.options = tuple(options)
-        if tokens.accept(".address_size") and tokens.count() != 64:
+        if tokens.accept(".address_size") and not tokens.accept("64"):
+            tokens.expect("32")
             raise UnsupportedError("the emulator runs only PTX with `.address_size 64`")
         while tokens.next != END:
             self._top_level()
@@ -125,7 +126,7 @@ class _Parser:
     def _string(self) -> str:
         if len(self._tokens.next) < 2 or self._tokens.next[0] != '"':
             raise self._tokens.expected("text in quotes")
-        return re.sub(r"\\(.)", r"\1", self._tokens.take()[1:-1])
+        return unescaped(self._tokens.take()[1:-1])
 
     def _top_level(self) -> None:
         tokens, module = self._tokens, self._module

@@ -68,14 +68,14 @@ def described(allocation: Allocation, name: str, kind: CType) -> Allocation:
     return allocation
 
 
-def _symbols(operands: Iterable[Operand]) -> Iterator[Symbol]:
+def symbols_in(operands: Iterable[Operand]) -> Iterator[Symbol]:
     for operand in operands:
         if type(operand) is Symbol:
             yield operand
         elif type(operand) is Address:
-            yield from _symbols((operand.base, *operand.more))
+            yield from symbols_in((operand.base, *operand.more))
         elif type(operand) is Group:
-            yield from _symbols(operand.parts)
+            yield from symbols_in(operand.parts)
 
 
 class Linkage:
@@ -130,7 +130,7 @@ class Variables:
                     self._linkage.variables[key] = self.allocation(each, space)
                     made.append(each)
                 self._globals[each] = self._linkage.variables[key]
-                targets = (symbol.target for symbol in _symbols(each.initial.values()))
+                targets = (symbol.target for symbol in symbols_in(each.initial.values()))
                 todo += [target for target in targets if isinstance(target, Variable)]
         for each in made:
             self._initialize(each, self._globals[each])
@@ -157,12 +157,12 @@ class Variables:
 def _uses(owner: Variable | Function) -> Iterator[tuple[bool, Variable | Function | None]]:
     """Whether it is called, and what is named. None stands for the target of an indirect call."""
     if isinstance(owner, Variable):
-        yield from ((False, symbol.target) for symbol in _symbols(owner.initial.values()))
+        yield from ((False, symbol.target) for symbol in symbols_in(owner.initial.values()))
         return
     for item in owner.body or ():
         if isinstance(item, Instruction):
             is_call = item.opcode == "call"
-            yield from ((is_call, symbol.target) for symbol in _symbols(item.operands))
+            yield from ((is_call, symbol.target) for symbol in symbols_in(item.operands))
             if is_call and not any(type(operand) is Symbol for operand in item.operands):
                 yield True, None
 

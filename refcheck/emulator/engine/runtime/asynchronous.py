@@ -5,13 +5,9 @@ a wait turns it into a plain write that the waiting thread makes then.
 """
 
 from refcheck.emulator.engine.faults import stop
-from refcheck.emulator.engine.runtime.memory import (
-    claim,
-    form_addresses,
-    store_weakly,
-    writable,
-)
+from refcheck.emulator.engine.runtime.stores import store_weakly, writable
 from refcheck.emulator.engine.sanitizer.heap import NODE_SHIFT, Access, at
+from refcheck.emulator.engine.sanitizer.memcheck import claim, form_addresses
 from refcheck.emulator.engine.sanitizer.racecheck import access_node, pages_touched
 from refcheck.emulator.engine.state import (
     COPY_TIME,

@@ -6,8 +6,8 @@ this phase released, and what those of the last did. A wait acquires only the la
 
 from refcheck.emulator.engine.faults import crash
 from refcheck.emulator.engine.runtime.control import poll
-from refcheck.emulator.engine.runtime.memory import claim, form_addresses
 from refcheck.emulator.engine.sanitizer.clocks import join, snapshot, tick, with_copies
+from refcheck.emulator.engine.sanitizer.memcheck import claim, form_addresses
 from refcheck.emulator.engine.state import (
     ACQUIRES,
     BAD_ARRIVAL,

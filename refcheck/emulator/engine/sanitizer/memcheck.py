@@ -1,0 +1,214 @@
+"""Finds the array of each address, and checks bounds, alignment and unwritten bytes."""
+
+from refcheck.emulator.engine.faults import crash, report
+from refcheck.emulator.engine.state import (
+    ALL_LANES,
+    FIRST_GLOBAL_TAG,
+    GAP,
+    LOCAL_ARRAY_SHIFT,
+    LOCAL_TAG,
+    LOCAL_WINDOW,
+    MAX_LOCAL_ARRAYS,
+    MAX_SHARED_ARRAYS,
+    MISALIGNED,
+    OUT_OF_BOUNDS,
+    RESERVED_SHARED_BYTES,
+    SHARED_ARRAY_SHIFT,
+    SHARED_TAG,
+    SHARED_WINDOW,
+    TAG_SHIFT,
+    UNWRITTEN,
+    UNWRITTEN_READ,
+    Launch,
+    MemoryOp,
+    Region,
+    Warp,
+)
+from refcheck.emulator.engine.vectors import (
+    displace,
+    is_run,
+    window32,
+    window64,
+    within,
+)
+from refcheck.emulator.native.dialect import (
+    below,
+    inline,
+    load8,
+    load16,
+    load32,
+    load64,
+    rare,
+    set_bits,
+    store8,
+    store16,
+    store32,
+    store64,
+    trailing_zeros,
+)
+
+_ALL_WRITTEN = 0x0101010101010101
+
+
+@inline
+def fetch(address: int, size: int) -> int:
+    """Up to 8 bytes."""
+    if size == 4:
+        return load32(address)
+    return load16(address) if size == 2 else load8(address) if size == 1 else load64(address)
+
+
+@inline
+def deposit(address: int, size: int, value: int) -> None:
+    if size == 4:
+        store32(address, value)
+    elif size == 2:
+        store16(address, value)
+    elif size == 1:
+        store8(address, value)
+    else:
+        store64(address, value)
+
+
+@inline
+def _is_all_written(marks: int, size: int) -> bool:
+    if size < 8:
+        return fetch(marks, size) == _ALL_WRITTEN >> 64 - 8 * size
+    return size <= 16 and load64(marks) & load64(marks + size - 8) == _ALL_WRITTEN
+
+
+@inline
+def mark_written(marks: int, size: int) -> None:
+    deposit(marks, size, _ALL_WRITTEN)
+    for word in range(1, size >> 3):
+        store64(marks + 8 * word, _ALL_WRITTEN)
+
+
+@inline
+def form_addresses(warp: Warp, op: MemoryOp) -> None:
+    addresses, base = warp.launch.addresses.address, warp.address + op.base
+    if op.base_bytes == 4:
+        window32(addresses, base, op.displacement, op.window)
+    elif op.window:
+        window64(addresses, base, op.displacement, op.window)
+    else:
+        displace(addresses, base, op.displacement)
+
+
+@rare
+def _host_region(launch: Launch, address: int) -> Region:
+    """For a pointer that the host put into an array or a number."""
+    for number in range(launch.region_count):
+        region = launch.regions[number]
+        if below(address - region.host - (region.start & 31), region.size):
+            return region
+    return Region.at(0)
+
+
+@rare
+def _refuse(warp: Warp, op: MemoryOp, lane: int) -> None:
+    address = warp.launch.addresses[lane]
+    if address & op.size - 1:
+        crash(warp, op, lane, MISALIGNED, address)
+    else:
+        report(warp, op, lane, OUT_OF_BOUNDS, address)
+
+
+def claim(warp: Warp, op: MemoryOp, lanes: int) -> int:
+    """The lanes that lie well inside the lowest one's array; none if that one does not.
+
+    Sets the launch's `region`, which is null for local memory, and the `offsets` in it.
+    """
+    launch, lane = warp.launch, trailing_zeros(lanes)
+    address, start, size, bias = launch.addresses[lane], 0, 0, 0
+    tag = address >> TAG_SHIFT
+    if tag == SHARED_TAG:
+        number = address - SHARED_WINDOW + (1 << SHARED_ARRAY_SHIFT - 2) >> SHARED_ARRAY_SHIFT
+        if below(number, MAX_SHARED_ARRAYS):
+            extent = launch.shared_arrays[number]
+            start = SHARED_WINDOW + (number << SHARED_ARRAY_SHIFT) + extent.offset
+            size, bias = extent.size, extent.offset - RESERVED_SHARED_BYTES
+        launch.region = warp.block.shared
+    elif tag == LOCAL_TAG:
+        number = address - LOCAL_WINDOW + (1 << LOCAL_ARRAY_SHIFT - 2) >> LOCAL_ARRAY_SHIFT
+        if below(number, MAX_LOCAL_ARRAYS):
+            extent = launch.local_arrays[number]
+            start = LOCAL_WINDOW + (number << LOCAL_ARRAY_SHIFT) + extent.offset
+            size, bias = extent.size, extent.offset
+        launch.region = Region.at(0)
+    else:
+        is_tagged = below(tag - FIRST_GLOBAL_TAG, launch.region_count)
+        region = (
+            launch.regions[tag - FIRST_GLOBAL_TAG] if is_tagged else _host_region(launch, address)
+        )
+        if region:
+            size, bias = region.size, region.start & 31
+            start = region.start if is_tagged else region.host + bias
+        launch.region = region
+    inside = 0
+    if size >= op.size:
+        addresses, offsets = launch.addresses.address, launch.offsets.address
+        inside = lanes & within(offsets, addresses, start, size - op.size, op.size - 1, bias)
+    if inside >> lane & 1:
+        return inside
+    _refuse(warp, op, lane)
+    return 0
+
+
+@rare
+def check_marks(warp: Warp, op: MemoryOp, lane: int, marks: int, reads: bool) -> bool:
+    """For bytes that are not all written. False if some belong to no array."""
+    launch, region = warp.launch, warp.launch.region
+    for byte in range(op.size):
+        if load8(marks + byte) == GAP:
+            report(warp, op, lane, OUT_OF_BOUNDS, launch.addresses[lane] + byte)
+            return False
+    for element in set_bits(op.checked if reads else 0):
+        start = element * op.element_bytes
+        offset = launch.offsets[lane] + start
+        # A part is enough: the rest may be padding, or a neighbour that is loaded and dropped.
+        if fetch(marks + start, op.element_bytes) == UNWRITTEN and (
+            not region
+            or not region.original
+            or fetch(region.original + offset, op.element_bytes)
+            == fetch(region.host + offset, op.element_bytes)
+        ):
+            report(warp, op, lane, UNWRITTEN_READ, launch.addresses[lane] + start)
+            break
+    return True
+
+
+def readable(warp: Warp, op: MemoryOp, lanes: int) -> int:
+    """Checks the marks of the region at hand."""
+    launch, marks = warp.launch, warp.launch.region.marks
+    for lane in set_bits(lanes):
+        own = marks + launch.offsets[lane]
+        if not _is_all_written(own, op.size) and not check_marks(warp, op, lane, own, True):
+            lanes &= ~(1 << lane)
+    return lanes
+
+
+@inline
+def is_coalesced(launch: Launch, lanes: int, size: int) -> bool:
+    return lanes == ALL_LANES and is_run(launch.offsets.address, launch.offsets[0], size)
+
+
+def in_frames(warp: Warp, lanes: int) -> None:
+    """Each lane has a stack of its own."""
+    for lane in set_bits(lanes):
+        warp.launch.offsets[lane] += lane * warp.launch.local_bytes
+
+
+@inline
+def has_room(warp: Warp, op: MemoryOp, lane: int, reads: bool) -> bool:
+    """Marks a lane's bytes as written, unless some are in a gap."""
+    region = warp.launch.region
+    if not region.marks:
+        return True
+    marks = region.marks + warp.launch.offsets[lane]
+    is_doubtful = reads or op.size > 8 or fetch(marks, op.size) & GAP * _ALL_WRITTEN
+    if is_doubtful and not _is_all_written(marks, op.size):
+        if not check_marks(warp, op, lane, marks, reads):
+            return False
+    mark_written(marks, op.size)
+    return True

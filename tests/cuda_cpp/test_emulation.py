@@ -1,0 +1,235 @@
+"""What only the emulator shows: erased faults, hangs, luck, and the device's C library."""
+
+import numpy as np
+import pytest
+
+import refcheck
+from refcheck import UnsupportedError, cuda_module, inout, out
+from refcheck.emulator import Session
+from refcheck.emulator.engine import launch
+from tests.support import finding, kinds, normal, run_script
+
+HEAD = "__global__ void k(const int* x, int* y) {\n  int t = threadIdx.x, b = blockIdx.x;\n"
+X = np.arange(64, dtype="i4")
+
+
+def check(body, expected=None, shape=(1, 64), before="", start=None):
+    """The body starts at line 3. Unless told otherwise, it should copy x to y."""
+    kernel = cuda_module(before + HEAD + body + "\n}")["k"][shape]
+    expected = X if expected is None else np.resize(np.int32(expected), 64)
+    y = out(64, "i4") if start is None else inout(np.full(64, start, "i4"))
+    return refcheck.check(kernel, expected, (X, y), device="cpu")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "int v; if (t % 32 == 0) v = x[t]; y[t] = __shfl_sync(-1, v, 0) + t % 32;",
+        "int v; if (t < 9) v = x[t]; v *= 2; y[t] = t < 9 ? v / 2 : t;",
+        "struct { char c; int v, unused; } a[2], c; a[t % 2].v = x[t]; c = a[t % 2]; y[t] = c.v;",
+        "__shared__ int s; if (t == 0) s = x[0]; y[t] = t ? x[t] : s;",
+        "__shared__ int s[2]; if (t % 32 == 0) s[t / 32] = x[t]; __syncwarp(); y[t] = (t < 32 ? s[0] : s[1]) + t % 32;",
+        "__shared__ short s[64]; s[t] = x[t]; y[t] = s[t];",
+        "unsigned half = t % 32 < 16 ? 0xffff : 0xffff0000; __shared__ int s[64]; s[t ^ 15] = x[t ^ 15]; __syncwarp(half); y[t] = s[t];",
+        "y[t] = t % 2 ? __shfl_xor_sync(-1, x[t ^ 1], 1) : __shfl_xor_sync(-1, 0 + x[t ^ 1], 1);",
+        "int v = 0; while (__syncthreads_or(v < x[t])) v += v < x[t]; y[t] = v;",
+        "switch (x[t] % 7) { case 0: y[t] = t; break; case 1: y[t] = x[t]; return; case 2: goto end; default: y[t] = t; } return; end: y[t] = t;",
+        "long long start = clock64(); while (clock64() - start < 1000000) {} y[t] = x[t];",
+        "__shared__ volatile int turn; if (t == 0) turn = 63; __syncthreads(); while (turn != t) {} y[t] = t; turn = t - 1;",
+        "int* p = (int*)malloc(8); p[1] = x[t]; y[t] = p[1]; free(p);",
+    ],
+)
+def test_right_idioms_raise_no_alarm(body):
+    report = check(body)
+    assert report.passed and not report.warnings, report
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "argument"),
+    [
+        # The optimiser erases each of these, and the result is right.
+        (
+            "int a[4]; for (int i = 0; i <= 4; i++) a[i] = x[t]; y[t] = a[0];",
+            "out-of-bounds-write",
+            "a",
+        ),
+        ("int a[2]; a[0] = x[t]; y[t] = max(a[0], min(a[0], a[1]));", "uninitialized-read", "a"),
+        ("int v; if (b) v = 0; y[t] = x[t] + v;", "uninitialized-read", None),
+        ("int v = x[t + 1]; y[t] = t < 99999 ? t : v;", "out-of-bounds-read", "x"),
+        # An overrun that lands in the next array.
+        (
+            "__shared__ volatile int a[32], c[64]; c[t] = 0; a[t] = t; y[t] = x[t];",
+            "out-of-bounds-write",
+            "a",
+        ),
+        ("__shared__ int s; if (t == 63) s = 0; y[t] = t ? x[t] : s;", "race", "s"),
+        ("y[t] = x[t]; __syncthreads(); if (t == 0 && __ldg(y + 1) == 77) y[0] = 1;", "race", "y"),
+        ("y[t] = ((int*)nullptr)[x[t]] * (b > 0) + t;", "out-of-bounds-read", None),
+        (
+            "int* p = (int*)malloc(8); free(p); p[0] = 1; y[t] = t;",
+            "out-of-bounds-write",
+            "memory from malloc",
+        ),
+        ("int* p = (int*)malloc(8); free(p); free(p); y[t] = t;", "crash", None),
+        ("if (x[t] == 9) __trap(); y[t] = t;", "crash", None),
+        ("if (t < 32) __syncthreads(); else __syncthreads(); y[t] = t;", "barrier", None),
+        ("if (t < 32) __syncthreads(); y[t] = t;", "barrier", None),
+        ('asm volatile("bar.sync 1, %0;" :: "r"(x[40])); y[t] = t;', "crash", None),
+        ("int n = 0; while (((volatile int*)x)[1]) n++; y[t] = n;", "barrier", None),
+        ("for (unsigned char i = 0; i < 300 + x[0]; i++) y[t] = t;", "barrier", None),
+    ],
+)
+def test_a_fault_is_found_at_its_line(body, kind, argument):
+    report = check(body)
+    assert any((f.kind, f.argument, f.line) == (kind, argument, 3) for f in report.findings), report
+
+
+@pytest.mark.parametrize(
+    ("body", "warning"),
+    [
+        ("y[t] = t; if (t > 40) return; __syncthreads();", "early return"),
+        (
+            "int a[2], c[2]; a[3] = t; c[0] = a[0] = x[t]; y[t] = c[0];",
+            "line 3: subscript out of range",
+        ),
+        ("__shared__ int s; s = x[0]; __syncthreads(); y[t] = t + s;", "same value"),
+        (
+            "y[t] = t; if (t > 40) return; y[t] += __shfl_down_sync(-1, 0, 1) * (t < 40);",
+            "takes no part",
+        ),
+    ],
+)
+def test_what_works_on_a_gpu_but_deserves_a_look_is_a_warning(body, warning):
+    report = check(body)
+    assert report.passed and warning in report.warnings[0], report
+
+
+def test_an_absent_lane_cannot_hide_in_a_minimum():
+    body = "y[t] = t; if (t > 40) return; y[t] = min(t, __shfl_down_sync(-1, t, 1));"
+    assert kinds(check(body)) == {"nondeterministic"}
+
+
+def test_a_deadlock_names_who_waits_where():
+    message = finding(
+        check("if (t % 32 < 8) __syncwarp();\n__syncthreads(); y[t] = t;"), "barrier"
+    ).message
+    assert "15 others wait at the __syncwarp() at line 3 for lanes 8 to 31" in message
+    assert "47 others wait at the __syncthreads() at line 4" in message
+
+
+def test_waiting_for_a_block_that_cannot_start_is_a_hang():
+    body = "atomicAdd(y, 1); while (*(volatile int*)y < gridDim.x) {}"
+    assert check(body, [500] + [0] * 63, (500, 1), start=0)
+    assert "The GPU is full" in finding(check(body, 0, (5000, 1), start=0), "barrier").message
+
+
+def test_a_long_loop_is_no_hang():
+    assert check(
+        "unsigned v = x[t]; for (int i = 0; i < 300000; i++) v = v * (x[1] & 1) + x[0]; y[t] = v;"
+    )
+
+
+@pytest.mark.parametrize(
+    ("body", "shape", "expected"),
+    [
+        ("y[atomicAdd(&next, 1)] = t;", (1, 64), X),
+        ("if (t == 0) y[atomicAdd(&next, 1)] = b;", (64, 32), X),
+        ("atomicExch(y + t, b);", (3, 64), 2),
+        ("atomicExch(y + t, atomicAdd(y + t, 0) + 1);", (3, 64), 3),
+    ],
+)
+def test_a_result_that_holds_in_one_order_only_fails(body, shape, expected):
+    report = check(body, expected, shape, "__device__ int next;", start=0)
+    assert kinds(report) == {"nondeterministic"} and "another order" in report.findings[0].message
+
+
+def test_printf_prints_once_and_assert_fails_with_its_text(capsys):
+    assert check(
+        r'y[t] = t; if (t == 3) printf("%d %5.2f %s %llx %c%%\n", -t, 0.5f, "é", 1ull << 40, 65);'
+    )
+    assert capsys.readouterr().out == "-3  0.50 é 10000000000 A%\n"
+    crash = finding(check("assert(x[t] < 50); y[t] = t;"), "crash")
+    assert "`x[t] < 50`" in crash.message and crash.line == 3 and crash.accesses[0].thread[0] == 50
+
+
+def test_an_instruction_that_the_emulator_lacks_is_named_even_if_it_never_runs():
+    body = 'if (x[0]) asm volatile("wgmma.fence.sync.aligned;"); y[t] = t;'
+    with pytest.raises(UnsupportedError, match=r"wgmma.fence.sync.aligned, at line 3"):
+        check(body)
+
+
+def test_shared_arrays_lie_as_on_a_gpu(device):
+    source = """__global__ void k(int* y) {
+      __shared__ volatile char a[3]; __shared__ volatile float b[5]; __shared__ volatile short c;
+      __shared__ __align__(16) volatile float d[4]; extern __shared__ volatile float e[];
+      d[0] = c = b[0] = a[0] = e[0] = 0;
+      const volatile void* all[] = {a, b, &c, d, e};
+      for (int i = 0; i < 5; i++) y[i] = __cvta_generic_to_shared((void*)all[i]) % (1 << 18);
+    }"""
+    expected = np.int32([0, 4, 24, 32, 48]) + 1024
+    assert refcheck.validate(
+        cuda_module(source)["k"][1, 1, 0, 4], expected, (out(5, "i4"),), device=device
+    )
+
+
+def test_the_gaps_of_a_strided_array_are_out_of_bounds():
+    kernel = cuda_module(HEAD + "y[t] = x[t]; }")["k"][1, 32]
+    report = refcheck.check(kernel, lambda x: x, (X[::2], out(32, "i4")), device="cpu")
+    assert finding(report, "out-of-bounds-read").argument == "x"
+
+
+SLOW_BLOCKS = """__global__ void k(const float* x, float* y, int stray, int from) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  float v = x[i];
+  #pragma unroll 1
+  for (int j = 0; j < 500; j++) v = __fmul_rn(v, x[j % 2] > 99 ? 2 : 1);
+  y[i] = v;
+  if (i == from) y[stray] += 0 * v;
+}"""
+
+
+@pytest.mark.parametrize(
+    ("stray", "expected"), [(0, {"race"}), (17_000, {"race"}), (31_999, set())]
+)
+def test_blocks_on_several_cores_give_what_one_core_does(stray, expected, monkeypatch):
+    workers = []
+    monkeypatch.setattr(launch, "_SERIAL_SECONDS", 0)
+    monkeypatch.setattr(launch, "available_cores", lambda: 4)
+    monkeypatch.setattr(
+        launch, "Worker", lambda *a, made=launch.Worker: workers.append(1) or made(*a)
+    )
+    inputs = normal(32_000), out(32_000, "f4"), stray, 31_999
+    report = refcheck.check(
+        cuda_module(SLOW_BLOCKS)["k"][250, 128], lambda x, *_: x, inputs, device="cpu"
+    )
+    assert kinds(report) == expected and len(workers) > 4
+
+
+def test_a_race_outlives_many_collections_of_the_shadow_heap():
+    source = """__global__ void k(float* x, int rounds) {
+      __shared__ float s[32];
+      if (threadIdx.x == 0) x[blockIdx.x] = x[blockIdx.x + 1];
+      for (int i = 0; i < rounds; i++) { s[threadIdx.x ^ i % 32] = i; __syncwarp(); x[9 + blockIdx.x * 32 + threadIdx.x] = s[0]; __syncwarp(); }
+    }"""
+    session = Session()
+    cuda_module(source)["k"][2, 32].emulate([np.zeros(99, "f4"), 200_000], session)
+    assert [(f.kind, f.line, f.index) for f in session.findings] == [("race", 3, (1,))]
+
+
+@pytest.mark.slow
+def test_shadow_memory_is_at_most_four_times_the_data_and_flat_in_the_accesses():
+    growth = run_script("""
+        import resource, numpy as np, refcheck
+        from refcheck.emulator import Session
+        kernel = refcheck.cuda_module('''__global__ void k(float* x, int times) {
+          for (int i = 0; i < times; i++) { x[blockIdx.x * 256 + (threadIdx.x ^ i % 2)] += 1; __syncthreads(); }
+        }''')["k"]
+        def peak(x, times):
+            kernel[x.size // 256, 256].emulate([x, times], Session())
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        x = np.ones(2**23, "f4")
+        start = peak(x[:256], 1)
+        print((peak(x, 1) - start) / x.nbytes, (peak(x, 12) - start) / x.nbytes)
+    """)
+    once, often = map(float, growth.split())
+    assert once < 4 and often < 4
