@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
 
-from refcheck.cpp import compiler
+from refcheck.cpp import compiler, logs, toolkit
 from refcheck.cpp.compiler import Build, NameRefused
 from refcheck.cpp.signature import Signature
 from refcheck.cpp.source import Source
@@ -40,12 +40,10 @@ def qualified_name(symbol: str) -> str:
 class Compiled:
     """Raises FindingError for broken source, and UsageError for a name that is no kernel's."""
 
-    def __init__(
-        self, source: Source, name: str, capability: tuple[int, int], linkage: Linkage
-    ) -> None:
-        self._source, self.name, self._linkage = source, name, linkage
-        self._architecture = compiler.architecture_for(source, capability)
-        self._capability = capability
+    def __init__(self, source: Source, name: str, architecture: str, linkage: Linkage) -> None:
+        self._source, self.name = source, name
+        self._architecture, self._linkage = architecture, linkage
+        self._optimised = Build(source.text, None, "")
         self._unoptimised: tuple[PtxModule, str] | None = None
         self._are_arrays_described = False
         self.warnings: list[str] = []
@@ -64,20 +62,18 @@ class Compiled:
             yield
         except PtxError as error:
             if not self._source.is_ptx:
-                # The assembler can name the line of the source.
-                _ = self.machine_code
                 raise UnsupportedError(f"the emulator cannot read {error}") from None
             finding = Finding("compile", str(error), line=error.line, file=self._source.path)
             raise FindingError(finding) from None
 
     def _builds(self, name: str | None) -> tuple[Build, Future[Build]]:
-        build = partial(compiler.compile_to_ptx, self._source, name, self._architecture)
+        build = partial(compiler.build, self._source, name, self._architecture)
         with ThreadPoolExecutor(1) as pool:
-            debug = pool.submit(build, ["-G"])
-            return build(["-lineinfo"]), debug
+            debug = pool.submit(build, compiler.DEBUG)
+            return build(compiler.OPTIMISED), debug
 
     def _parsed(self, ptx: str, names: PtxModule | None = None) -> PtxModule:
-        name_file = partial(compiler.file_of, source=self._source)
+        name_file = partial(toolkit.file_of, source=self._source)
         return PtxModule(ptx, name_file=name_file, names=names, linkage=self._linkage)
 
     def _compile(self) -> tuple[PtxModule, str]:
@@ -88,16 +84,15 @@ class Compiled:
         except NameRefused as refusal:
             asked, why = None, f" ({refusal})"
             optimised, debugging = self._builds(None)
-        self._ptx, self._asked = optimised.ptx, asked
-        self.warnings = compiler.warnings_of(optimised, self._source)
+        self._optimised, self._asked = optimised, asked
+        self.warnings = logs.warnings_in(optimised.log, self._source)
         debug, names = None, None
         try:
             debug = debugging.result()
         except FindingError:
-            # Inline PTX may need a constant that only the optimiser folds.
             with contextlib.suppress(FindingError):
-                mode = ["-G", "--dopt=on"]
-                debug = compiler.compile_to_ptx(self._source, asked, self._architecture, mode)
+                mode = compiler.OPTIMISED_DEBUG
+                debug = compiler.build(self._source, asked, self._architecture, mode)
         with contextlib.suppress(PtxError, UnsupportedError):
             names = debug and self._parsed(debug.ptx)
         self.module = self._parsed(optimised.ptx, names)
@@ -135,9 +130,8 @@ class Compiled:
         raise UsageError(f"the module has no kernel {self.name!r}{why}; {others}")
 
     @cached_property
-    def machine_code(self) -> tuple[bytes, dict[str, int]]:
-        ptx = self._source.text if self._source.is_ptx else self._ptx
-        return compiler.machine_code(self._source, ptx, compiler.own_architecture(self._capability))
+    def machine_code(self) -> bytes:
+        return self._optimised.machine_code or compiler.assemble(self._source, self._architecture)
 
     @cached_property
     def is_cooperative(self) -> bool:
@@ -146,7 +140,7 @@ class Compiled:
     @cached_property
     def for_emulator(self) -> tuple[Executable, Executable | None, int]:
         """The kernel, its unoptimised build if that can run, and the registers that it takes."""
-        registers = 1 if self._source.is_ptx else self.machine_code[1].get(self.symbol, 1)
+        registers = logs.registers_of(self.symbol, self._optimised.log)
         runtime()
         with self._explained():
             executable, unoptimised = self.module.executable(self.symbol, self.name), None
@@ -166,7 +160,7 @@ class Compiled:
         source = replace(self._source, text=re.sub(pattern, "", self._source.text))
         with contextlib.suppress(FindingError, NameRefused, UsageError):
             if arrays and source != self._source:
-                build = compiler.compile_to_ptx(source, self._asked, self._architecture, ["-G"])
+                build = compiler.build(source, self._asked, self._architecture, compiler.DEBUG)
                 debug = PtxModule(build.ptx).debug
                 for array in arrays:
                     kinds = [

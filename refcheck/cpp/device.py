@@ -27,7 +27,7 @@ class _Loaded:
 
     def __init__(self, compiled: Compiled, context: PrimaryContext) -> None:
         self.context = context
-        module = checked(api().cuModuleLoadData(compiled.machine_code[0]))
+        module = checked(api().cuModuleLoadData(compiled.machine_code))
         weakref.finalize(self, context.release, api().cuModuleUnload, module).atexit = False
         self.function = checked(api().cuModuleGetFunction(module, compiled.symbol.encode()))
         self.most_dynamic_bytes = 0

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 Three = tuple[int, int, int]
 # Below this, an integer in the stream's place is no handle, but the shared bytes of `<<<...>>>`.
 _LEAST_HANDLE = 2**20
-_EMULATED_CAPABILITY = (9, 0)
 # Each is entered while a kernel compiles.
 compile_listeners: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
 
@@ -68,7 +67,7 @@ def is_in_use() -> bool:
 class CudaModule:
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._compiled: dict[tuple[str, tuple[int, int]], Compiled | Finding] = {}
+        self._compiled: dict[tuple[str, int | None], Compiled | Finding] = {}
         self._linkage: Any = None
         self._lock = threading.Lock()
 
@@ -98,21 +97,27 @@ class CudaModule:
             except FindingError as error:
                 raise FindingError(self.with_source(error.finding)) from None
 
-    def compiled(self, name: str, capability: tuple[int, int]) -> "Compiled":
-        if (name, capability) not in self._compiled:
+    def compiled(self, name: str, device: int | None) -> "Compiled":
+        """For a GPU, or for the emulator."""
+        if (name, device) not in self._compiled:
             with self.compiling(), self._lock:
-                from refcheck.cpp.building import Compiled, Linkage
-
-                self._linkage = self._linkage or Linkage()
-                try:
-                    self._compiled[name, capability] = Compiled(
-                        self.source, name, capability, self._linkage
-                    )
-                except FindingError as error:
-                    self._compiled[name, capability] = self.with_source(error.finding)
-        if isinstance(known := self._compiled[name, capability], Finding):
+                self._compiled[name, device] = self._compile(name, device)
+        if isinstance(known := self._compiled[name, device], Finding):
             raise FindingError(known)
         return known
+
+    def _compile(self, name: str, device: int | None) -> "Compiled | Finding":
+        from refcheck.cpp.building import Compiled, Linkage
+        from refcheck.cpp.compiler import architecture_for
+
+        self._linkage = self._linkage or Linkage()
+        capability = None if device is None else driver.context(device).capability
+        try:
+            return Compiled(
+                self.source, name, architecture_for(self.source, capability), self._linkage
+            )
+        except FindingError as error:
+            return self.with_source(error.finding)
 
 
 def _three(given: Any, what: str) -> Three:
@@ -196,9 +201,7 @@ class CudaLaunch:
             self._launch_on_gpu(arguments)
 
     def compiled(self, device: int | None) -> "Compiled":
-        """For a GPU, or for the emulator."""
-        capability = _EMULATED_CAPABILITY if device is None else driver.context(device).capability
-        return self.kernel.module.compiled(self.kernel.name, capability)
+        return self.kernel.module.compiled(self.kernel.name, device)
 
     def emulate(self, arguments: Sequence[Any], session: emulator.Session) -> None:
         module = self.kernel.module

@@ -9,7 +9,7 @@ import ctypes
 import importlib
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -44,31 +44,30 @@ class AssemblyError(RuntimeError):
     """The assembler's log."""
 
 
-def assembled(ptx: str, architecture: str, options: Sequence[str] = ()) -> tuple[bytes, str]:
-    """Machine code and the log. It needs no GPU, and suits a driver older than the compiler."""
+def assembled(ptx: str, architecture: str) -> bytes:
+    """Machine code from PTX. It needs no GPU, and suits a driver older than the compiler."""
     from cuda.bindings import nvjitlink
 
-    def log(kind: str) -> str:
-        text = bytearray(getattr(nvjitlink, f"get_{kind}_log_size")(linker) + 1)
-        getattr(nvjitlink, f"get_{kind}_log")(linker, text)
-        return text.partition(b"\0")[0].decode(errors="replace")
-
-    linker = nvjitlink.create(1 + len(options), [f"-arch={architecture}", *options])
+    linker = nvjitlink.create(1, [f"-arch={architecture}"])
     try:
         text = ptx.encode()
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "kernel")
         nvjitlink.complete(linker)
         code = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, code)
-        return bytes(code), log("info")
+        return bytes(code)
     except nvjitlink.nvJitLinkError as error:
-        raise AssemblyError(log("error") or str(error)) from None
+        log = bytearray(nvjitlink.get_error_log_size(linker) + 1)
+        nvjitlink.get_error_log(linker, log)
+        raise AssemblyError(
+            log.partition(b"\0")[0].decode(errors="replace") or str(error)
+        ) from None
     finally:
         nvjitlink.destroy(linker)
 
 
 def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
-    return assembled(ptx, "sm_{}{}".format(*capability))[0]
+    return assembled(ptx, "sm_{}{}".format(*capability))
 
 
 @cache

@@ -1,8 +1,8 @@
 import pytest
 
-from refcheck.cpp import compiler
+from refcheck.cpp import toolkit
 
 
 def pytest_runtest_setup(item):
-    if not compiler.is_installed():
+    if toolkit.nvrtc_version() is None:
         pytest.skip("needs the extra 'cpp'")

@@ -88,10 +88,7 @@ def test_a_fault_is_found_at_its_line(body, kind, argument):
     ("body", "warning"),
     [
         ("y[t] = t; if (t > 40) return; __syncthreads();", "early return"),
-        (
-            "int a[2], c[2]; a[3] = t; c[0] = a[0] = x[t]; y[t] = c[0];",
-            "line 3: subscript out of range",
-        ),
+        ("int v; y[t] = x[t] + v * 0;", 'line 3: variable "v" is used before'),
         ("__shared__ int s; s = x[0]; __syncthreads(); y[t] = t + s;", "same value"),
         (
             "y[t] = t; if (t > 40) return; y[t] += __shfl_down_sync(-1, 0, 1) * (t < 40);",

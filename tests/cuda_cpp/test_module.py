@@ -11,7 +11,7 @@ import pytest
 
 import refcheck
 from refcheck import UnsupportedError, UsageError, cuda_module, inout, out
-from refcheck.cpp import compiler
+from refcheck.cpp import compiler, toolkit
 from tests.support import finding, kinds, normal, on
 
 X = normal(100)
@@ -96,7 +96,7 @@ def test_a_fault_in_the_users_header_has_that_headers_line(tmp_path):
 
 
 def test_the_usual_c_headers_need_no_host_compiler(monkeypatch):
-    monkeypatch.setattr(compiler, "nvcc", lambda: None)
+    monkeypatch.setattr(toolkit, "nvcc", lambda: None)
     headers = "".join(
         f"#include <{name}>\n"
         for name in ("cstdint", "stdio.h", "cmath", "float.h", "cuda_runtime.h")
@@ -112,7 +112,7 @@ WHOLE_PROGRAM = (
 
 @pytest.mark.slow
 def test_a_kernel_is_found_among_host_code():
-    if not compiler.nvcc():
+    if not toolkit.nvcc():
         pytest.skip("needs nvcc and g++")
     stray = finding(check(cuda_module(WHOLE_PROGRAM), device="cpu"), "out-of-bounds-write")
     assert (stray.file, stray.line, stray.argument) == (None, 5, "y")
@@ -120,7 +120,7 @@ def test_a_kernel_is_found_among_host_code():
 
 
 def test_host_code_without_a_host_compiler_is_no_fault_of_the_kernel(monkeypatch):
-    monkeypatch.setattr(compiler, "nvcc", lambda: None)
+    monkeypatch.setattr(toolkit, "nvcc", lambda: None)
     with pytest.raises(UnsupportedError, match=r"host code.*g\+\+"):
         check(cuda_module(WHOLE_PROGRAM + "// again"))
 
@@ -218,7 +218,7 @@ def test_dynamic_shared_memory_beyond_48_kib_needs_no_opt_in(device):
 
 def test_a_ptx_file_runs_and_its_findings_have_its_own_lines(tmp_path, device):
     source = cuda_module(SCALE).source
-    ptx = compiler.compile_to_ptx(source, None, "80", []).ptx
+    ptx = compiler.build(source, None, "80", []).ptx
     (tmp_path / "scale.ptx").write_text(ptx)
     module = cuda_module(tmp_path / "scale.ptx")
     assert check(module, device=device)

@@ -83,8 +83,8 @@ def integer():
 def floating():
     modes = each(["", *ROUNDINGS], FTZ, SAT)
     yield from plain(each(["add", "sub", "mul"], modes), ["f32", "f64", *HALVES], 2)
-    yield from plain(each(["fma", "mad"], modes), ["f32", "f64", *HALVES], 3)
-    yield from plain(each("fma.rn", FTZ, ".relu"), HALVES, 3)
+    yield from plain(each(["fma", "mad"], modes), ["f32", "f64"], 3)
+    yield from plain(each("fma.rn", FTZ, [*SAT, ".relu"]), HALVES, 3)
     yield from plain(each("div", [*ROUNDINGS, ".approx", ".full"], FTZ), ["f32", "f64"], 2)
     yield from plain(
         each(["rcp", "sqrt", "rsqrt"], [*ROUNDINGS, ".approx"], FTZ), ["f32", "f64"], 1
@@ -168,7 +168,7 @@ def video():
     yield from each(
         ["vadd", "vabsdiff"], signs[:2], [".min", ".max"], " d32, b32_0.h1, b32_1.b0, b32_2"
     )
-    yield from each("vsub", signs[:2], SAT, [" d32.h1", " d32.b2"], ", b32_0.b0, b32_1.h0, b32_2")
+    yield from each("vsub", signs[:2], [" d32.h1", " d32.b2"], ", b32_0.b0, b32_1.h0, b32_2")
     tails = [" d32, b32_0.h0, b32_1.h1, b32_2", " d32, -b32_0.b1, b32_1.h0, b32_2"]
     yield from each("vmad", signs, ["", ".po"], SAT, ["", ".shr7", ".shr15"], tails)
     names = each(

@@ -105,7 +105,11 @@ class Calls(Context):
             whole.name = None if "depot" in variable.name else whole.name
             frame.places[variable] = place.moved(tag := self._tag(whole))
             for offset, name, kind in self.variables.debug.variables_in(variable.name):
-                if self.program.checks_assignment and offset + kind.size <= variable.size:
+                if (
+                    self.program.checks_assignment
+                    and kind.has_array
+                    and offset + kind.size <= variable.size
+                ):
                     array = Allocation(name, "local", kind.size, place.displacement + offset)
                     own = self._tag(described(array, name, kind)) - tag
                     frame.array_tags.append((range(offset, offset + kind.size), own))

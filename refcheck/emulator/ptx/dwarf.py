@@ -12,6 +12,7 @@ _STRUCT, _UNION, _BASE_CLASS, _RANGE, _BASE_TYPE, _CONST = 0x13, 0x17, 0x1C, 0x2
 _TYPEDEF, _FUNCTION, _VARIABLE, _VOLATILE, _RESTRICT = 0x16, 0x2E, 0x34, 0x35, 0x37
 _LOCATION, _NAME, _SIZE, _UPPER_BOUND, _ORIGIN, _COUNT = 2, 3, 0xB, 0x2F, 0x31, 0x37
 _OFFSET, _ENCODING, _SPECIFICATION, _TYPE, _LINKAGE_NAME = 0x38, 0x3E, 0x47, 0x49, 0x2007
+_RVALUE_REFERENCE = 0x42
 _ADDRESS, _PLUS = 3, 0x23
 # Bytes of a value, and of a block's length; None for LEB128.
 _NUMBERS = {1: 8, 5: 2, 6: 4, 7: 8, 0xB: 1, 0xC: 1, 0xD: None, 0xE: 4, 0xF: None, 0x10: 8}
@@ -35,6 +36,12 @@ class CType:
     # Each with its offset.
     members: "list[tuple[str, int, CType]]" = field(default_factory=list)
     is_const: bool = False
+
+    @property
+    def has_array(self) -> bool:
+        if self.kind == "array":
+            return self.size > 0 and self.target is not None and self.target.kind != "void"
+        return any(member.has_array for _, _, member in self.members)
 
 
 VOID = CType("void", "void", 1)
@@ -176,7 +183,7 @@ class DebugInfo:
             name = name if tag == _TYPEDEF and inner.kind != "struct" else inner.name or name
             is_const = inner.is_const or tag == _CONST
             return CType(**{**vars(inner), "name": name, "is_const": is_const})
-        if tag in (_POINTER, _REFERENCE):
+        if tag in (_POINTER, _REFERENCE, _RVALUE_REFERENCE):
             return CType("pointer", f"{'const ' * inner.is_const}{inner.name}*", 8, inner)
         if tag == _ARRAY:
             ranges = [child.attributes for child in entry.children if child.tag == _RANGE]
@@ -199,7 +206,9 @@ class DebugInfo:
                 member, kind = self._named(child)
                 start = place[1] if isinstance(place, tuple) else _whole(place)
                 inherited = [(n, start + at, t) for n, at, t in kind.members]
-                members += inherited if child.tag == _BASE_CLASS else [(member, start, kind)]
+                # Older compilers make a base class a member with a name of their own.
+                is_base = child.tag == _BASE_CLASS or member.startswith("__b_")
+                members += inherited if is_base else [(member, start, kind)]
         return CType("struct", name, size, members=members)
 
 

@@ -143,11 +143,12 @@ def _rounded(sums: list[Lanes], kind: str, is_clamped: bool) -> list[Lanes]:
         ]
     if kind == "f64":
         return values
-    # A sum that cancels is +0, and one past the largest number is infinite although it is cut.
-    values = [where(v.eq(0), 0, where(abs(v) >= 2.0**128, v * math.inf, v)) for v in values]
+    # A sum past the largest number is infinite, although it is cut; and every zero is +0.
+    values = [where(abs(v) >= 2.0**128, v * math.inf, v) for v in values]
+    halves = [narrowed(value, kind, "rz" if kind == "f32" else "rn") for value in values]
+    halves = [where(bits.eq(FORMATS[kind].sign), 0, bits) for bits in halves]
     if kind == "f32":
-        return [narrowed(value, kind, "rz") for value in values]
-    halves = [narrowed(value, kind) for value in values]
+        return halves
     return [packed(halves[n : n + 2], 16) for n in range(0, len(halves), 2)]
 
 

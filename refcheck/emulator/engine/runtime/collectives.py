@@ -126,7 +126,7 @@ def _exchange(warp: Warp, lanes: int, mode: int) -> None:
         result = _reduced(warp, lanes, mode)
     elif mode == MATCH_ALL:
         result = lanes if flag else 0
-    elif mode == ALL or mode == ANY:
+    elif mode >= ALL and mode <= ANY:
         flag = result == lanes if mode == ALL else result != 0
     for lane in set_bits(lanes):
         if mode == MATCH_ANY:

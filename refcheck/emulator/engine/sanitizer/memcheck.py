@@ -207,8 +207,8 @@ def has_room(warp: Warp, op: MemoryOp, lane: int, reads: bool) -> bool:
         return True
     marks = region.marks + warp.launch.offsets[lane]
     is_doubtful = reads or op.size > 8 or fetch(marks, op.size) & GAP * _ALL_WRITTEN
-    if is_doubtful and not _is_all_written(marks, op.size):
-        if not check_marks(warp, op, lane, marks, reads):
-            return False
+    is_doubtful = is_doubtful and not _is_all_written(marks, op.size)
+    if is_doubtful and not check_marks(warp, op, lane, marks, reads):
+        return False
     mark_written(marks, op.size)
     return True

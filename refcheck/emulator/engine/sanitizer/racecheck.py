@@ -344,10 +344,10 @@ def _is_each_behind(warp: Warp, cell: int, site: int, offset: int) -> bool:
 
 @inline
 def _are_equal(cells: int, count: int, cell: int) -> bool:
+    equal = ALL_LANES
     for part in range(count):
-        if equal32(cells + 4 * LANES * part, cell) != ALL_LANES:
-            return False
-    return True
+        equal &= equal32(cells + 4 * LANES * part, cell)
+    return equal == ALL_LANES
 
 
 def note_coalesced(warp: Warp, op: Op, size: int) -> bool:

@@ -37,15 +37,19 @@ def _convert(f: Form) -> Lanes:
         value = f.read(1, source)
         f.handler.is_copy = True
         return (saturated(value, target) if f.has("sat") else value).to(target)
+    if target == source and source in _NATIVE and not f.unread:
+        return f.read(1, source)
+    if target == "tf32" and f.has("rna"):
+        return _to_nearest_away(f)
     is_ftz = f.has("ftz")
-    values = _sources(f, source, is_ftz)
+    values = _sources(f, source, is_ftz and target != "f16")
     if integral := f.choice(*_TO_INTEGRAL):
         values = [value.call(_TO_INTEGRAL[integral]) for value in values]
     if not is_floating(target):
         f.has("sat")
         has_odd_nan = source == "f64" or bits_in(target) == 64
         return where(values[0].is_nan, has_odd_nan << bits_in(target) - 1, values[0].to(target))
-    name, mode = target.removesuffix("x2"), f.choice(*ROUNDINGS, "rna") or "rn"
+    name, mode = target.removesuffix("x2"), f.choice(*ROUNDINGS) or "rn"
     is_clamped, is_rectified, is_finite = f.has("sat"), f.has("relu"), f.has("satfinite")
     results = []
     for value in values:
@@ -53,7 +57,10 @@ def _convert(f: Form) -> Lanes:
             value = _from_integer(value, name, mode)
         value = clamped(value) if is_clamped else rectified(value) if is_rectified else value
         if name not in _NATIVE:
-            results.append(narrowed(value, name, mode, is_finite=is_finite))
+            bits = narrowed(value, name, mode, is_finite=is_finite)
+            results.append(
+                where(value.is_nan, _nan_of(value, name), bits) if source == "f64" else bits
+            )
         elif mode != "rn" and bits_in(name) < value.bits:
             results.append(value.rounded("fptrunc", mode, kind=name))
         else:
@@ -62,8 +69,26 @@ def _convert(f: Form) -> Lanes:
         return results[0] << 13
     if name not in _NATIVE:
         return packed(results, TYPE_BITS[target] // len(results))
-    result = results[0] if source in ("bf16", "f64") else canonical(results[0])
+    result = (
+        results[0]
+        if source == "f64" or (source == "bf16" and not is_ftz)
+        else canonical(results[0])
+    )
     return flushed(result, name) if is_ftz and name == "f32" else result
+
+
+def _nan_of(double: Lanes, name: str) -> Lanes:
+    """It keeps its sign and the top of its payload."""
+    form, bits = FORMATS[name], double.view("u64")
+    payload = (bits >> 52 - form.fraction_bits) & form.nan | 1 << form.fraction_bits - 1
+    return (payload | (bits >> 63) * form.sign).to("u32")
+
+
+def _to_nearest_away(f: Form) -> Lanes:
+    """A GPU does this on the bits, and so may make an infinity of a NaN."""
+    bits, infinity, unit = f.read(1, "u32"), FORMATS["f32"].infinity, 1 << 13
+    bits = where((bits & infinity).eq(infinity), bits, bits + unit // 2) & -unit
+    return where((bits & infinity).eq(infinity), bits - unit, bits) if f.has("satfinite") else bits
 
 
 def _is_convertible(kind: str) -> bool:
@@ -81,7 +106,7 @@ def _sources(f: Form, kind: str, is_ftz: bool) -> list[Lanes]:
         parts = f.sources(2 if f.types[0].endswith("x2") else 1, kind)[::-1]
     if name in FORMATS and name not in _NATIVE:
         return [widened(part, name) for part in parts]
-    return [flushed(part, name) if is_ftz and name == "f32" else part for part in parts]
+    return [flushed(canonical(part), name) if is_ftz and name == "f32" else part for part in parts]
 
 
 def _from_integer(value: Lanes, name: str, mode: str) -> Lanes:

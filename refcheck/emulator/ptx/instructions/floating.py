@@ -40,17 +40,37 @@ def floats(f: Form, operand: int, kind: str, is_ftz: bool) -> list[Lanes]:
 
 
 def _apply(
-    f: Form, count: int, function: Callable[..., Lanes], is_ftz: bool = False, mode: str = "rn"
+    f: Form,
+    count: int,
+    function: Callable[..., Lanes],
+    is_ftz: bool = False,
+    scaled: tuple[int, ...] = (),
 ) -> Lanes:
-    """`function` gets each element, and its result is brought back to the instruction's type."""
-    name, is_ftz = element_of(f.type), f.has("ftz") or is_ftz
+    """`function` gets each element, and its result is brought back to the instruction's type.
+
+    Doubling the `scaled` operands doubles the result. That shows one that was rounded up to the
+    least normal number, which `.ftz` flushes all the same.
+    """
+    name = element_of(f.type)
+    is_ftz = (f.has("ftz") or is_ftz) and name != "f64"
     is_clamped, is_rectified = f.has("sat"), f.has("relu")
+
+    def finished(value: Lanes) -> Lanes:
+        value = clamped(value) if is_clamped else rectified(value) if is_rectified else value
+        return narrowed(value, name) if name in _HALVES else canonical(value)
+
     results = []
     for values in zip(*(floats(f, n + 1, f.type, is_ftz) for n in range(count)), strict=True):
-        value = function(*values)
-        value = clamped(value) if is_clamped else rectified(value) if is_rectified else value
-        value = narrowed(value, name, mode) if name in _HALVES else canonical(value)
-        results.append(flushed(value, name) if is_ftz else value)
+        result = finished(function(*values))
+        if is_ftz and scaled:
+            doubled = finished(
+                function(*(v * 2 if n in scaled else v for n, v in enumerate(values)))
+            )
+            form, bits = FORMATS[name], result.view("u32")
+            least = 1 << form.fraction_bits
+            is_tiny = (bits & form.nan).eq(least) & ((doubled.view("u32") & form.nan) < 2 * least)
+            result = where(is_tiny, bits & form.sign, bits).view(result.type)
+        results.append(flushed(result, name) if is_ftz else result)
     return packed(results, 16) if name in _HALVES else results[0]
 
 
@@ -70,13 +90,10 @@ def _arithmetic(f: Form) -> Lanes:
 
     def compute(a: Lanes, *others: Lanes) -> Lanes:
         if element_of(f.type) in _HALVES:
-            if is_fused:
-                # Rounding down, a sum that cancels is -0.
-                sign = -1 if mode == "rm" else 1
-                product, addend = a.to("f64") * others[0].to("f64"), others[1].to("f64")
-                return _sum_rounded_to_odd(product * sign, addend * sign) * sign
             if mode != "rn":
                 raise NotEmulated
+            if is_fused:
+                return _sum_rounded_to_odd(a.to("f64") * others[0].to("f64"), others[1].to("f64"))
             # With over twice the bits, rounding twice is harmless; but bfloat16 needs the range.
             if f.opcode == "mul" and f.type.startswith("bf16"):
                 return a.to("f64") * others[0].to("f64")
@@ -84,7 +101,9 @@ def _arithmetic(f: Form) -> Lanes:
             return a.rounded("fma" if is_fused else "f" + f.opcode, mode, *others)
         return a.call("fma", *others) if is_fused else getattr(a, f"__{f.opcode}__")(*others)
 
-    return _apply(f, 3 if is_fused else 2, compute, mode=mode)
+    return _apply(
+        f, 3 if is_fused else 2, compute, scaled=(0, 2) if is_fused or f.opcode == "mul" else ()
+    )
 
 
 def _quotient(a: Lanes, b: Lanes, mode: str) -> Lanes:
@@ -97,7 +116,7 @@ def _divide(f: Form) -> Lanes:
     if mode == "approx":
         # A product with the reciprocal, which is zero for the largest divisors.
         return _apply(f, 2, lambda a, b: where(abs(b) > 2.0**126, a * (b.like(0) / b), a / b))
-    return _apply(f, 2, lambda a, b: _quotient(a, b, mode))
+    return _apply(f, 2, lambda a, b: _quotient(a, b, mode), scaled=(0,))
 
 
 def _coarse(f: Form, function: Callable[[Lanes], Lanes]) -> Lanes:

@@ -65,8 +65,8 @@ def narrowed(value: Lanes, name: str, mode: str = "rn", *, is_finite: bool = Fal
     shift = shift.min(source.fraction_bits + 2)
     unit = 1 << shift
     is_away = {"rm": is_negative, "rp": ~is_negative}.get(mode, is_negative.like(mode != "rz"))
-    if mode in ("rn", "rna"):
-        nudge = (unit >> 1) - (~(significand >> shift) & int(mode == "rn"))
+    if mode == "rn":
+        nudge = (unit >> 1) - (~(significand >> shift) & 1)
     else:
         nudge = where(is_away, unit - 1, 0)
     result = (exponent.max(1) - 1 << form.fraction_bits) + (significand + nudge >> shift)
@@ -86,7 +86,9 @@ def canonical(value: Lanes) -> Lanes:
     """A GPU keeps the payload of a NaN only in float64."""
     if value.type == "f64":
         return value
-    return where(value.is_nan, FORMATS["f32"].nan, value.view("u32")).view("f32")
+    # LLVM drops a plain choice between two NaNs.
+    all_ones = where(value.is_nan, -1, 0, "u32")
+    return ((value.view("u32") | all_ones) & ~(all_ones << 31)).view("f32")
 
 
 def clamped(value: Lanes) -> Lanes:

@@ -198,16 +198,21 @@ def _sign_extended(value: Lanes, length: Lanes) -> Lanes:
     return where(length.eq(0), 0, _shift_right(_shift_left(value, spare), spare))
 
 
+def _field(f: Form, first: int) -> list[Lanes]:
+    """Its start and length. Only the 32-bit forms wrap them at 256."""
+    return [f.read(n, "u32") & (0xFF if "32" in f.type else -1) for n in (first, first + 1)]
+
+
 @meaning("bfe", floating=False)
 def _extract_field(f: Form) -> Lanes:
-    start, length = f.read(2, "u32") & 0xFF, f.read(3, "u32") & 0xFF
+    start, length = _field(f, 2)
     return _sign_extended(_shift_right(*_numbers(f, 1), start), length)
 
 
 @meaning("bfi", floating=False)
 def _insert_field(f: Form) -> Lanes:
     field, into = _numbers(f, 2)
-    start, length = f.read(3, "u32") & 0xFF, f.read(4, "u32") & 0xFF
+    start, length = _field(f, 3)
     mask = _shift_left(_low_bits(length, into), start)
     return into & ~mask | _shift_left(field, start) & mask
 

@@ -3,7 +3,14 @@
 import re
 
 from refcheck.emulator.engine.lanes import Lanes, where
-from refcheck.emulator.ptx.instructions.form import Form, Malformed, meaning, packed, saturated
+from refcheck.emulator.ptx.instructions.form import (
+    Form,
+    Malformed,
+    NotEmulated,
+    meaning,
+    packed,
+    saturated,
+)
 from refcheck.emulator.ptx.instructions.selection import ORDERS
 
 _OPERATIONS = ("vadd", "vsub", "vabsdiff", "vmin", "vmax", "vset")
@@ -60,7 +67,12 @@ def _scalar_video(f: Form) -> Lanes:
         result = _operate(_operation(f), a, b)
     bits, (number, *_) = _selected(f, 0, "w0", 32)
     if f.has("sat"):
-        result = saturated(result, f"{sign}{bits}")
+        if bits < 32:
+            # A GPU does not do what the manual says.
+            raise NotEmulated
+        # Nor does it clamp an unsigned sum from above.
+        wraps = sign == "u" and f.opcode in ("vadd", "vsub", "vabsdiff")
+        result = result.max(0) if wraps else saturated(result, f"{sign}32")
     if second := f.choice("add", "min", "max"):
         result = _operate(second, result, f.read(3, f"{sign}32").to("s64"))
     elif bits < 32:
@@ -75,9 +87,10 @@ def _multiply_add(f: Form) -> Lanes:
     negates, subtracts = f.shape(1).is_negated != f.shape(2).is_negated, f.shape(3).is_negated
     sign = "s" if "s" in signs or negates or subtracts else "u"
     product = _scalar(f, 1, signs[0]).to("s128") * _scalar(f, 2, signs[1]).to("s128")
-    addend = f.read(3, f"{sign}32", is_raw=True).to("s128")
+    addend = f.read(3, "s32", is_raw=True).to("s128")
     total = (-product if negates else product) + (-addend if subtracts else addend) + f.has("po")
-    total >>= int((f.choice("shr7", "shr15") or "shr0")[3:])
+    if scale := f.choice("shr7", "shr15"):
+        total = (total.to("u64").to("s128") if sign == "u" else total) >> int(scale[3:])
     return (saturated(total, f"{sign}32") if f.has("sat") else total).to("u32")
 
 
