@@ -15,7 +15,24 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-TILE = 16
+TILE, SIZE = 16, 512
+CPP_MATMUL = """
+template <int T> __global__ void matmul(const float* a, const float* b, float* c, int n) {
+  __shared__ float tile_a[T][T], tile_b[T][T];
+  int x = threadIdx.x, y = threadIdx.y, row = blockIdx.y * T + y, col = blockIdx.x * T + x;
+  float total = 0;
+  for (int k = 0; k < n; k += T) {
+    tile_a[y][x] = a[row * n + k + x];
+    tile_b[y][x] = b[(k + y) * n + col];
+    __syncthreads();
+    for (int j = 0; j < T; j++) total += tile_a[y][j] * tile_b[j][x];
+    __syncthreads();
+  }
+  c[row * n + col] = total;
+}"""
+CPP_INCREMENT = """__global__ void increment(int times, float* x) {
+  for (int i = 0; i < times; i++) { x[blockIdx.x * 256 + threadIdx.x] += 1; __syncthreads(); }
+}"""
 
 
 def tiled_matmul() -> Any:
@@ -65,17 +82,36 @@ def simulator() -> list[float]:
     return [size**3 / best_seconds(lambda: launch(a, b, a.copy()), repeats=1)]
 
 
-def matmul() -> list[float]:
+def _speed_of(kernel: Any, size: int, *more: int) -> list[float]:
     """Multiply-adds a second of a whole `validate`, once the kernel is compiled."""
-    import numpy as np
-
     import refcheck
 
-    size = 256
-    launch = tiled_matmul()[(size // TILE,) * 2, (TILE, TILE)]
-    inputs = (*operands(size), refcheck.out((size, size), "f4"))
-    seconds = best_seconds(lambda: refcheck.validate(launch, np.matmul, inputs, device="cpu"))
+    launch = kernel[(size // TILE,) * 2, (TILE, TILE)]
+    inputs = (*operands(size), refcheck.out((size, size), "f4"), *more)
+    seconds = best_seconds(
+        lambda: refcheck.validate(launch, lambda a, b, *_: a @ b, inputs, device="cpu"), repeats=4
+    )
     return [size**3 / seconds]
+
+
+def on_one_core() -> None:
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+
+def matmul() -> list[float]:
+    on_one_core()
+    return _speed_of(tiled_matmul(), SIZE)
+
+
+def cpp_matmul_on_all_cores() -> list[float]:
+    import refcheck
+
+    return _speed_of(refcheck.cuda_module(CPP_MATMUL)[f"matmul<{TILE}>"], SIZE, SIZE)
+
+
+def cpp_matmul() -> list[float]:
+    on_one_core()
+    return cpp_matmul_on_all_cores()
 
 
 def small_kernel() -> list[float]:
@@ -101,16 +137,27 @@ def small_kernel() -> list[float]:
 
 
 def memory() -> list[float]:
-    """Bytes that the process grows by: for each element, and for 1000 times the accesses."""
-    import numpy as np
     from numba import cuda
-
-    from refcheck.emulator import Session
 
     @cuda.jit
     def increment(times: int, x: Any) -> None:
         for _ in range(times):
             x[cuda.grid(1)] += 1
+
+    return _memory_of(increment)
+
+
+def cpp_memory() -> list[float]:
+    import refcheck
+
+    return _memory_of(refcheck.cuda_module(CPP_INCREMENT)["increment"])
+
+
+def _memory_of(increment: Any) -> list[float]:
+    """Bytes that the process grows by: for each element, and for 1000 times the accesses."""
+    import numpy as np
+
+    from refcheck.emulator import Session
 
     def peak_after(times: int, x: Any) -> int:
         with Session().hosting():
@@ -133,16 +180,20 @@ def in_fresh_process(measure: Callable[[], list[float]], **variables: str) -> li
 
 def main() -> None:
     (slow,) = in_fresh_process(simulator, NUMBA_ENABLE_CUDASIM="1")
-    (fast,) = in_fresh_process(matmul)
-    first, repeat = in_fresh_process(small_kernel)
-    per_element, growth = in_fresh_process(memory)
     print(f"Tiled matmul, Numba's simulator, 64^3   {slow:14,.0f} multiply-adds/s")
-    print(f"Tiled matmul, validate, 256^3           {fast:14,.0f} multiply-adds/s")
-    print(f"Ratio                                   {fast / slow:14,.0f}")
-    print(f"Small kernel, first check with imports  {first:14.2f} s")
-    print(f"Small kernel, repeat                    {repeat:14.4f} s")
-    print(f"Memory for each element touched         {per_element:14.0f} bytes")
-    print(f"Memory for 1000 times the accesses      {growth:14,.0f} bytes more")
+    for name, measure in (
+        ("Numba, one core", matmul),
+        ("C++, one core", cpp_matmul),
+        ("C++, all cores", cpp_matmul_on_all_cores),
+    ):
+        print(f"{f'Tiled matmul, {name}':40}{in_fresh_process(measure)[0]:14,.0f} multiply-adds/s")
+    first, repeat = in_fresh_process(small_kernel)
+    print(f"Small Numba kernel, first check         {first:14.2f} s")
+    print(f"Small Numba kernel, repeat              {repeat:14.4f} s")
+    for name, measure in (("Numba", memory), ("C++", cpp_memory)):
+        per_element, growth = in_fresh_process(measure)
+        print(f"{f'Memory for each float32, {name}':40}{per_element:14.1f} bytes")
+        print(f"{f'Memory for 1000x the accesses, {name}':40}{growth:14,.0f} bytes more")
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def validate(
     raises UsageError. A pass that shows little issues a WeakCheckWarning.
 
     Args:
-        kernel: A configured Numba kernel, `k[grid, block]` or `k.forall(n)`, or any callable.
+        kernel: A configured CUDA C++ or Numba kernel, `k[grid, block]`, or any callable.
         reference: Takes the inputs that are not `out` or `scratch`, and returns a value for each
             `out` and `inout`, or else what the kernel returns. Arrays are a stored result.
         inputs: The kernel's arguments. Arrays are read-only unless marked with `out`, `inout`
@@ -179,7 +179,7 @@ def _raise_findings(session: emulator.Session) -> None:
 
 @contextlib.contextmanager
 def simulate() -> Iterator[None]:
-    """Inside the block, Numba CUDA kernels and host calls run on the emulator.
+    """Inside the block, CUDA C++ and Numba kernels, and Numba's host calls, run on the emulator.
 
     A launch with a fault, such as a race, raises ValidationError. The emulator's warnings are
     issued when the block ends.

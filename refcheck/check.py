@@ -44,7 +44,7 @@ def check_on_both(job: Job, expected: list[ExpectedOutput], runs: int) -> Report
     """Values from the GPU, races and bounds from the emulator."""
     if not can_leave_gpu(job.kernel, job.arguments):
         report = check_on_one(job, expected, runs)
-        return _warning(report, "device='both', but only Numba kernels run on the emulator")
+        return _warning(report, "device='both', but this kernel does not run on the emulator")
     # The emulator goes first: after a fault, inputs on the GPU cannot be read.
     with open_backend(replace(job, device="cpu")) as backend:
         tracked = backend.run(FIRST)
@@ -258,7 +258,7 @@ def _report(job: Job, runs: _Runs, judged: list[Judged]) -> Report:
     first = runs.first
     warnings = first.warnings + [warning for each in judged for warning in each.warnings]
     if job.device == "cuda" and first.device != "cuda" and first.outputs is not None:
-        warnings.append("device='cuda', but no array was on a GPU and no Numba kernel ran there")
+        warnings.append("device='cuda', but no array was on a GPU and no kernel ran there")
     return Report(
         findings=(*runs.findings, *(finding for each in judged for finding in each.advised())),
         warnings=tuple(warnings),
@@ -287,7 +287,7 @@ def joined(
 ) -> Report:
     """Where both found a fault, the emulator's account stays: it has the line and the thread."""
     if not on_emulator.tracked and on_emulator.outputs is not None:
-        return _warning(report, "device='both', but no Numba kernel ran on the emulator")
+        return _warning(report, "device='both', but no kernel ran on the emulator")
     located = {(finding.kind, finding.argument) for finding in on_emulator.findings}
     others = [f for f in report.findings if (f.kind, f.argument) not in located]
     warnings = [*on_emulator.warnings, *report.warnings]

@@ -48,8 +48,8 @@ def choose_backend(job: Job) -> BackendChoice:
     pinned = _pinned_to_gpu(job.arguments)
     if device == "cpu" and pinned:
         raise UsageError(
-            f"device='cpu', but {place_of(pinned[0].path)} is on a GPU, and only Numba kernels "
-            "run on the emulator; leave device out, or give arrays on the CPU"
+            f"device='cpu', but {place_of(pinned[0].path)} is on a GPU, where host code on the "
+            "emulator cannot reach it; leave device out, or give arrays on the CPU"
         )
     if kernel.runs_on_emulator and not pinned and avoids_gpu():
         return emulator

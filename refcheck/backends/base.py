@@ -75,7 +75,8 @@ class Outcome:
     switches: tuple[Switch, ...] = ()
     # Whether a repeat can show nothing that this run did not.
     is_deterministic: bool = False
-    # Whether the emulator ran atomics, which a repeat under the second poison runs in another order.
+    # Whether the emulator ran atomics, which a repeat under the second poison runs in another
+    # order.
     depends_on_order: bool = False
     # Whether it ended in a fault of the processor or the GPU. That is then the last finding.
     faulted: bool = False
@@ -91,7 +92,7 @@ class NoGpuError(UnsupportedError):
 
 
 def has_gpu() -> bool:
-    """Whether `device="auto"` runs a Numba kernel on a GPU."""
+    """Whether `device="auto"` runs a kernel on a GPU."""
     numba_target.finish_loading()
     return not emulator.is_hosting() and driver.why_no_gpu() is None
 

@@ -65,6 +65,8 @@ class CudaBackend(LocalBackend):
             raise was_ruined
         if current is not None and seen:
             held.add(current)
+        elif not held and any(kind.has_used_device() for kind in KINDS):
+            held.add(driver.current_device())
         ran_on = f"on the GPU ({driver.name_of_device(min(held))})" if held else "on the CPU"
         outcome = Outcome("cuda" if held else "cpu", ran_on, faulted=fault is not None)
         outcome.kernels = {launch.full_name for launch in seen if launch}

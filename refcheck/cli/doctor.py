@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from refcheck.api import check
 from refcheck.cli.common import Subparsers
+from refcheck.cpp import toolkit
+from refcheck.cpp.module import cuda_module
 from refcheck.errors import UnsupportedError
 from refcheck.gpu import driver
 from refcheck.plan.arguments import out
@@ -31,17 +34,30 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _try_device(device: DeviceChoice) -> tuple[bool, str]:
+def _numba_kernel() -> Any:
+    from numba import cuda
+
+    @cuda.jit
+    def double(x: Any, y: Any) -> None:
+        i = cuda.grid(1)
+        if i < x.size:
+            y[i] = 2 * x[i]
+
+    return double
+
+
+def _cpp_kernel() -> Any:
+    source = """__global__ void twice(const float* x, float* y) {
+      int i = blockIdx.x * blockDim.x + threadIdx.x;
+      if (i < 10000) y[i] = 2 * x[i];
+    }"""
+    return cuda_module(source)["twice"]
+
+
+def _try_device(device: DeviceChoice, make: Callable[[], Any] = _numba_kernel) -> tuple[bool, str]:
     """Whether a right kernel passes there and a wrong one fails, and a line that says so."""
     try:
-        from numba import cuda
-
-        @cuda.jit
-        def double(x: Any, y: Any) -> None:
-            i = cuda.grid(1)
-            if i < x.size:
-                y[i] = 2 * x[i]
-
+        double = make()
         inputs = np.arange(1, 10_001, dtype=np.float32), out(10_000, "float32")
         right, wrong = (
             check(double[blocks, 64], lambda x: 2 * x, inputs, strategy=Exact(), device=device)
@@ -75,8 +91,16 @@ def _doctor(options: argparse.Namespace) -> int:
 
     healthy, text = _try_device("cpu")
     show("emulator", text)
+    if toolkit.nvrtc_version() is None:
+        show("CUDA C++", f"none: {toolkit.INSTALL_HINT}")
+    else:
+        works, text = _try_device("auto", _cpp_kernel)
+        healthy &= works
+        show("CUDA C++", text)
+        if toolkit.nvcc() is None:
+            show("", f"source with host code needs nvcc and g++; {toolkit.INSTALL_HINT}, and g++")
     if reason := driver.why_no_gpu():
-        show("GPU", f"none: {reason}; Numba kernels run on the emulator")
+        show("GPU", f"none: {reason}; kernels run on the emulator")
     else:
         works, text = _try_device("cuda")
         healthy &= works

@@ -166,7 +166,7 @@ def build(source: Source, name: str | None, architecture: str, mode: Sequence[st
     except _Refused as refusal:
         log = str(refusal)
     else:
-        return Build(*json.loads(texts), code)
+        return Build._make([*json.loads(texts), code])
     file, error = logs.first_error(log)
     if _NAME_FILE in file:
         raise NameRefused(error)

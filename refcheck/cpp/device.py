@@ -51,6 +51,11 @@ def reset_variables() -> None:
     _last_launched.clear()
 
 
+def has_launched() -> bool:
+    """Since the last reset."""
+    return bool(_last_launched)
+
+
 def _copies(packed: Packed, device: int) -> Iterator[tuple[View, View]]:
     """For host arrays: each run of overlapping ones, and its copy on the GPU."""
     spans: list[View] = []

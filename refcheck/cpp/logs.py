@@ -48,18 +48,18 @@ def warnings_in(log: str, source: Source) -> list[str]:
 
 
 def compiler_finding(log: str, source: Source) -> Finding:
-    first, *others = list(_ERROR.finditer(log)) or [None]
-    if first is None:
+    if not (errors := list(_ERROR.finditer(log))):
         return Finding(
             "compile", f"the compiler refused the source: {log.strip()}", file=source.path
         )
+    first, *others = errors
     # An error in a library's template is the fault of the line that asked for it.
-    context = log[first.end() : others[0].start() if others and others[0] else None]
+    context = log[first.end() : others[0].start() if others else None]
     callers = ((path, line) for line, path in _INSTANTIATED_AT.findall(context))
     places = [(first[1], first[2] or first[3]), *callers]
     path, line = next((place for place in places if not file_of(place[0], source)[1]), places[0])
     lines = [f"the compiler refused the source: {first[4].strip()}"]
-    lines += [f"also line {error[2] or error[3]}: {error[4].strip()}" for error in others if error]
+    lines += [f"also line {error[2] or error[3]}: {error[4].strip()}" for error in others]
     return Finding("compile", "\n".join(lines), line=int(line), file=file_of(path, source)[0])
 
 

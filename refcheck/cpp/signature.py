@@ -1,13 +1,12 @@
 """Checks a launch's arguments against the kernel's parameters, and packs them as it reads them."""
 
 import math
-import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from refcheck.arrays.reading import library_of, resolved
+from refcheck.arrays.reading import is_number, library_of, resolved
 from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.view import View
 from refcheck.dtypes import DType, as_dtype, kind_of, name_of, part_type
@@ -79,7 +78,7 @@ def _fits(dtype: DType, element: CType) -> bool:
 
 
 def _has_layout(dtype: DType, kind: CType) -> bool:
-    fields = [(dtype.fields or {})[name] for name in dtype.names or ()]
+    fields = list((dtype.fields or {}).values())
     return len(fields) != len(kind.members) or all(
         offset == place and (member.kind in ("struct", "array") or _fits(field, member))
         for (field, offset, *_), (_, place, member) in zip(fields, kind.members, strict=True)
@@ -159,7 +158,7 @@ class Signature:
                 )
                 raise self._refusal(name, kind, problem)
             return value
-        is_address = isinstance(value, numbers.Integral) and 0 <= value < 2**64  # type: ignore[operator]
+        is_address = isinstance(value, int | np.integer) and 0 <= int(value) < 2**64
         if value is None or (is_address and (takes_addresses or value == 0)):
             return int(value or 0).to_bytes(8, "little")
         raise self._refusal(
@@ -190,11 +189,10 @@ class Signature:
         )
         if named and set(named) == {member for member, _, _ in kind.members}:
             values = [named[member] for member, _, _ in kind.members]
-        elif (
-            isinstance(value, tuple | list | np.void | np.ndarray)
-            and len(value) == len(members) > 0
-        ):
-            values = list(value)  # type: ignore[arg-type]
+        elif (fields or isinstance(value, tuple | list) or np.ndim(value)) and len(value) == len(
+            members
+        ) > 0:
+            values = list(value)
         elif isinstance(value, np.generic | np.ndarray) and value.nbytes == kind.size:
             return None
         else:
@@ -205,8 +203,8 @@ class Signature:
         return [(*member, each) for member, each in zip(members, values, strict=True)]
 
     def _number(self, name: str, kind: CType, value: Any) -> bytes:
-        given = value.item() if isinstance(value, np.generic) else value
-        if not isinstance(given, numbers.Real):
+        given: Any = value.item() if isinstance(value, np.generic) else value
+        if not is_number(given) or isinstance(given, complex):
             raise self._refusal(name, kind, f"{value!r:.40} is no real number")
         dtype = _float_type(kind)
         if kind.kind == "void" and isinstance(given, float) and kind.size > 1:
@@ -222,8 +220,8 @@ class Signature:
         bits = 1 if kind.kind == "bool" else 8 * kind.size
         low = 0 if kind.kind in ("unsigned", "bool") else -(2 ** (bits - 1))
         high = 2 ** (bits - (kind.kind == "signed")) - 1
-        if not low <= given <= high or given != int(given):  # type: ignore[operator,call-overload]
+        if not low <= given <= high or given != int(given):
             raise self._refusal(
                 name, kind, f"{value!r:.40} is no whole number from {low:,} to {high:,}"
             )
-        return (int(given) % 2**bits).to_bytes(kind.size, "little")  # type: ignore[call-overload]
+        return (int(given) % 2**bits).to_bytes(kind.size, "little")

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from refcheck.emulator.engine.state import GAP, UNWRITTEN, WRITTEN
+# The mark of a byte.
+UNWRITTEN, WRITTEN, GAP = range(3)
 
 
 class _Bytes:

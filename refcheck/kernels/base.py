@@ -159,6 +159,11 @@ class Kernel:
         """Before each run on a GPU: undo what launches of this kind left in their modules."""
 
     @classmethod
+    def has_used_device(cls) -> bool:
+        """Whether a kernel of this kind ran on a GPU since then, where no array shows it."""
+        return False
+
+    @classmethod
     def reduce(cls, value: object) -> Recipe | None:
         """How to pickle an object of the kind's library that would not reach a worker whole."""
         return None

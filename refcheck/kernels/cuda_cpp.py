@@ -110,6 +110,11 @@ class CppKernel(Kernel):
         if (device := sys.modules.get("refcheck.cpp.device")) is not None:
             device.reset_variables()
 
+    @classmethod
+    def has_used_device(cls) -> bool:
+        device = sys.modules.get("refcheck.cpp.device")
+        return device is not None and device.has_launched()
+
 
 class _RawKernel:
     """Stands in for CuPy's, which passes a Python number in 64 bits whatever the kernel takes."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from refcheck import emulator
 from refcheck.arrays.reading import JAX, leaves, library_of, resolved
@@ -40,6 +40,9 @@ class EmulatorHasNoTime(UnsupportedError):
 
 class _NoLaunches(emulator.Session):
     def launch(self, launch: Launch, args: tuple[Any, ...]) -> None:
+        raise EmulatorHasNoTime
+
+    def run_ptx(self, launch: object) -> NoReturn:
         raise EmulatorHasNoTime
 
 

@@ -1,4 +1,4 @@
-"""Kernels whose threads hand data over by flags, locks and barriers. The faults are model-labelled."""
+"""Kernels that hand data over by flags, locks and barriers. The faults are model-labelled."""
 
 import numpy as np
 

@@ -277,7 +277,8 @@ __global__ void functions(const int* n, double* y) {
         r"""
 #include <cuda_fp16.h>
 #define AT(x) (unsigned)__cvta_generic_to_shared(&x)
-#define COPY(to, from) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(AT(to)), "l"(from))
+#define COPY(to, from) \
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(AT(to)), "l"(from))
 __global__ void pipelined(const half* a, const half* b, float* c) {
   __shared__ alignas(16) half as[2][32][16], bs[2][8][16];
   int t = threadIdx.x, lane = t % 32, row = t / 2, col = t % 2 * 8;
@@ -300,7 +301,8 @@ __global__ void pipelined(const half* a, const half* b, float* c) {
         : "r"(p[0]), "r"(p[1]), "r"(p[2]), "r"(p[3]), "r"(q[0]), "r"(q[1]));
     __syncthreads();  // used
   }
-  for (int i = 0; i < 4; i++) c[(t / 32 * 16 + lane / 4 + i / 2 * 8) * 8 + t % 4 * 2 + i % 2] = d[i];
+  for (int i = 0; i < 4; i++)
+    c[(t / 32 * 16 + lane / 4 + i / 2 * 8) * 8 + t % 4 * 2 + i % 2] = d[i];
 }""",
         (
             Fault("wait_group 1", "wait_group 2", "race", "m8n8.x4", "as"),

@@ -28,14 +28,26 @@ def check(body, expected=None, shape=(1, 64), before="", start=None):
         "int v; if (t < 9) v = x[t]; v *= 2; y[t] = t < 9 ? v / 2 : t;",
         "struct { char c; int v, unused; } a[2], c; a[t % 2].v = x[t]; c = a[t % 2]; y[t] = c.v;",
         "__shared__ int s; if (t == 0) s = x[0]; y[t] = t ? x[t] : s;",
-        "__shared__ int s[2]; if (t % 32 == 0) s[t / 32] = x[t]; __syncwarp(); y[t] = (t < 32 ? s[0] : s[1]) + t % 32;",
+        (
+            "__shared__ int s[2]; if (t % 32 == 0) s[t / 32] = x[t]; __syncwarp(); "
+            "y[t] = (t < 32 ? s[0] : s[1]) + t % 32;"
+        ),
         "__shared__ short s[64]; s[t] = x[t]; y[t] = s[t];",
-        "unsigned half = t % 32 < 16 ? 0xffff : 0xffff0000; __shared__ int s[64]; s[t ^ 15] = x[t ^ 15]; __syncwarp(half); y[t] = s[t];",
+        (
+            "unsigned half = t % 32 < 16 ? 0xffff : 0xffff0000; __shared__ int s[64]; "
+            "s[t ^ 15] = x[t ^ 15]; __syncwarp(half); y[t] = s[t];"
+        ),
         "y[t] = t % 2 ? __shfl_xor_sync(-1, x[t ^ 1], 1) : __shfl_xor_sync(-1, 0 + x[t ^ 1], 1);",
         "int v = 0; while (__syncthreads_or(v < x[t])) v += v < x[t]; y[t] = v;",
-        "switch (x[t] % 7) { case 0: y[t] = t; break; case 1: y[t] = x[t]; return; case 2: goto end; default: y[t] = t; } return; end: y[t] = t;",
+        (
+            "switch (x[t] % 7) { case 0: y[t] = t; break; case 1: y[t] = x[t]; return; "
+            "case 2: goto end; default: y[t] = t; } return; end: y[t] = t;"
+        ),
         "long long start = clock64(); while (clock64() - start < 1000000) {} y[t] = x[t];",
-        "__shared__ volatile int turn; if (t == 0) turn = 63; __syncthreads(); while (turn != t) {} y[t] = t; turn = t - 1;",
+        (
+            "__shared__ volatile int turn; if (t == 0) turn = 63; __syncthreads(); "
+            "while (turn != t) {} y[t] = t; turn = t - 1;"
+        ),
         "int* p = (int*)malloc(8); p[1] = x[t]; y[t] = p[1]; free(p);",
     ],
 )
@@ -206,7 +218,10 @@ def test_a_race_outlives_many_collections_of_the_shadow_heap():
     source = """__global__ void k(float* x, int rounds) {
       __shared__ float s[32];
       if (threadIdx.x == 0) x[blockIdx.x] = x[blockIdx.x + 1];
-      for (int i = 0; i < rounds; i++) { s[threadIdx.x ^ i % 32] = i; __syncwarp(); x[9 + blockIdx.x * 32 + threadIdx.x] = s[0]; __syncwarp(); }
+      for (int i = 0; i < rounds; i++) {
+        s[threadIdx.x ^ i % 32] = i; __syncwarp();
+        x[9 + blockIdx.x * 32 + threadIdx.x] = s[0]; __syncwarp();
+      }
     }"""
     session = Session()
     cuda_module(source)["k"][2, 32].emulate([np.zeros(99, "f4"), 200_000], session)
@@ -219,7 +234,9 @@ def test_shadow_memory_is_at_most_four_times_the_data_and_flat_in_the_accesses()
         import resource, numpy as np, refcheck
         from refcheck.emulator import Session
         kernel = refcheck.cuda_module('''__global__ void k(float* x, int times) {
-          for (int i = 0; i < times; i++) { x[blockIdx.x * 256 + (threadIdx.x ^ i % 2)] += 1; __syncthreads(); }
+          for (int i = 0; i < times; i++) {
+            x[blockIdx.x * 256 + (threadIdx.x ^ i % 2)] += 1; __syncthreads();
+          }
         }''')["k"]
         def peak(x, times):
             kernel[x.size // 256, 256].emulate([x, times], Session())

@@ -143,7 +143,8 @@ NAMES = "\n".join([
     "namespace a::b {" + SCALE + "}",
     SCALE.replace("scale", "twice"),
     SCALE.replace("scale", "twice").replace("float", "double"),
-    "template <class T, int N>" + SCALE.replace("scale", "times").replace("float", "T").replace("2 *", "N *"),
+    "template <class T, int N>"
+    + SCALE.replace("scale", "times").replace("float", "T").replace("2 *", "N *"),
     'extern "C"' + SCALE.replace("scale", "plain"),
     "namespace { __device__ float f() { return 1; }" + SCALE.replace("scale", "hidden") + "}",
 ])  # fmt: skip
@@ -211,7 +212,10 @@ def test_launch_bounds_and_registers_limit_a_block(device):
 def test_dynamic_shared_memory_beyond_48_kib_needs_no_opt_in(device):
     source = SCALE.replace(
         "if (i < n) y[i] = 2 * x[i];",
-        "extern __shared__ volatile float s[]; if (i < n) { s[40000 + i] = x[i]; y[i] = 2 * s[40000 + i]; }",
+        (
+            "extern __shared__ volatile float s[]; if (i < n) { s[40000 + i] = x[i]; "
+            "y[i] = 2 * s[40000 + i]; }"
+        ),
     )
     assert check(cuda_module(source), launch=(2, 64, 0, 170_000), device=device)
 
@@ -244,9 +248,8 @@ def test_host_code_launches_several_kernels_whose_variables_start_afresh_in_each
         module["get"][1, 1](y)
 
     for _ in range(2):
-        assert refcheck.validate(
-            solve, lambda: np.int32([101]), (out(1, "i4"),), device=device, runs=3
-        )
+        report = refcheck.validate(solve, np.int32([101]), (out(1, "i4"),), device=device, runs=3)
+        assert report.device == device and not any("device=" in text for text in report.warnings)
 
 
 def test_a_fault_of_a_launch_in_host_code_is_found():

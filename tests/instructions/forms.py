@@ -217,13 +217,16 @@ def memory():
         )
     for swap in ("exch.b128 w, [own], v", "cas.b128 w, [own], w, v"):
         yield (
-            "{ .reg .b128 v, w; st.global.v2.b64 [own], {b64_0, b64_0}; mov.b128 w, {b64_1, b64_0}; "
-            f"mov.b128 v, {{b64_2, b64_3}}; atom.global.{swap}; ld.global.v2.b64 {{d64, e64}}, [own]; }}"
+            "{ .reg .b128 v, w; st.global.v2.b64 [own], {b64_0, b64_0}; mov.b128 w, {b64_1, "
+            "b64_0}; "
+            f"mov.b128 v, {{b64_2, b64_3}}; atom.global.{swap}; ld.global.v2.b64 {{d64, "
+            f"e64}}, [own]; }}"
         )
     for size, limit in product([4, 8, 16], ["", ", t0", ", pred_0"]):
         yield (
             f"st.global.v2.b64 [own], {{b64_0, b64_1}}; st.shared.v2.b64 [near], {{b64_2, b64_3}}; "
-            f"rem.u32 t0, count_2, {size + 1}; membar.gl; cp.async.ca.shared.global [near], [own], {size}{limit}; "
+            f"rem.u32 t0, count_2, {size + 1}; membar.gl; cp.async.ca.shared.global [near], "
+            f"[own], {size}{limit}; "
             "cp.async.wait_all; ld.shared.v2.b64 {d64, e64}, [near]"
         )
 
@@ -277,14 +280,20 @@ def matrix():
         steps, count = depth * TYPE_BITS[kind] // 128, 4 if total == "f32" else 2
         sums, (d, keep) = fragment("f32" if total == "f32" else "f16x2", 6, count), results(count)
         factors = f"{fragment(data, 0, 2 * steps)}, {fragment(data, 4, steps)}"
-        yield f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{kind}.{kind}.{total} {d}, {factors}, {sums}; {keep}"
+        yield (
+            f"mma.sync.aligned.m16n8k{depth}.row.col.{total}.{kind}.{kind}.{total} {d}, "
+            f"{factors}, {sums}; {keep}"
+        )
     for rows, depth, bits, clamp in product([8, 16], [16, 32, 64], [8, 4], ["", ".satfinite"]):
         steps, (d, keep) = depth * bits // 128, results(rows // 4)
         factors = f"{fragment('b32', 0, rows // 8 * steps)}, {fragment('b32', 4, steps)}"
         for a, b in ("ss", "us") if steps in (1, 2) else ():
             name = f"mma.sync.aligned.m{rows}n8k{depth}.row.col{clamp}.s32.{a}{bits}.{b}{bits}.s32"
             yield f"{name} {d}, {factors}, {fragment('b32', 6, rows // 4)}; {keep}"
-    yield "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {d64, e64}, {f64_0}, {f64_1}, {f64_2, f64_3}"
+    yield (
+        "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {d64, e64}, {f64_0}, {f64_1}, {f64_2, "
+        "f64_3}"
+    )
     for depth, kept in product([4, 8], ["d64, e64, x, y", "x, y, d64, e64"]):
         factors = f"{fragment('f64', 0, depth // 2)}, {fragment('f64', 4, depth // 4)}"
         name = f"mma.sync.aligned.m16n8k{depth}.row.col.f64.f64.f64.f64"

@@ -40,7 +40,8 @@ def accepted(forms):
 def summary(form, results):
     """A form's results in the kept lanes, and the checksum of all."""
     if re.search(r"\.f64 ", form) and not form.startswith("cvt"):
-        # Which payload a NaN in float64 gets depends on the order that the assembler gives operands.
+        # Which payload a NaN in float64 gets depends on the order that the assembler gives
+        # operands.
         results = np.where(np.isnan(results.view("f8")), np.uint64(0x7FF8 << 48), results)
     kept = results[:, : LANES if is_approximate(form) else KEPT_LANES]
     return kept, zlib.crc32(results.astype("<u8").tobytes())

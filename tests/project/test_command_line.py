@@ -7,6 +7,7 @@ import pytest
 
 import refcheck
 from refcheck.cli import main
+from refcheck.cpp import toolkit
 from refcheck.gpu.driver import why_no_gpu
 from tests.support import python
 
@@ -153,5 +154,6 @@ def test_doctor(device):
     result = python("-m", "refcheck", "doctor", **hidden)
     assert (result.returncode, result.stderr) == (0, "")
     assert "emulator     works" in result.stdout
+    assert ("CUDA C++     works" if toolkit.nvrtc_version() else "extra 'cpp'") in result.stdout
     assert ("GPU          none" if device == "cpu" else "GPU          works") in result.stdout
     assert ("GPU timing   by " in result.stdout) == (device == "cuda")

@@ -6,6 +6,7 @@ import re
 import pytest
 
 import refcheck
+from refcheck.cpp import toolkit
 from tests.support import ROOT
 
 README = ROOT / "README.md"
@@ -39,6 +40,8 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     examples = EXAMPLE.findall(text_of(page))
     assert sum(bool(claimed) for _, claimed in examples) == text_of(page).count("```text output")
     for source, claimed in examples:
+        if "cuda_module" in source and toolkit.nvrtc_version() is None:
+            pytest.skip("needs the extra 'cpp'")
         (tmp_path / "example.py").write_text(source)
         linecache.checkcache()
         exec(compile(source, str(tmp_path / "example.py"), "exec"), namespace)

@@ -7,14 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from refcheck.emulator.engine.form import Allocation, Space
-from refcheck.emulator.engine.state import (
-    CENTRE,
-    FIRST_GLOBAL_TAG,
-    MAX_REGIONS,
-    TAG_SHIFT,
-    UNWRITTEN,
-)
-from refcheck.emulator.memory import Span, Tracked
+from refcheck.emulator.engine.state import CENTRE, FIRST_GLOBAL_TAG, MAX_REGIONS, TAG_SHIFT
+from refcheck.emulator.memory import UNWRITTEN, Span, Tracked
 from refcheck.errors import UnsupportedError
 
 ALIGNMENT = 256

@@ -108,14 +108,14 @@ def _combining(count: int, needs_all: bool) -> Lanewise:
 
 def _maybe_unassigned(flow: Flow, preset: set[Register]) -> set[Register]:
     """Registers that some path reads before any write."""
-    exposed, killed, bits = {}, {}, defaultdict[Register, int](lambda: 1 << len(bits))
+    exposed, killed, bits = {}, {}, dict[Register, int]()
     for block in flow.blocks:
         written: set[Register] = set()
         exposed[block] = 0
         for op in block.ops:
             for register in op.inputs:
                 if register not in written and register not in preset and not register.is_pinned:
-                    exposed[block] |= bits[register]
+                    exposed[block] |= bits.setdefault(register, 1 << len(bits))
             written.update(op.writes)
         killed[block] = written
     masks = {block: sum(bits.get(r, 0) for r in written) for block, written in killed.items()}

@@ -140,12 +140,18 @@ class Diagnosis:
 
     def _unassigned(self, fault: FaultRecord) -> Finding:
         access, thread = self._own(fault)
-        text = f"{thread} uses a value {_at(access)} that comes from a variable which was never assigned."
+        text = (
+            f"{thread} uses a value {_at(access)} that comes from a variable which was never "
+            "assigned."
+        )
         return _finding("uninitialized-read", text, access, count=fault.count)
 
     def _misaligned(self, fault: FaultRecord) -> Finding:
         size, target = fault.site.size, self.names.target(fault.address_or_value)
-        text = f", as an access of {size} bytes. A GPU faults unless its address is a multiple of {size}."
+        text = (
+            f", as an access of {size} bytes. A GPU faults unless its address is a multiple of "
+            f"{size}."
+        )
         if target.space == "shared" and target.offset % size == 0:
             text += f" Declare the array with __align__({size})."
         return self._of_memory("crash", fault, text, target)
@@ -201,7 +207,10 @@ class Diagnosis:
             fault,
         )
         target = self.names.target(shown.address_or_value)
-        text = f"{self._pair(shown, target)}, with nothing to order the two. {self._remedy(shown, target)}"
+        text = (
+            f"{self._pair(shown, target)}, with nothing to order the two. "
+            f"{self._remedy(shown, target)}"
+        )
         accesses = self._own(shown)[0], self._other(shown)[0]
         return _finding("race", text, *accesses, target=target, count=fault.count)
 

@@ -26,7 +26,7 @@ from refcheck.emulator.engine.services import HEAP_BYTES, ThreadMemory, formatte
 from refcheck.emulator.engine.special_registers import special_value
 from refcheck.emulator.engine.vectors import thread_of
 from refcheck.emulator.engine.worker import FaultRecord, Shape, Worker, lazy_zeros
-from refcheck.emulator.memory import Span
+from refcheck.emulator.memory import UNWRITTEN, Span
 from refcheck.emulator.native.dialect import set_bits
 from refcheck.errors import UnsupportedError
 
@@ -99,7 +99,7 @@ class _Saved:
     def restore(self) -> None:
         self._span.bytes()[:] = self._data
         if self._span.marks is not None:
-            self._span.marks[:] = state.UNWRITTEN if self._marks is None else self._marks
+            self._span.marks[:] = UNWRITTEN if self._marks is None else self._marks
 
 
 def available_cores() -> int:

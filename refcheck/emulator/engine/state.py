@@ -25,9 +25,6 @@ RESERVED_SHARED_BYTES = 1024
 # What unwritten shared memory holds. Only a load that sees it need look at the marks.
 POISON_BYTE = 0xFF
 
-# The mark of a byte.
-UNWRITTEN, WRITTEN, GAP = range(3)
-
 # The role of an access, in four bits. A weak access has no scope.
 WRITES = 1
 SCOPE_SHIFT = 1

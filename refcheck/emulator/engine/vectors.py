@@ -88,7 +88,10 @@ def _gather(bits: int) -> Callable[..., int]:
             f"$o{n} = load i64, ptr $t{n}",
             f"$p{n} = getelementptr i8, ptr $base, i64 $o{n}",
             f"$e{n} = load i{bits}, ptr $p{n}, align 1",
-            f"$v{n if n < LANES - 1 else ''} = insertelement V{bits} {vector}, i{bits} $e{n}, i32 {n}",
+            (
+                f"$v{n if n < LANES - 1 else ''} = insertelement V{bits} {vector}, "
+                f"i{bits} $e{n}, i32 {n}"
+            ),
         ]
         vector = f"$v{n}"
     return _into_register(bits, *lines)

@@ -4,7 +4,7 @@ import ctypes
 import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,8 +55,8 @@ class Waiter(NamedTuple):
     warp: Warp
 
 
-def words_at(address: int, count: int, kind: type = ctypes.c_int64) -> np.ndarray:
-    return np.ctypeslib.as_array((kind * count).from_address(address))  # type: ignore[operator]
+def words_at(address: int, count: int, kind: Any = ctypes.c_int64) -> np.ndarray:
+    return np.ctypeslib.as_array((kind * count).from_address(address))
 
 
 def lazy_zeros(size: int) -> np.ndarray:

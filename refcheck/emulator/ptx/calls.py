@@ -161,7 +161,7 @@ class Calls(Context):
 
     def _lower_call(self, m: Modifiers, operands: Operands) -> None:
         m.has("uni")
-        rest = [operand for operand in operands if not isinstance(operand, syntax.Label)]
+        rest: list[Any] = [operand for operand in operands if not isinstance(operand, syntax.Label)]
         results = rest.pop(0).parts if rest and type(rest[0]) is Group else ()
         arguments = rest.pop().parts if rest and type(rest[-1]) is Group else ()
         (target,) = counted(tuple(rest), 1)
@@ -268,7 +268,7 @@ class Calls(Context):
             self._pass(actual, slot)
 
     def _routine(self, function: Function, label: form.Label) -> None:
-        """Its frame has the arguments, then the registers of the call before, then its variables."""
+        """Its frame has the arguments, the caller's values of its registers, and its variables."""
         self.frame = frame = Frame(function, None, Location())
         self.routine, self._base, self._top, self._highest = [], self._pointer, 0, 0
         own = [self._bind(frame, formal) for formal in (*function.results, *function.parameters)]

@@ -276,7 +276,7 @@ class Context:
         built = _form(opcode, modifiers, tuple(map(shape_of, operands)))
         if len(flat) != len({*built.read_as, *built.written}):
             raise Malformed("it has an operand too many")
-        words = [
+        words: list[Any] = [
             _constant(word, built.read_as[n]) if type(word) in (int, Float) else word
             for n, word in enumerate(flat)
         ]

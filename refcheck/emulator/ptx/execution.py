@@ -58,7 +58,8 @@ def _resident_blocks(given: PtxLaunch) -> int:
     limits.check_shape(shape.grid, shape.block, given.registers)
     if shape.threads > (program.max_threads or shape.threads):
         raise LaunchError(
-            f"a block has {shape.threads} threads, but __launch_bounds__ allows {program.max_threads}"
+            f"a block has {shape.threads} threads, but __launch_bounds__ allows "
+            f"{program.max_threads}"
         )
     if program.required_block and (*program.required_block, 1, 1)[:3] != shape.block:
         raise LaunchError(f"the block is {shape.block}, but it must be {program.required_block}")
@@ -66,7 +67,8 @@ def _resident_blocks(given: PtxLaunch) -> int:
     if shape.dynamic_bytes < 0 or shared > limits.MAX_SHARED_BYTES:
         raise LaunchError(
             f"a block asks for {shape.dynamic_bytes} bytes of dynamic shared memory beside "
-            f"{program.static_shared_bytes} static ones; the most for both is {limits.MAX_SHARED_BYTES}"
+            f"{program.static_shared_bytes} static ones; "
+            f"the most for both is {limits.MAX_SHARED_BYTES}"
         )
     fitting = limits.resident_blocks(shape.threads, shared, given.registers)
     if given.is_cooperative:
@@ -99,8 +101,8 @@ def execute(
     for place, name, array in given.pointers:
         arguments.append(tracked := Tracked.of(name, array))
         if (span := visible.span_of(array)) is None:
-            known = [each for each in memory.empty if each.address == tracked.address]
-            spans.append(span := Span(tracked.address, tracked.address, arrays=[*known, tracked]))
+            named = [each for each in memory.empty if each.address == tracked.address]
+            spans.append(span := Span(tracked.address, tracked.address, arrays=[*named, tracked]))
         address = space.start_of(span) + tracked.address - span.start
         parameters[place : place + 8] = address.to_bytes(8, "little")
     plan = launch.Plan(
@@ -142,7 +144,10 @@ def execute(
         ):
             diagnostics.append(finding)
     if result.was_abandoned:
-        message = f"The launch of {program.name} was stopped after its fault, so its outputs are incomplete."
+        message = (
+            f"The launch of {program.name} was stopped after its fault, "
+            "so its outputs are incomplete."
+        )
         diagnostics.append(Caution(("abandoned", program.name), message))
     return Outcome(diagnostics, result.printed, result.depends_on_order)
 

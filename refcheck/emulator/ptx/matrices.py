@@ -67,9 +67,8 @@ def _assign(c: Context, operand: Operand, values: list[Register]) -> None:
         c.assign(f"mov.b{value.width}", result, value)
 
 
-def _picked(registers: list[Lanes], source: Callable[[int], tuple[int, int]]) -> Lanes:
-    """Each lane gets the register and the lane that `source` names for it."""
-    places = [source(lane) for lane in range(LANES)]
+def _picked(registers: list[Lanes], places: list[tuple[int, int]]) -> Lanes:
+    """Each lane gets the value of the register and the lane at its place."""
     result = registers[0]
     for number in sorted({number for number, _ in places}):
         moved = registers[number].permuted([lane for _, lane in places])
@@ -80,25 +79,22 @@ def _picked(registers: list[Lanes], source: Callable[[int], tuple[int, int]]) ->
 def _transposed(fragments: list[Lanes]) -> list[Lanes]:
     def half(fragment: Lanes, row: int) -> Lanes:
         halves = unpacked(fragment, "u16")
-        return _picked(halves, lambda lane: (lane // 4 % 2, (lane % 4 * 2 + row) * 4 + lane // 8))
+        return _picked(halves, [(n // 4 % 2, (n % 4 * 2 + row) * 4 + n // 8) for n in range(LANES)])
 
     return [packed([half(fragment, 0), half(fragment, 1)]) for fragment in fragments]
 
 
 def _from_rows(rows: list[Lanes], count: int, transposes: bool) -> list[Lanes]:
     """A lane has four words of its row; in a fragment, four lanes share a row."""
-    fragments = [
-        _picked(rows, lambda lane, n=n: (lane % 4, 8 * n + lane // 4)) for n in range(count)
-    ]  # type: ignore[misc]
+    lanes = range(LANES)
+    fragments = [_picked(rows, [(n % 4, 8 * m + n // 4) for n in lanes]) for m in range(count)]
     return _transposed(fragments) if transposes else fragments
 
 
 def _to_rows(fragments: list[Lanes], transposes: bool) -> list[Lanes]:
     fragments, count = _transposed(fragments) if transposes else fragments, len(fragments)
-    return [
-        _picked(fragments, lambda lane, n=n: (lane // 8 % count, lane % 8 * 4 + n))
-        for n in range(4)
-    ]  # type: ignore[misc]
+    lanes = range(LANES)
+    return [_picked(fragments, [(n // 8 % count, n % 8 * 4 + w) for n in lanes]) for w in range(4)]
 
 
 def _move_matrices(c: Context, m: Modifiers, operands: Operands, is_load: bool) -> None:
@@ -168,7 +164,8 @@ def _multiply(c: Context, m: Modifiers, operands: Operands) -> None:
         raise NotEmulated
     (result, left, right, start), halves, depth = m.types, int(shape[1]) // 8, int(shape[2])
     m.ignore("row", "col", "rn")
-    # The elements of a row that one lane has side by side; then the other lanes of its group follow.
+    # The elements of a row that one lane has side by side; then the other lanes of its group
+    # follow.
     run = max(32 // _BITS[left], 1)
     if depth < 4 * run or _BITS[left] != _BITS[right] or (left in _BLOCKS and halves == 1):
         raise NotEmulated
@@ -192,7 +189,7 @@ def _multiply(c: Context, m: Modifiers, operands: Operands) -> None:
                     lane + 4 * column,
                 ]
             totals.append(Register(64))
-            head = [
+            head: list[Any] = [
                 mode,
                 _least_power(left),
                 _least_power(start),

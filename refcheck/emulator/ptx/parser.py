@@ -78,7 +78,7 @@ class _Scope:
                 if int(name[split:]) < count:
                     self.names[name] = _register(name, kind, length)
                     return self.names[name]
-        return self.outer and self.outer.find(name)
+        return self.outer.find(name) if self.outer else None
 
 
 def _register(name: str, kind: str, length: int) -> Register | Group:

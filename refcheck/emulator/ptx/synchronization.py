@@ -106,7 +106,7 @@ def _elect(c: Context, m: Modifiers, operands: Operands) -> None:
 
 
 def _active_mask(c: Context, m: Modifiers, operands: Operands) -> None:
-    result = c.result(*counted(operands, 1), "b32")
+    result = c.result(counted(operands, 1)[0], "b32")
     c.emit(control.active_mask, [result], [result])
 
 
@@ -114,7 +114,7 @@ def _barrier(c: Context, m: Modifiers, operands: Operands, is_aligned: bool) -> 
     m.has("cta")
     is_aligned, name = m.has("aligned") or is_aligned, m.one_of("sync", "arrive", "red")
     if m.has("warp"):
-        _collective(c, "__syncwarp()", collectives.SYNC, *counted(operands or (ALL_LANES,), 1))
+        _collective(c, "__syncwarp()", collectives.SYNC, counted(operands or (ALL_LANES,), 1)[0])
         return
     mode = barriers.ARRIVE if name == "arrive" else barriers.WAIT
     result, predicate = c.result(None, "pred"), (Constant(0, 1), False)

@@ -10,13 +10,13 @@ from refcheck.emulator.engine.state import (
     STACK_OVERFLOW,
     TRAP,
     UNASSIGNED,
-    UNWRITTEN,
     Op,
     PlainOp,
     Trailing,
     Warp,
 )
 from refcheck.emulator.engine.vectors import equal32, equal64, executing, put32, put64
+from refcheck.emulator.memory import UNWRITTEN
 from refcheck.emulator.native.dialect import (
     copy,
     fill,

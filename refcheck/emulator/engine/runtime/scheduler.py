@@ -19,7 +19,6 @@ from refcheck.emulator.engine.state import (
     REGISTERS_START,
     RUNNING,
     TRACKED,
-    UNWRITTEN,
     Barrier,
     Block,
     Launch,
@@ -29,6 +28,7 @@ from refcheck.emulator.engine.state import (
     Warp,
 )
 from refcheck.emulator.engine.vectors import equal64, least64, put32, put64
+from refcheck.emulator.memory import UNWRITTEN
 from refcheck.emulator.native.dialect import (
     Array,
     call_with_two,

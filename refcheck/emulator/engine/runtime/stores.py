@@ -30,13 +30,11 @@ from refcheck.emulator.engine.state import (
     CONSTANT,
     CONSTANT_WRITE,
     FIRST_WRITE,
-    GAP,
     LANES,
     OBSERVES,
     POLLS,
     RELEASES,
     TRACKED,
-    WRITTEN,
     MemoryOp,
     Op,
     Warp,
@@ -47,6 +45,7 @@ from refcheck.emulator.engine.vectors import (
     next_lane,
     put32,
 )
+from refcheck.emulator.memory import GAP, WRITTEN
 from refcheck.emulator.native.dialect import (
     call_with_two,
     copy,

@@ -28,7 +28,8 @@ class ProductOp(Op):
 def _doubles(name: str, argument: int, lanes: list[int] | None = None) -> str:
     order = ", ".join(f"i32 {lane}" for lane in lanes or range(LANES))
     return (
-        f"${name}.p = inttoptr i64 #{argument} to ptr\n${name}.all = load VD, ptr ${name}.p, align 8\n"
+        f"${name}.p = inttoptr i64 #{argument} to ptr\n${name}.all = load VD, ptr ${name}.p, "
+        "align 8\n"
         f"${name} = shufflevector VD ${name}.all, VD poison, V32 <{order}>"
     )
 

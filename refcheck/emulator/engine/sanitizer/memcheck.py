@@ -4,7 +4,6 @@ from refcheck.emulator.engine.faults import crash, report
 from refcheck.emulator.engine.state import (
     ALL_LANES,
     FIRST_GLOBAL_TAG,
-    GAP,
     LOCAL_ARRAY_SHIFT,
     LOCAL_TAG,
     LOCAL_WINDOW,
@@ -17,7 +16,6 @@ from refcheck.emulator.engine.state import (
     SHARED_TAG,
     SHARED_WINDOW,
     TAG_SHIFT,
-    UNWRITTEN,
     UNWRITTEN_READ,
     Launch,
     MemoryOp,
@@ -31,6 +29,7 @@ from refcheck.emulator.engine.vectors import (
     window64,
     within,
 )
+from refcheck.emulator.memory import GAP, UNWRITTEN
 from refcheck.emulator.native.dialect import (
     below,
     inline,

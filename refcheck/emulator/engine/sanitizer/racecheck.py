@@ -239,7 +239,7 @@ def _check_others(warp: Warp, region: Region, index: int, lanes: int, site: int)
         is_near = access.block == warp.block.number
         if is_near and region.is_shared and access.time < warp.block.synced:
             return
-        is_volatile = role ^ role_of(access) == WRITES and role & VOLATILE
+        is_volatile = role ^ role_of(access) == WRITES and role & VOLATILE != 0
         is_rival = rivals >> role_of(access) & 1 and (
             is_volatile or not (is_near and scope_of(site) and scope_of(access.site))
         )

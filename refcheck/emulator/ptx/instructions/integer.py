@@ -179,7 +179,7 @@ def _low_bits(count: Lanes, model: Lanes) -> Lanes:
 
 @meaning("shl", "shr", floating=False)
 def _shift(f: Form) -> Lanes:
-    return (_shift_left if f.opcode == "shl" else _shift_right)(*_numbers(f, 1), f.read(2, "u32"))
+    return (_shift_left if f.opcode == "shl" else _shift_right)(_numbers(f, 1)[0], f.read(2, "u32"))
 
 
 def _amount(amount: Lanes, mode: str) -> Lanes:
@@ -206,7 +206,7 @@ def _field(f: Form, first: int) -> list[Lanes]:
 @meaning("bfe", floating=False)
 def _extract_field(f: Form) -> Lanes:
     start, length = _field(f, 2)
-    return _sign_extended(_shift_right(*_numbers(f, 1), start), length)
+    return _sign_extended(_shift_right(_numbers(f, 1)[0], start), length)
 
 
 @meaning("bfi", floating=False)
@@ -219,7 +219,7 @@ def _insert_field(f: Form) -> Lanes:
 
 @meaning("szext", floating=False)
 def _extend(f: Form) -> Lanes:
-    return _sign_extended(*_numbers(f, 1), _amount(f.read(2, "u32"), f.one_of("clamp", "wrap")))
+    return _sign_extended(_numbers(f, 1)[0], _amount(f.read(2, "u32"), f.one_of("clamp", "wrap")))
 
 
 @meaning("bmsk", floating=False)

@@ -76,14 +76,14 @@ def _set(f: Form) -> Lanes:
 @meaning("selp")
 def _select(f: Form) -> Lanes:
     f.handler.is_copy = True
-    return where(f.read(3, "pred"), *f.sources(2))
+    return where(f.read(3, "pred"), f.read(1, f.type), f.read(2, f.type))
 
 
 @meaning("slct")
 def _select_by_sign(f: Form) -> Lanes:
     result, kind = _two_types(f)
     sign = floats(f, 3, kind, f.has("ftz"))[0] if is_floating(kind) else f.read(3, kind)
-    return where(sign >= 0, *f.sources(2, result))
+    return where(sign >= 0, f.read(1, result), f.read(2, result))
 
 
 @meaning("mov")
