@@ -12,6 +12,10 @@ class UnsupportedError(UsageError):
     """This machine cannot run the check that was asked for."""
 
 
+class NoGpuError(UnsupportedError):
+    """Host code launched a kernel that the emulator did not get, and there is no GPU for it."""
+
+
 class WeakCheckWarning(UserWarning):
     """`validate` passed, on inputs for which a kernel that does no work would pass too."""
 

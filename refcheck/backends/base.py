@@ -11,7 +11,7 @@ from refcheck.arrays.view import View
 from refcheck.backends.poison import FillPatterns
 from refcheck.backends.redzones import Buffer, InvalidRegion, Placement, find_corruption
 from refcheck.dtypes import bits_type
-from refcheck.errors import UnsupportedError
+from refcheck.errors import NoGpuError, UnsupportedError
 from refcheck.findings import Finding
 from refcheck.gpu import driver, numba_target
 from refcheck.kernels import KINDS, needs_gpu
@@ -85,10 +85,6 @@ class Outcome:
 class Backend(Protocol):
     def run(self, fill: FillPatterns) -> Outcome:
         """Run the job's kernel once, on fresh buffers that hold these patterns."""
-
-
-class NoGpuError(UnsupportedError):
-    """Host code launched a kernel that the emulator did not get, and there is no GPU for it."""
 
 
 def has_gpu() -> bool:

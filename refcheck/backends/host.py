@@ -1,9 +1,10 @@
 """A plain call on arrays in host memory."""
 
-from refcheck.backends.base import NoGpuError, Outcome
+from refcheck.backends.base import Outcome
 from refcheck.backends.cuda import CudaBackend
 from refcheck.backends.emulator import EmulatorBackend
 from refcheck.backends.poison import FillPatterns
+from refcheck.errors import NoGpuError
 
 
 class HostBackend(CudaBackend):
@@ -18,6 +19,7 @@ class HostBackend(CudaBackend):
             except NoGpuError:
                 if not self.job.kernel.runs_on_emulator:
                     raise
-            # It imported Numba's CUDA target itself: only now is there anything to emulate.
+            # It imported Numba's CUDA target or made a module itself: only now is there anything to
+            # emulate.
             self._emulator = EmulatorBackend(self.job, self.placement.devices, self.clock)
         return self._emulator.run(fill)

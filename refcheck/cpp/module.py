@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from refcheck import emulator
 from refcheck.cpp.source import Source, read_source
-from refcheck.errors import UnsupportedError, UsageError
+from refcheck.errors import NoGpuError, UnsupportedError, UsageError
 from refcheck.findings import Finding, FindingError
 from refcheck.gpu import driver
 
@@ -193,7 +193,7 @@ class CudaLaunch:
         if (session := emulator.hosting_session()) is not None:
             self.emulate(arguments, session)
         elif reason := driver.why_no_gpu():
-            raise UnsupportedError(
+            raise NoGpuError(
                 f"{self.kernel.name} was launched outside a check, which needs a GPU, but "
                 f"{reason}; launch it inside refcheck.simulate()"
             )

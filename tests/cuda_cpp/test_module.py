@@ -12,7 +12,7 @@ import pytest
 import refcheck
 from refcheck import UnsupportedError, UsageError, cuda_module, inout, out
 from refcheck.cpp import compiler, toolkit
-from tests.support import finding, kinds, normal, on
+from tests.support import finding, kinds, normal, on, run_script
 
 X = normal(100)
 SCALE = """// Größe
@@ -258,6 +258,20 @@ def test_a_fault_of_a_launch_in_host_code_is_found():
         lambda a, b: kernel[2, 64](a, b, 100), lambda x: 2 * x, (X, out(100, "f4")), device="cpu"
     )
     assert finding(report, "out-of-bounds-write").argument == "b"
+
+
+def test_host_code_may_be_the_first_to_make_a_module():
+    printed = run_script(
+        """
+        import numpy as np, refcheck
+        def solve(x):
+            source = "__global__ void k(float* x) { x[threadIdx.x] *= 2; }"
+            refcheck.cuda_module(source)["k"][1, 9](x)
+        print(refcheck.check(solve, lambda x: 2 * x, (refcheck.inout(np.ones(8, "f4")),)))
+    """,
+        CUDA_VISIBLE_DEVICES="",
+    )
+    assert "writes x[8]" in printed
 
 
 def test_simulate_runs_a_launch_and_raises_its_finding():

@@ -52,6 +52,7 @@ class Executable:
         dataflow.classify_loads(flows)
         if program.checks_assignment:
             dataflow.check_assignment(flows[0], set(program.presets.values()))
+        dataflow.choose_quick_loads(flows)
         # Routines that are called come first, so that lanes in a call finish before others go on.
         self._blocks = [block for flow in reversed(flows) for block in flow.blocks]
         self._called = [block for flow in flows[1:] for block in flow.blocks]

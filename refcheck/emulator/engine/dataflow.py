@@ -12,8 +12,9 @@ from refcheck.emulator.engine.state import GPU_SCOPE, POLLS, MemoryOp
 from refcheck.emulator.engine.state import Op as NativeOp
 
 # The places of fields among a memory operation's words.
-_CHECKED, _VALUES = (
-    (MemoryOp.OFFSETS[name] - NativeOp.BYTES) // 8 for name in ("checked", "values")
+_BASE_BYTES, _ELEMENT_BYTES, _LANE_BYTES, _CHECKED, _VALUES = (
+    (MemoryOp.OFFSETS[name] - NativeOp.BYTES) // 8
+    for name in ("base_bytes", "element_bytes", "lane_bytes", "checked", "values")
 )
 _STEERING = (control.branch, control.switch, barriers.exit_, control.come_back)
 
@@ -94,6 +95,14 @@ def classify_loads(flows: list[Flow]) -> None:
             site = site._replace(is_volatile=False)
         op.site = site._replace(observes=bool(site.scope) and is_used and not site.is_volatile)
         op.flags |= POLLS * bool(site.scope and is_awaited)
+
+
+def choose_quick_loads(flows: list[Flow]) -> None:
+    """Last of all, since the other passes know a load by its handler."""
+    for op in (op for flow in flows for op in ops_of(flow.blocks) if op.handler is loads.load):
+        sizes = {op.operands[field] for field in (_BASE_BYTES, _ELEMENT_BYTES, _LANE_BYTES)}
+        if op.space == "shared" and sizes == {4} and op.site and not op.site.scope:
+            op.handler = loads.load_shared_words
 
 
 @cache

@@ -47,6 +47,7 @@ _EXPORTED: tuple[Callable[..., Any], ...] = (
     mbarriers.arrive,
     stores.atomic,
     loads.load,
+    loads.load_shared_words,
     stores.store,
     tensor_cores.dot_products,
     heap.overlap,

@@ -237,6 +237,7 @@ class Launch(Struct):
     addresses: WidePerLane
     offsets: WidePerLane
     narrowed: PerLane
+    loaded: Annotated[Array[u32], 8 * LANES]
     staged: Annotated[Array[int], 4]
     region: Region
 

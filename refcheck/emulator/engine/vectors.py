@@ -79,13 +79,14 @@ def _into_register(bits: int, *lines: str) -> Callable[..., int]:
     )
 
 
-def _gather(bits: int) -> Callable[..., int]:
+def _gather(bits: int, offset_bits: int = 64) -> Callable[..., int]:
     """One load for each lane: a processor's own gather takes several times as long."""
     lines, vector = [], "poison"
     for n in range(LANES):
         lines += [
-            f"$t{n} = getelementptr i64, ptr $table, i64 {n}",
-            f"$o{n} = load i64, ptr $t{n}",
+            f"$t{n} = getelementptr i{offset_bits}, ptr $table, i64 {n}",
+            f"$n{n} = load i{offset_bits}, ptr $t{n}",
+            f"$o{n} = {'zext' if offset_bits < 64 else 'bitcast'} i{offset_bits} $n{n} to i64",
             f"$p{n} = getelementptr i8, ptr $base, i64 $o{n}",
             f"$e{n} = load i{bits}, ptr $p{n}, align 1",
             (
@@ -116,9 +117,17 @@ def _in_window(bits: int) -> Callable[..., None]:
 
 put32, put64 = _put(32), _put(64)
 """(array, lanes, value)"""
+blend32 = vector(
+    _load("a", 0, 32),
+    _mask(1),
+    _load("b", 2, 32),
+    "$c = select V1 $m, V32 $b, V32 $a",
+    _store("c", 0, 32),
+)
+"""(array, lanes, other array)"""
 equal32, equal64 = _equal(32), _equal(64)
 """(array, value): the lanes that hold it."""
-gather32, gather64 = _gather(32), _gather(64)
+gather32, gather64, gather32_near = _gather(32), _gather(64), _gather(32, offset_bits=32)
 """(register, lanes, base, offsets): the lanes that got all ones."""
 run32, run64 = _run(32), _run(64)
 """Likewise, for elements that lie end to end at `base`."""
@@ -174,11 +183,7 @@ within = vector(
 """(offsets, addresses, start, last offset, alignment - 1, bias): the lanes inside and aligned.
 
 A lane outside gets the first offset, so that a gather need not leave it out."""
-narrow_and_bound = vector(
-    _load("a", 1, 64),
-    _mask(2),
-    "$c = trunc V64 $a to V32",
-    _store("c", 0, 32),
+_BOUNDS = (
     "$lows = select V1 $m, V32 $c, V32 splat (i32 -1)",
     "$highs = select V1 $m, V32 $c, V32 zeroinitializer",
     "$low = call i32 @llvm.vector.reduce.umin(V32 $lows)",
@@ -187,9 +192,31 @@ narrow_and_bound = vector(
     "$high.w = zext i32 $high to i64",
     "$up = shl i64 $high.w, 32",
     "{r} = or i64 $up, $low.w",
+)
+narrow_and_bound = vector(
+    _load("a", 1, 64),
+    _mask(2),
+    "$c = trunc V64 $a to V32",
+    _store("c", 0, 32),
+    *_BOUNDS,
     returns=int,
 )
 """(32-bit copy, offsets, lanes): the least offset, with the greatest in the upper half."""
+displace_and_bound = vector(
+    _load("a", 1, 32),
+    _mask(2),
+    _splat("d", 3, 32),
+    _splat("bits", 4, 32),
+    "$sum = add V32 $a, $d",
+    "$own = select V1 $m, V32 $sum, V32 zeroinitializer",
+    _store("own", 0, 32),
+    "$rest = and V32 $own, $bits",
+    "$odd = icmp ne V32 $rest, zeroinitializer",
+    "$c = select V1 $odd, V32 splat (i32 -1), V32 $own",
+    *_BOUNDS,
+    returns=int,
+)
+"""(offsets, register, lanes, displacement, alignment - 1): likewise; a misaligned one is huge."""
 rotated = instructions(
     "{r}.a = trunc i64 {0} to i32\n{r}.n = trunc i64 {1} to i32\n"
     "{r}.c = call i32 @llvm.fshl(i32 {r}.a, i32 {r}.a, i32 {r}.n)\n{r} = zext i32 {r}.c to i64"

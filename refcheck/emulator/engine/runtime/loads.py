@@ -11,20 +11,29 @@ from refcheck.emulator.engine.sanitizer.memcheck import (
     fetch,
     form_addresses,
     in_frames,
+    is_all_written,
     is_coalesced,
     readable,
 )
 from refcheck.emulator.engine.sanitizer.racecheck import (
+    LOG_LENGTH,
+    log_read,
     note_coalesced,
     note_reads,
     note_shared_reads,
+    pages_within,
 )
 from refcheck.emulator.engine.state import (
     ACQUIRES,
     ACQUIRES_AFTER_FENCE,
+    ALL_LANES,
     COMMUNICATES,
+    LANES,
+    MAX_SHARED_ARRAYS,
     ONLY_READ,
     POLLS,
+    RESERVED_SHARED_BYTES,
+    SHARED_ARRAY_SHIFT,
     TRACKED,
     UNTOUCHED,
     MemoryOp,
@@ -33,9 +42,12 @@ from refcheck.emulator.engine.state import (
     Warp,
 )
 from refcheck.emulator.engine.vectors import (
+    blend32,
+    displace_and_bound,
     equal64,
     executing,
     gather32,
+    gather32_near,
     gather64,
     put32,
     put64,
@@ -44,6 +56,7 @@ from refcheck.emulator.engine.vectors import (
 )
 from refcheck.emulator.native.dialect import (
     inline,
+    load32,
     rare,
     set_bits,
     shift_signed,
@@ -139,6 +152,50 @@ def _load_local(warp: Warp, op: MemoryOp, lanes: int) -> None:
     in_frames(warp, lanes)
     for lane in set_bits(_fill_registers(warp, op, lanes, warp.local)):
         check_marks(warp, op, lane, warp.local_marks + warp.launch.offsets[lane], True)
+
+
+@inline
+def _is_done_quickly(warp: Warp, op: MemoryOp, lanes: int) -> bool:
+    """An inner loop's load: words from one shared array that nothing wrote since the barrier."""
+    launch, block, base = warp.launch, warp.block, warp.address + op.base
+    address = load32(base + 4 * trailing_zeros(lanes)) + op.displacement
+    number = address + (1 << SHARED_ARRAY_SHIFT - 2) >> SHARED_ARRAY_SHIFT & MAX_SHARED_ARRAYS - 1
+    extent, offsets = launch.shared_arrays[number], block.log[block.logged].offsets.address
+    if not extent.size:
+        return False
+    displacement = op.displacement - (number << SHARED_ARRAY_SHIFT) - RESERVED_SHARED_BYTES
+    bounds = displace_and_bound(offsets, base, lanes, displacement, op.size - 1)
+    low, high, start = bounds & 0xFFFFFFFF, bounds >> 32, extent.offset - RESERVED_SHARED_BYTES
+    if low < start or high + op.size > start + extent.size:
+        return False
+    pages, suspects = pages_within(launch, bounds, op.size), 0
+    if pages & block.written_pages:
+        return False
+    # The address may be in a register that is loaded, so all goes to a copy first.
+    for element in range(op.count):
+        staged, host = launch.loaded.address + 4 * LANES * element, block.shared.host + 4 * element
+        if low == high:
+            put32(staged, ALL_LANES, load32(host + low))
+            suspects |= lanes if load32(host + low) == ALL_LANES else 0
+        else:
+            suspects |= gather32_near(staged, ALL_LANES, host, offsets)
+    for lane in set_bits(suspects & lanes):
+        if not is_all_written(block.shared.marks + load32(offsets + 4 * lane), op.size):
+            return False
+    for element in range(op.count):
+        blend32(
+            warp.address + op.values[element], lanes, launch.loaded.address + 4 * LANES * element
+        )
+    log_read(warp, op, lanes, op.size, pages)
+    return True
+
+
+def load_shared_words(warp: Warp, op: MemoryOp) -> Op:
+    """For a weak load of 32-bit elements from a 32-bit address. It does what `load` does."""
+    lanes = executing(warp, op)
+    if lanes and warp.block.logged < LOG_LENGTH and _is_done_quickly(warp, op, lanes):
+        return op.next
+    return load(warp, op)
 
 
 def load(warp: Warp, op: MemoryOp) -> Op:

@@ -70,7 +70,7 @@ def deposit(address: int, size: int, value: int) -> None:
 
 
 @inline
-def _is_all_written(marks: int, size: int) -> bool:
+def is_all_written(marks: int, size: int) -> bool:
     if size < 8:
         return fetch(marks, size) == _ALL_WRITTEN >> 64 - 8 * size
     return size <= 16 and load64(marks) & load64(marks + size - 8) == _ALL_WRITTEN
@@ -182,7 +182,7 @@ def readable(warp: Warp, op: MemoryOp, lanes: int) -> int:
     launch, marks = warp.launch, warp.launch.region.marks
     for lane in set_bits(lanes):
         own = marks + launch.offsets[lane]
-        if not _is_all_written(own, op.size) and not check_marks(warp, op, lane, own, True):
+        if not is_all_written(own, op.size) and not check_marks(warp, op, lane, own, True):
             lanes &= ~(1 << lane)
     return lanes
 
@@ -206,7 +206,7 @@ def has_room(warp: Warp, op: MemoryOp, lane: int, reads: bool) -> bool:
         return True
     marks = region.marks + warp.launch.offsets[lane]
     is_doubtful = reads or op.size > 8 or fetch(marks, op.size) & GAP * _ALL_WRITTEN
-    is_doubtful = is_doubtful and not _is_all_written(marks, op.size)
+    is_doubtful = is_doubtful and not is_all_written(marks, op.size)
     if is_doubtful and not check_marks(warp, op, lane, marks, reads):
         return False
     mark_written(marks, op.size)

@@ -389,10 +389,24 @@ def is_first_or_behind(warp: Warp, lane: int, old: int, offset: int) -> bool:
 
 
 @inline
-def pages_touched(launch: Launch, lanes: int, size: int, copy: int) -> int:
-    bounds = narrow_and_bound(copy, launch.offsets.address, lanes)
+def pages_within(launch: Launch, bounds: int, size: int) -> int:
     last = (bounds >> 32) + size - 1 >> launch.page_shift
     return (2 << last) - (1 << ((bounds & 0xFFFFFFFF) >> launch.page_shift))
+
+
+@inline
+def pages_touched(launch: Launch, lanes: int, size: int, copy: int) -> int:
+    return pages_within(launch, narrow_and_bound(copy, launch.offsets.address, lanes), size)
+
+
+@inline
+def log_read(warp: Warp, op: Op, lanes: int, size: int, pages: int) -> None:
+    """Its offsets are in the log's next entry already."""
+    block = warp.block
+    read = block.log[block.logged]
+    read.pages, read.time, read.lanes, read.size = pages, warp.time, lanes, size
+    read.site = stamp(warp, block.shared, op.site)
+    block.logged, block.logged_pages = block.logged + 1, block.logged_pages | pages
 
 
 @rare
@@ -425,14 +439,11 @@ def note_shared_reads(warp: Warp, op: Op, lanes: int, size: int) -> None:
     launch, block = warp.launch, warp.block
     if block.logged == LOG_LENGTH:
         _replay(launch, block, -1)
-    read = block.log[block.logged]
-    pages = pages_touched(launch, lanes, size, read.offsets.address)
+    pages = pages_touched(launch, lanes, size, block.log[block.logged].offsets.address)
     if pages & block.written_pages:
         note_reads(warp, op, lanes, size)
     else:
-        read.pages, read.time, read.lanes, read.size = pages, warp.time, lanes, size
-        read.site = stamp(warp, block.shared, op.site)
-        block.logged, block.logged_pages = block.logged + 1, block.logged_pages | pages
+        log_read(warp, op, lanes, size, pages)
 
 
 def before_shared_writes(warp: Warp, lanes: int, size: int) -> None:
