@@ -17,6 +17,7 @@ _OPTIONS = {
     "require_gpu": "fail, instead of skipping or using the CPU, if there is no GPU",
     "html": "write the run's checks as one web page",
     "json": "write the run's checks as one JSON file",
+    "lcov": "write which lines of kernels ran on the emulator, as an LCOV file",
 }
 
 

@@ -189,5 +189,7 @@ def simulate() -> Iterator[None]:
         with session.hosting():
             yield
     finally:
+        if on_coverage := harness.current().on_coverage:
+            on_coverage(session.coverage)
         for message in session.warnings:
             warnings.warn(message, RuntimeWarning, stacklevel=3)

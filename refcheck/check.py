@@ -218,7 +218,8 @@ def _explain_difference(
     if is_reordered and not differs_under(FillPatterns(everywhere, everywhere)):
         message = (
             f"{name} changes by more than the strategy allows when blocks, warps and atomics run "
-            "in another order, or when a shuffle's absent lane gives another value"
+            "in another order, or when an undefined value, as from a shuffle's absent lane, "
+            "is another"
         )
         return [Finding("nondeterministic", message, name)]
     if all(differs_under(fill) == (fill == SECOND) for fill in _CONFIRMATION):
@@ -269,6 +270,8 @@ def _report(job: Job, runs: _Runs, judged: list[Judged]) -> Report:
         not_checked=_not_checked(job, first),
         _weaknesses=tuple(weakness for each in judged for weakness in each.weaknesses),
         _run=runs.run,
+        coverage=first.coverage,
+        _causes=tuple(first.causes),
     )
 
 
@@ -305,4 +308,6 @@ def joined(
         device="both",
         ran_on=f"{report.ran_on} and {on_emulator.ran_on}",
         not_checked=not_checked,
+        coverage=on_emulator.coverage,
+        _causes=tuple(on_emulator.causes),
     )

@@ -1,7 +1,7 @@
 """One failure, as plain data."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Kind = Literal[
     "mismatch",
@@ -63,3 +63,11 @@ class FindingError(Exception):
 
     def __str__(self) -> str:
         return self.finding.message
+
+
+class Cause(NamedTuple):
+    """What the emulator saw that is no fault in itself, but may explain a failure."""
+
+    kind: Literal["launch", "aliased", "unread"]
+    message: str
+    argument: str = ""

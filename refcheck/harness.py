@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
+from refcheck.coverage import Coverage
 from refcheck.errors import ValidationError
 
 _Parameters = ParamSpec("_Parameters")
@@ -20,6 +21,8 @@ class Harness:
     # The option that forbids falling back to the CPU, as the user spelled it.
     gpu_required_by: str | None = None
     observer: Callable[[Any], None] | None = None
+    # Hears of the lines that ran under `simulate()`, which makes no report.
+    on_coverage: Callable[[Coverage], None] | None = None
 
 
 # Threads that a test starts inherit no context, so the runner's own choice is the process's.

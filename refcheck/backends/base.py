@@ -10,9 +10,10 @@ from refcheck.arrays.reading import Path, label, leaves, values_of
 from refcheck.arrays.view import View
 from refcheck.backends.poison import FillPatterns
 from refcheck.backends.redzones import Buffer, InvalidRegion, Placement, find_corruption
+from refcheck.coverage import Coverage
 from refcheck.dtypes import bits_type
 from refcheck.errors import NoGpuError, UnsupportedError
-from refcheck.findings import Finding
+from refcheck.findings import Cause, Finding
 from refcheck.gpu import driver, numba_target
 from refcheck.kernels import KINDS, needs_gpu
 from refcheck.kernels.base import Inputs, Kernel, Keywords, Pausable, gist_of, modules_of
@@ -80,6 +81,8 @@ class Outcome:
     depends_on_order: bool = False
     # Whether it ended in a fault of the processor or the GPU. That is then the last finding.
     faulted: bool = False
+    coverage: Coverage = field(default_factory=dict)
+    causes: list[Cause] = field(default_factory=list)
 
 
 class Backend(Protocol):

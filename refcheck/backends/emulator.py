@@ -1,6 +1,5 @@
 """Run a kernel, or the launches of host code, on the emulator."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from refcheck import emulator
 from refcheck.backends.base import LocalBackend, Outcome
 from refcheck.backends.poison import SECOND, FillPatterns, poison_allocators
 from refcheck.backends.redzones import Buffer
+from refcheck.findings import Cause
 from refcheck.gpu.numba_target import Launch
 from refcheck.kernels.base import Inputs, Pausable
 
@@ -22,16 +22,12 @@ class _TimedSession(emulator.Session):
         super().__init__()
         self._clock = clock
 
-    def launch(self, launch: Launch, args: Inputs) -> None:
+    def _prepared(self, launch: Launch, args: Inputs) -> Any:
         self._clock.pause()
-        # The launch meets the same error, and makes a finding of it.
-        with contextlib.suppress(Exception):
-            from refcheck.emulator.arguments import LaunchArguments
-            from refcheck.emulator.compiler.program import program_for
-
-            program_for(launch.dispatcher, LaunchArguments(launch.dispatcher, args).types)
-        self._clock.resume()
-        super().launch(launch, args)
+        try:
+            return super()._prepared(launch, args)
+        finally:
+            self._clock.resume()
 
 
 class EmulatorBackend(LocalBackend):
@@ -45,22 +41,30 @@ class EmulatorBackend(LocalBackend):
         for number, buffer in buffers.items():
             written = job.arguments.arrays[number].has_values
             session.track(job.names[number], job.view(number, buffer).numpy(), written=written)
+        for number in buffers.keys() - set(job.arguments.outputs):
+            if job.arguments.arrays[number].has_values:
+                session.watch_reads(job.names[number], job.view(number, buffers[number]).numpy())
         inputs, kwargs = self.bind(buffers)
         with job.kernel.emulated(session) as launch, self.timed(inputs, kwargs):
             poison_allocators(job.result_sizes, set(), fill)
             returned, failure = self.attempt(launch, inputs, kwargs)
         tracked = bool(session.launches) or not job.kernel.has_host_code
         findings = [*session.findings, *filter(None, [failure])]
+        has_finished = not any(finding.kind in _UNFINISHED for finding in findings)
+        # Host code may have read an input itself, or copied it.
+        unread = session.unread(may_be_all=not job.kernel.has_host_code) if has_finished else ()
         outcome = Outcome(
             "cpu",
             "on the emulator" if tracked else "on the CPU",
-            outputs=None if any(finding.kind in _UNFINISHED for finding in findings) else {},
+            outputs={} if has_finished else None,
             findings=findings,
             warnings=list(session.warnings),
             tracked=tracked,
             kernels=session.kernels,
             is_deterministic=not (job.kernel.has_host_code or session.depends_on_order),
             depends_on_order=session.depends_on_order,
+            coverage=session.coverage,
+            causes=[*session.causes, *(Cause("unread", text, name) for name, text in unread)],
         )
         return outcome, returned
 

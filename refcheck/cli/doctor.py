@@ -10,7 +10,6 @@ import numpy as np
 
 from refcheck.api import check
 from refcheck.cli.common import Subparsers
-from refcheck.cpp import toolkit
 from refcheck.cpp.module import cuda_module
 from refcheck.errors import UnsupportedError
 from refcheck.gpu import driver
@@ -19,6 +18,7 @@ from refcheck.plugins import load_registry
 from refcheck.problem import DeviceChoice
 from refcheck.strategies.rules import Exact
 from refcheck.timing.clocks import device_clock
+from refcheck.toolchain import toolkit
 from refcheck.version import __version__
 
 

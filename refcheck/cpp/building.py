@@ -7,21 +7,24 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, partial
 
-from refcheck.cpp import compiler, logs, toolkit
-from refcheck.cpp.compiler import Build, NameRefused
 from refcheck.cpp.signature import Signature
-from refcheck.cpp.source import Source
 from refcheck.emulator.engine.assembler import Executable
+from refcheck.emulator.engine.form import Program
 from refcheck.emulator.engine.library import runtime
 from refcheck.emulator.ptx.module import PtxModule
 from refcheck.emulator.ptx.syntax import PtxError
 from refcheck.emulator.ptx.variables import Linkage, described
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding, FindingError
+from refcheck.toolchain import compiler, logs, toolkit
+from refcheck.toolchain.compiler import Build, NameRefused
+from refcheck.toolchain.source import NO_HEADERS, Source
 
 _MOST_LISTED = 30
 _TEMPLATE_KERNEL = re.compile(r"template\s*<[^;{}]*?__global__[^;{}]*?(\w+)\s*\([^;{}]*\)\s*\{")
 _SHARED = r"(?:static\s+)?__shared__(?:\s+static)?(?=[^;]*\b(?:{})\b)"
+_RETURN = re.compile(r"\b(return\s*;|return\s+\w+\s*[(<][^;]*\)\s*;|goto|exit)")
+_MACRO_RETURN = re.compile(r"#\s*define(?:.*\\\n)*.*\b(return|goto)\b")
 _LENGTH = re.compile(r"L?(\d{1,4})")
 
 
@@ -144,10 +147,26 @@ class Compiled:
         runtime()
         with self._explained():
             executable, unoptimised = self.module.executable(self.symbol, self.name), None
+        executable.program.marks_returns = self._has_no_return(executable.program)
         if self._unoptimised:
             with contextlib.suppress(PtxError, UnsupportedError):
                 unoptimised = self._unoptimised[0].executable(self._unoptimised[1], self.name)
         return executable, unoptimised, registers
+
+    def _has_no_return(self, program: Program) -> bool:
+        """If so, a thread that misses a barrier has skipped it, and not left on purpose."""
+        source = self._source
+        numbers = [line for file, line in program.lines if file == source.path]
+        if source.is_ptx or not numbers or len(numbers) < len(program.lines):
+            return False
+        # A macro from one of the user's headers may hide one.
+        if source.headers_digest != NO_HEADERS or _MACRO_RETURN.search(source.text):
+            return False
+        lines = source.text.split("\n")
+        first = max(
+            (n for n, line in enumerate(lines[: max(numbers)]) if "__global__" in line), default=0
+        )
+        return not _RETURN.search("\n".join(lines[min(first, min(numbers) - 1) : max(numbers)]))
 
     def describe_arrays(self) -> None:
         """DWARF leaves out a function's shared arrays, so they are compiled once as local ones."""

@@ -3,18 +3,20 @@
 import contextlib
 import operator
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from refcheck import emulator
-from refcheck.cpp.source import Source, read_source
 from refcheck.errors import NoGpuError, UnsupportedError, UsageError
 from refcheck.findings import Finding, FindingError
 from refcheck.gpu import driver
+from refcheck.toolchain.source import Source, source_of
 
 if TYPE_CHECKING:
     from refcheck.cpp.building import Compiled
@@ -64,6 +66,37 @@ def is_in_use() -> bool:
     return bool(_module_of.cache_info().currsize)
 
 
+MAX_BYTES = 2**25
+_FILE_NAME = re.compile(r"[^\n;{}#]*\.(cu|cuh|ptx|cpp|cc|h|hpp)", re.IGNORECASE)
+
+
+def _read(path: Path) -> str:
+    from refcheck.arrays.files.text import decoded
+
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise UsageError(f"{path} has more than {MAX_BYTES:,} bytes, the most for a source")
+        return decoded(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def read_source(given: object, options: Sequence[str]) -> Source:
+    path = None
+    if isinstance(given, os.PathLike):
+        path = os.path.abspath(given)
+        if Path(path).suffix.lower() in (".cubin", ".fatbin", ".o", ".so"):
+            raise UsageError(f"{given} is machine code; give the .cu or the .ptx file")
+        text = _read(Path(given))
+    elif not isinstance(given, str):
+        raise UsageError(f"source is {type(given).__name__}; give its text, or a pathlib.Path")
+    elif _FILE_NAME.fullmatch(given.strip()):
+        raise UsageError(f"a str is source text, but this is a file's name; give Path({given!r})")
+    elif len(text := given) > MAX_BYTES:
+        raise UsageError(f"the source has more than {MAX_BYTES:,} characters, which is the most")
+    return source_of(text, path, options)
+
+
 class CudaModule:
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -108,7 +141,7 @@ class CudaModule:
 
     def _compile(self, name: str, device: int | None) -> "Compiled | Finding":
         from refcheck.cpp.building import Compiled, Linkage
-        from refcheck.cpp.compiler import architecture_for
+        from refcheck.toolchain.compiler import architecture_for
 
         self._linkage = self._linkage or Linkage()
         capability = None if device is None else driver.context(device).capability
@@ -232,7 +265,7 @@ class CudaLaunch:
         )
         for warning in compiled.warnings:
             session.warn(warning, warning)
-        found = session.run_ptx(launch)
+        found = session.run_ptx(launch, module.source.text)
         session.note_launch([module.with_source(f) if isinstance(f, Finding) else f for f in found])
 
     def _launch_on_gpu(self, arguments: Sequence[Any]) -> None:

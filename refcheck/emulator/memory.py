@@ -60,6 +60,23 @@ class Span:
     marks: np.ndarray | None = None  # None: every byte is WRITTEN.
     original: np.ndarray | None = None  # The bytes while unwritten, where the host may write.
     arrays: list[Tracked] = field(default_factory=list)
+    # Of an input: for each 2**read_shift bytes, whether a kernel read them.
+    reads: np.ndarray | None = None
+    read_shift: int = 0
+
+    def watch_reads(self, itemsize: int) -> None:
+        self.read_shift = itemsize.bit_length() - 1
+        self.reads = np.zeros((self.end - self.start >> self.read_shift) + 1, bool)
+
+    def unread(self, array: np.ndarray) -> np.ndarray | None:
+        """Which elements no kernel read; None if that is not known."""
+        places = array.ctypes.data - self.start, *array.strides
+        if self.reads is None or array.itemsize != 1 << self.read_shift:
+            return None
+        if any(place % array.itemsize for place in places):
+            return None
+        offset, *strides = (place >> self.read_shift for place in places)
+        return ~np.ndarray(array.shape, bool, self.reads.data, offset, strides)
 
     def bytes(self) -> np.ndarray:
         return np.asarray(_Bytes(self.start, self.end - self.start))
@@ -107,10 +124,12 @@ class Memory:
         self.spans = [old for old in self.spans if old not in overlapping] + [span]
         return span
 
-    def add_while_alive(self, name: str | None, array: np.ndarray, written: bool) -> None:
+    def add_while_alive(
+        self, name: str | None, array: np.ndarray, written: bool, watch: bool = False
+    ) -> None:
         """For memory of the emulator's own, which overlaps nothing."""
         if array.nbytes:
-            span = self.add(name, array, written)
+            span = self.add(name, array, written, watch)
             weakref.finalize(array, _forget, weakref.ref(self), span.start).atexit = False
 
     def span_of(self, array: np.ndarray) -> Span | None:

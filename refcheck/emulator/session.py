@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from refcheck.compiling import without_collections
+from refcheck.coverage import Coverage, SourceText, add_coverage
 from refcheck.emulator.memory import Memory
-from refcheck.findings import Finding
+from refcheck.findings import Cause, Finding
 from refcheck.gpu.numba_target import Launch
+from refcheck.wording import first_true, subscript
 
 if TYPE_CHECKING:
     from refcheck.emulator.engine.address_space import AddressSpace
@@ -34,6 +36,9 @@ class Session:
         self.launches = 0
         self.kernels: set[str] = set()
         self.memory = Memory()
+        self.coverage: Coverage = {}
+        # What may explain a failure, in the order in which it was seen.
+        self.causes: dict[Cause, None] = {}
         # A repeat is there to be compared with the first run, so it prints and samples nothing.
         self.is_repeat = False
         # Whether atomics, blocks and warps go in the second order; and whether that can matter.
@@ -42,6 +47,7 @@ class Session:
         self._address_space: AddressSpace | None = None
         self._on_fault = on_fault
         self._tracked: list[np.ndarray] = []
+        self._inputs: dict[str, np.ndarray] = {}
         self._topics: set[object] = set()
 
     def track(self, name: str, array: np.ndarray, *, written: bool) -> None:
@@ -49,18 +55,48 @@ class Session:
         self._tracked.append(array)
         self.memory.add(name, array, written, watch=True)
 
+    def watch_reads(self, name: str, array: np.ndarray) -> None:
+        """For a tracked input, once all arguments are tracked."""
+        if (span := self.memory.span_of(array)) is not None and not self.is_repeat:
+            span.watch_reads(array.itemsize)
+            self._inputs[name] = array
+
+    def unread(self, may_be_all: bool) -> Iterator[tuple[str, str]]:
+        """Each watched input that has elements which no kernel read, and a sentence on them."""
+        for name, array in self._inputs.items():
+            span = self.memory.span_of(array)
+            unread = None if span is None else span.unread(array)
+            count = 0 if unread is None else int(np.count_nonzero(unread))
+            if count == array.size and may_be_all:
+                yield name, f"no thread read {name} at all"
+            elif 0 < count < array.size:
+                first = subscript(name, first_true(unread))
+                yield (
+                    name,
+                    (
+                        f"no thread read {count:,} of the {array.size:,} elements of {name}, "
+                        f"first {first}"
+                    ),
+                )
+
     def launch(self, launch: Launch, args: tuple[Any, ...]) -> None:
         """Runs a kernel in place. Its faults become findings; they are never raised."""
-        is_first = "refcheck.emulator.execution" not in sys.modules
-        with without_collections() if is_first else contextlib.nullcontext():
-            from refcheck.emulator.execution import execute
-
-            verdicts = execute(launch, args, self.memory)
+        ready = self._prepared(launch, args)
         self.kernels.add(launch.full_name)
-        self.note_launch(verdicts)
+        self.note_launch([ready] if isinstance(ready, Finding) else self.run_ptx(ready))
 
-    def run_ptx(self, launch: "PtxLaunch") -> "list[Diagnostic]":
-        """Runs a kernel in place. The caller passes what it found on to `note_launch`."""
+    def _prepared(self, launch: Launch, args: tuple[Any, ...]) -> "PtxLaunch | Finding":
+        is_first = "refcheck.emulator.numba.execution" not in sys.modules
+        with without_collections() if is_first else contextlib.nullcontext():
+            from refcheck.emulator.numba.execution import prepared
+
+            return prepared(launch, args)
+
+    def run_ptx(self, launch: "PtxLaunch", text: str = "") -> "list[Diagnostic]":
+        """Runs a kernel in place. The caller passes what it found on to `note_launch`.
+
+        `text` is its source, if that has no file.
+        """
         from refcheck.emulator.engine.address_space import AddressSpace
         from refcheck.emulator.ptx.execution import execute
 
@@ -68,6 +104,11 @@ class Session:
         launch = replace(launch, unoptimised=None) if self.is_repeat else launch
         outcome = execute(launch, self.memory, space, is_reordered=self.is_reordered)
         self.depends_on_order |= outcome.depends_on_order
+        self.causes |= dict.fromkeys(outcome.causes)
+        covered: Coverage = {}
+        for (file, line), count in outcome.lines_run.items():
+            covered.setdefault(file or SourceText.of(text), {})[line] = count
+        add_coverage(self.coverage, covered)
         if not self.is_repeat:
             print(outcome.printed, end="")
         return outcome.diagnostics
@@ -98,7 +139,7 @@ class Session:
     @contextlib.contextmanager
     def hosting(self) -> Iterator[None]:
         """Inside the block, host code that uses `numba.cuda` runs on this session."""
-        from refcheck.emulator.host.activation import hosted
+        from refcheck.emulator.numba.host.activation import hosted
 
         with hosted(self):
             yield

@@ -104,8 +104,10 @@ class Launch:
         return f"{self.function.__module__}.{self.function.__name__}"
 
 
-# On a GPU the driver picks the block of a `forall`; for a small kernel it picks the largest.
-_FORALL_BLOCK = 1024
+def most_threads(dispatcher: Any) -> int:
+    """In a block. For a `forall` of a small kernel, the driver picks this many."""
+    bounds = dispatcher.targetoptions.get("launch_bounds") or 1024
+    return int(bounds[0] if isinstance(bounds, tuple) else bounds)
 
 
 def _is_dispatcher_type(value: object, name: str) -> bool:
@@ -123,7 +125,7 @@ def launch_of(kernel: Any) -> Launch | None:
         grid, block = tuple(kernel.griddim), tuple(kernel.blockdim)
         return Launch(kernel.dispatcher, grid, block, kernel.sharedmem)
     if _is_dispatcher_type(kernel, "ForAll"):
-        threads = kernel.thread_per_block or _FORALL_BLOCK
+        threads = kernel.thread_per_block or most_threads(kernel.dispatcher)
         blocks = -(-kernel.ntasks // threads)
         return Launch(
             kernel.dispatcher, (blocks, 1, 1), (threads, 1, 1), kernel.sharedmem, not blocks

@@ -1,13 +1,15 @@
 """The results of a check as plain data: all that a diagnosis or a renderer reads."""
 
 import contextlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
 from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.view import Array, View
-from refcheck.findings import Finding
+from refcheck.coverage import Coverage
+from refcheck.findings import Cause, Finding
 from refcheck.gpu import driver
 from refcheck.strategies.pair import Element, Evidence, Run
 from refcheck.strategies.rules import Pointwise
@@ -23,12 +25,15 @@ HintKind = Literal[
     "precision",
     "overflow",
     "constant",
+    "launch",
+    "aliased",
+    "unread",
 ]
 
 
 @dataclass(frozen=True)
 class Hint:
-    """A likely cause of a mismatch: `message` gives the evidence, `argument` the output."""
+    """A likely cause of a mismatch: `message` gives the evidence, `argument` the array."""
 
     kind: HintKind
     message: str
@@ -116,6 +121,9 @@ class ReportRecord:
     ran_on: str = ""
     # The checks that this device or these options leave out.
     not_checked: tuple[str, ...] = ()
+    # Empty unless the emulator ran.
+    coverage: Coverage = field(default_factory=dict, compare=False)
+    _causes: tuple[Cause, ...] = field(default=(), compare=False)
     # Those of the warnings which say that a pass shows little.
     _weaknesses: tuple[str, ...] = field(default=(), compare=False)
     # For judging later runs of the same kernel alike.
@@ -128,7 +136,12 @@ class ReportRecord:
     @cached_property
     def hints(self) -> tuple[Hint, ...]:
         """Likely causes of a mismatch, best first; worked out when first asked for."""
-        return tuple(hint for output in self.outputs for hint in output._explanation.hints)
+        return tuple(self._hints_of(self.outputs))
+
+    def _hints_of(self, outputs: Iterable[OutputRecord]) -> Iterator[Hint]:
+        """What the emulator saw comes first, since it is no guess."""
+        yield from (Hint(*cause) for cause in self._causes if not self.passed)
+        yield from (hint for output in outputs for hint in output._explanation.hints)
 
     def __bool__(self) -> bool:
         return self.passed

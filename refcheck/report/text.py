@@ -134,9 +134,9 @@ def _lines(report: ReportRecord, room: _Room) -> Iterator[str]:
         yield from _output(output, room)
     yield from _rest(len(outputs), room.outputs, "output")
     # Only as many outputs are explained as it takes to fill the room.
-    hints = (hint for output in outputs[:_MOST_EXPLAINED] for hint in output._explanation.hints)
-    for hint in itertools.islice(hints, room.hints):
-        where = f"in {hint.argument}, " * (len(outputs) > 1)
+    for hint in itertools.islice(report._hints_of(outputs[:_MOST_EXPLAINED]), room.hints):
+        is_of_output = any(output.name == hint.argument for output in outputs)
+        where = f"in {hint.argument}, " * (is_of_output and len(outputs) > 1)
         yield f"hint ({hint.kind}): {where}{hint.message}"
     yield from (f"warning: {warning}" for warning in report.warnings[: room.warnings])
     yield from _rest(len(report.warnings), room.warnings, "warning")

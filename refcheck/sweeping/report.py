@@ -12,7 +12,7 @@ import numpy as np
 
 from refcheck.errors import ValidationError
 from refcheck.report.data import Report
-from refcheck.report.html import Entry, body_of
+from refcheck.report.html import Entry, body_of, source
 from refcheck.report.html.rendering import fragment, render
 from refcheck.sweeping.reproducer import describe, shown
 from refcheck.sweeping.search import Mark
@@ -22,7 +22,7 @@ from refcheck.wording import count_of
 FORMAT_VERSION = 1
 _PLAIN_FIELDS = (
     *("passed", "kernel", "device", "ran_on", "seed", "cases", "skipped", "interrupted"),
-    *("shrink_runs", "notes", "warnings", "not_checked"),
+    *("shrink_runs", "notes", "warnings", "not_checked", "coverage"),
 )
 
 _SIGNS = {"passed": ".", "failed": "X", "other": "o", "skipped": "-", "error": "!", None: " "}
@@ -149,7 +149,9 @@ class SweepReport(Report):
 
     def to_json(self) -> str:
         """Strict JSON, in the format that docs/reports.md describes."""
-        plain = Report(self.findings, self.warnings, self.outputs, self.device)
+        plain = Report(
+            self.findings, self.warnings, self.outputs, self.device, _causes=self._causes
+        )
         shared = json.loads(plain.to_json())
         document = {
             "format": "refcheck-sweep",
@@ -176,7 +178,9 @@ class SweepReport(Report):
             labelled=labelled,
             MEANINGS=MEANINGS,
         )
-        body = render("sweep.html", report=self, smallest_body=smallest_body, words=words)
+        body = render(
+            "sweep.html", report=self, smallest_body=smallest_body, words=words, source=source
+        )
         return Entry(self.kernel or "sweep", status, remark, body)
 
     def _repr_html_(self) -> str:

@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from refcheck.coverage import Coverage, add_coverage
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.report.data import Report
 from refcheck.sweeping.cases import CaseRequest, CaseResult, FailureMode, Recipe
@@ -97,6 +98,7 @@ class Search:
         self.warnings: dict[str, RepeatedWarning] = {}
         self.not_checked: dict[str, None] = {}
         self.devices: Counter[tuple[str, str]] = Counter()
+        self.coverage: Coverage = {}
         self.last_pass: Report | None = None
         self.first_failed_at: Point | None = None
         # The smallest failure so far.
@@ -150,6 +152,7 @@ class Search:
             return
         self.ran += 1
         self._progress.advance()
+        add_coverage(self.coverage, result.report.coverage)
         if result.status == "failed":
             self.first_failed_at, self.mode = point, result.modes[0]
             self._failure = point, result

@@ -169,6 +169,7 @@ def _summarise(search: Search, cases: int, note: str | None, *, interrupted: boo
         "cases": search.ran,
         "skipped": search.skipped,
         "interrupted": interrupted,
+        "coverage": search.coverage,
         "_scatter": _scatter_of(search),
     }
     point, failure, last = search.failed_at, search.failure, search.last_pass
@@ -198,6 +199,7 @@ def _summarise(search: Search, cases: int, note: str | None, *, interrupted: boo
         kernel=report.kernel,
         ran_on=f"{report.ran_on}, with {smallest}",
         not_checked=report.not_checked,
+        _causes=report._causes,
         smallest=smallest,
         first=FailedCase(*search.space.case_at(search.first_failed_at or point)),
         shrink_runs=search.later_runs,

@@ -106,7 +106,7 @@ def _harness(config: pytest.Config) -> harness.Harness:
 
 def _files(config: pytest.Config) -> dict[str, Path]:
     files: dict[str, Path] = {}
-    for form in ("html", "json"):
+    for form in ("html", "json", "lcov"):
         name, value = _option(config, form)
         if not value:
             continue
@@ -131,7 +131,7 @@ def configure(config: pytest.Config) -> None:
         config.pluginmanager.register(requirement, "refcheck-gpu")
     if files and not config.getoption("collectonly"):
         recorder = CheckRecorder(tuple(files))
-        settings.observer = recorder.observe
+        settings.observer, settings.on_coverage = recorder.observe, recorder.cover
         config.pluginmanager.register(recorder, "refcheck-recorder")
         if not hasattr(config, "workerinput"):
             run_report = RunReport(files, lambda: requirement.complaint if requirement else None)

@@ -1,4 +1,4 @@
-"""One HTML or JSON report for a whole pytest run, from the checks that its tests made."""
+"""One HTML, JSON or LCOV report for a whole pytest run, from the checks that its tests made."""
 
 import json
 import os
@@ -12,13 +12,14 @@ from typing import Any
 
 import pytest
 
+from refcheck.coverage import Coverage, add_coverage, lcov_records
 from refcheck.errors import ValidationError
 from refcheck.report.data import Report
 from refcheck.report.html import Entry, summary_page
 from refcheck.report.html.rendering import part
 from refcheck.wording import count_of
 
-_ATTRIBUTE = "refcheck_checks"
+_ATTRIBUTE, _COVERAGE = "refcheck_checks", "refcheck_coverage"
 # How many of a test's first passes and first failures are kept. All are counted.
 _MOST_KEPT = {"passed": 10, "failed": 4}
 
@@ -49,6 +50,7 @@ class CheckRecorder:
     def _clear(self) -> None:
         self._counts: Counter[str] = Counter()
         self._kept: list[dict[str, Any]] = []
+        self._coverage: Coverage = {}
         # The last failure is the likeliest to have failed the test, so it is kept too.
         self._latest: Report | None = None
         self._latest_id: int | None = None
@@ -65,7 +67,12 @@ class CheckRecorder:
             kept["warnings"].append(f"a report was lost to {type(error).__name__}: {error}")
         self._kept.append(kept)
 
+    def cover(self, coverage: Coverage) -> None:
+        with self._lock:
+            add_coverage(self._coverage, coverage)
+
     def observe(self, report: Report) -> None:
+        self.cover(report.coverage)
         verdict = "passed" if report.passed else "failed"
         with self._lock:
             self._counts[verdict] += 1
@@ -98,6 +105,8 @@ class CheckRecorder:
                 # As text, since xdist cannot carry every string that a message may hold.
                 checks = {"counts": self._counts, "kept": self._kept}
                 setattr(report, _ATTRIBUTE, json.dumps(checks))
+            if self._coverage:
+                setattr(report, _COVERAGE, json.dumps(self._coverage))
             self._clear()
         return report
 
@@ -105,6 +114,7 @@ class CheckRecorder:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # It has been sent or stored by now, and pytest holds its reports until the end.
         vars(report).pop(_ATTRIBUTE, None)
+        vars(report).pop(_COVERAGE, None)
 
 
 @dataclass
@@ -148,6 +158,7 @@ class ItemOutcomes:
 
     def __init__(self) -> None:
         self.tests: dict[str, ItemOutcome] = {}
+        self.coverage: Coverage = {}
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
 
     def close(self) -> None:
@@ -158,6 +169,8 @@ class ItemOutcomes:
         status = _status(report)
         if _STATUSES.index(status) > _STATUSES.index(outcome.status):
             outcome.status, outcome.reason = status, _reason(report)
+        for file, lines in json.loads(getattr(report, _COVERAGE, "{}")).items():
+            add_coverage(self.coverage, {file: {int(line): n for line, n in lines.items()}})
         if checks := getattr(report, _ATTRIBUTE, None):
             outcome.checks.update(json.loads(checks)["counts"])
             outcome.places.append(self._spool.seek(0, os.SEEK_END))
@@ -232,7 +245,7 @@ class RunReport:
         tests = [test for test in self._outcomes.tests.values() if test.places or test.is_bad]
         tests.sort(key=lambda test: (self._order.get(test.id, -1), test.id))
         for form, path in self._files.items():
-            render = self._json if form == "json" else self._html
+            render = {"json": self._json, "html": self._html, "lcov": self._lcov}[form]
             try:
                 with path.open("w", encoding="utf-8") as file:
                     file.writelines(render(tests, why_failed))
@@ -242,6 +255,9 @@ class RunReport:
                     "give a file in a writable folder"
                 ) from None
 
+    def _lcov(self, tests: list[ItemOutcome], why_failed: str | None) -> Iterator[str]:
+        return lcov_records(self._outcomes.coverage)
+
     def _json(self, tests: list[ItemOutcome], why_failed: str | None) -> Iterator[str]:
         counts = Counter(test.status for test in self._outcomes.tests.values())
         head = {
@@ -250,6 +266,7 @@ class RunReport:
             "passed": why_failed is None,
             "reason": why_failed,
             "counts": dict(sorted(counts.items())),
+            "coverage": self._outcomes.coverage,
         }
         # A test at a time, each on its own line.
         yield json.dumps(head).removesuffix("}") + ', "tests": ['
@@ -278,4 +295,4 @@ class RunReport:
         entries = [by_id[test.id] for test in tests]
         if why_failed and not any(test.is_bad for test in tests):
             entries.insert(0, Entry("the run", "error", why_failed))
-        yield summary_page(entries, "pytest", why_failed is None)
+        yield summary_page(entries, "pytest", why_failed is None, self._outcomes.coverage)

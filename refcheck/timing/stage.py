@@ -42,7 +42,7 @@ class _NoLaunches(emulator.Session):
     def launch(self, launch: Launch, args: tuple[Any, ...]) -> None:
         raise EmulatorHasNoTime
 
-    def run_ptx(self, launch: object) -> NoReturn:
+    def run_ptx(self, launch: object, text: str = "") -> NoReturn:
         raise EmulatorHasNoTime
 
 

@@ -19,6 +19,7 @@ LOCATED = {"race", "barrier", "uninitialized-read", "out-of-bounds-read", "out-o
 SYMPTOMS = {
     "barrier": {"race"},
     "atomic": {"race"},
+    "acquire": {"race"},
     "vote": {"race", "barrier", "mismatch"},
     "bounds": LOCATED | {"mismatch", "timeout"},
 }
@@ -34,7 +35,7 @@ def parameter(mutant):
     return pytest.param(mutant, id=str(mutant), marks=marks)
 
 
-@pytest.mark.parametrize("mutant", [parameter(m) for m in MUTANTS if m.kind != "acquire"])
+@pytest.mark.parametrize("mutant", [parameter(m) for m in MUTANTS])
 def test_mutant_is_caught(mutant):
     report = run(mutant.build())
     assert not report.passed, report
@@ -42,13 +43,6 @@ def test_mutant_is_caught(mutant):
     assert not kinds(report) & {"compile", "launch", "crash"}, report
     assert all(finding.line for finding in report.findings if finding.kind in LOCATED), report
     assert all(len(f.accesses) == 2 for f in report.findings if f.kind == "race"), report
-
-
-@pytest.mark.parametrize("mutant", [parameter(m) for m in MUTANTS if m.kind == "acquire"])
-def test_a_lock_taken_without_a_fence_gets_a_warning(mutant):
-    report = run(mutant.build())
-    assert report.passed, report
-    assert any("stale value in the cache" in warning for warning in report.warnings), report
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from refcheck.cpp import toolkit
+from refcheck.toolchain import toolkit
 
 
 def pytest_runtest_setup(item):

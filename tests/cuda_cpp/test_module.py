@@ -11,7 +11,7 @@ import pytest
 
 import refcheck
 from refcheck import UnsupportedError, UsageError, cuda_module, inout, out
-from refcheck.cpp import compiler, toolkit
+from refcheck.toolchain import compiler, toolkit
 from tests.support import finding, kinds, normal, on, run_script
 
 X = normal(100)

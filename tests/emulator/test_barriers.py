@@ -177,7 +177,7 @@ def test_a_shuffle_that_waits_for_lanes_at_a_barrier():
             x[cuda.laneid] = cuda.shfl_xor_sync(FULL, x[cuda.laneid], 1)
         cuda.syncthreads()
 
-    assert "its mask names" in fault("barrier", kernel[1, 32], ramp(32)).message
+    assert "for lanes 16 to 31" in fault("barrier", kernel[1, 32], ramp(32)).message
 
 
 def test_a_sum_that_takes_in_lanes_that_returned():

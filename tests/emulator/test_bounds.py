@@ -160,7 +160,7 @@ def test_a_fault_in_a_device_function_has_its_line():
 
 
 def test_a_loop_that_only_a_stray_read_would_end_is_stopped(monkeypatch):
-    monkeypatch.setattr("refcheck.emulator.launcher.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("refcheck.emulator.engine.launch.PATIENCE_SECONDS", 0)
 
     @cuda.jit
     def kernel(x, out):

@@ -6,14 +6,12 @@ import enum
 import numba
 import numpy as np
 import pytest
-from llvmlite import ir
-from numba import cuda, float32, int32, types
-from numba.cuda.extending import intrinsic
+from numba import cuda, float32, int32
 from numba.cuda.random import init_xoroshiro128p_states_cpu, xoroshiro128p_dtype
 from numba.cuda.random import xoroshiro128p_uniform_float32 as uniform
 from numba.extending import overload, register_jitable
 
-from refcheck.errors import UnsupportedError, UsageError
+from refcheck.errors import UsageError
 from tests.emulator.harness import Out, clean, fault, needs_numba_cuda, ramp, run, source, warning
 
 equal = np.testing.assert_array_equal
@@ -270,32 +268,3 @@ def test_a_grid_sync_needs_every_block_at_once():
 def test_the_wrong_number_of_arguments():
     with pytest.raises(UsageError, match=r"takes 2 arguments \(x, out\), but 1"):
         run(double[1, 1], ramp(1))
-
-
-def test_inline_ptx_is_unsupported():
-    @intrinsic
-    def clock(context):
-        def emit(context, builder, signature, arguments):
-            kind = ir.FunctionType(ir.IntType(32), [])
-            return builder.call(ir.InlineAsm(kind, "mov.u32 $0, %clock;", "=r"), [])
-
-        return types.uint32(), emit
-
-    @cuda.jit
-    def kernel(out):
-        out[0] = clock()
-
-    line = kernel.py_func.__code__.co_firstlineno + 2
-    with pytest.raises(UnsupportedError, match=f"inline PTX .*%clock.* line {line} "):
-        run(kernel[1, 1], Out(1))
-
-
-def test_a_function_written_in_cuda_c_is_unsupported():
-    foreign = cuda.declare_device("foreign", "float32(float32)")
-
-    @cuda.jit
-    def kernel(out):
-        out[0] = foreign(1)
-
-    with pytest.raises(UnsupportedError, match="external function foreign"):
-        run(kernel[1, 1], Out(1))

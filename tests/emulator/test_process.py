@@ -5,11 +5,6 @@ import subprocess
 import sys
 import textwrap
 
-import llvmlite.binding as llvm
-import pytest
-
-from refcheck.emulator.runtime.fibers import switch_definition
-from refcheck.errors import UnsupportedError
 from tests.emulator.harness import needs_numba_cuda
 
 PRELUDE = """
@@ -70,19 +65,20 @@ def test_the_real_target_and_the_emulator_take_turns_undisturbed():
 
 def test_ctrl_c_stops_an_endless_kernel_and_the_next_one_runs():
     code = """
-        import signal
+        import signal, threading
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
         @cuda.jit
         def kernel(x):
-            if cuda.grid(1) == 0:
-                print("started")
-            while x[0] == 0:
-                pass
+            rounds = 0
+            while rounds != x[0]:
+                rounds += 1
 
         with (session := Session()).hosting():
+            kernel[4, 64](np.ones(1))
             try:
-                kernel[4, 64](np.zeros(1))
+                threading.Timer(0.5, print, ["started"]).start()
+                kernel[4, 64](-np.ones(1))
             except KeyboardInterrupt:
                 kernel[4, 64](np.ones(1))
         print(session.launches, session.findings)
@@ -93,7 +89,7 @@ def test_ctrl_c_stops_an_endless_kernel_and_the_next_one_runs():
         try:
             assert process.stdout.readline() == "started\n"
             process.send_signal(signal.SIGINT)
-            assert process.communicate(timeout=120)[0].endswith("1 []\n")
+            assert process.communicate(timeout=120)[0].endswith("2 []\n")
         finally:
             process.kill()
 
@@ -107,6 +103,7 @@ def test_memory_does_not_grow_with_fences_or_launches():
             for _ in range(rounds):
                 while cuda.atomic.cas(lock, 0, 0, 1) != 0:
                     pass
+                cuda.threadfence()
                 total[0] += 1
                 cuda.threadfence()
                 cuda.atomic.exch(lock, 0, 0)
@@ -123,13 +120,3 @@ def test_memory_does_not_grow_with_fences_or_launches():
         assert max(peak_after(1, 1000), peak_after(200, 2)) < 1.05 * before
     """
     subprocess.run(python(code), check=True)
-
-
-@pytest.mark.parametrize("processor", ["x86_64", "aarch64"])
-def test_the_stack_switch_is_valid_llvm(processor):
-    llvm.parse_assembly(switch_definition(processor)).verify()
-
-
-def test_another_processor_is_unsupported():
-    with pytest.raises(UnsupportedError, match="riscv64"):
-        switch_definition("riscv64")

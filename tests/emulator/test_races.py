@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numba import cuda, float32, int32
 
+import refcheck
 from tests.emulator.harness import FULL, Out, clean, fault, ramp, run, source, warning
 
 
@@ -162,7 +163,10 @@ def test_a_plain_read_races_with_atomics(reader, keeps_result):
             out[64] = total[0]
 
     assert clean(kernel[1, 64], reader, np.zeros(1, "i4"), Out(65))[64] == 64
-    fault("race", kernel[2, 32], reader, np.zeros(1, "i4"), Out(65))
+    # The reader's own atomic follows the others in one order of blocks, but not in both.
+    inputs = reader, refcheck.inout(np.zeros(1, "i4")), refcheck.scratch(65, "f4")
+    report = refcheck.check(kernel[2, 32], lambda reader, total: total + 64, inputs, device="cpu")
+    assert {finding.kind for finding in report.findings} == {"race"}
 
 
 def last_block_sum(fence):
@@ -239,6 +243,7 @@ def test_a_block_may_wait_for_a_later_one():
         if block + 1 < cuda.gridDim.x:
             while cuda.atomic.add(flags, block + 1, 0) == 0:
                 pass
+            cuda.threadfence()
             value = out[block + 1] + 1
         out[block] = value
         if fenced:
@@ -306,5 +311,11 @@ def test_a_read_that_only_guides_an_atomic_is_a_warning():
         out[i] = best[0]
         cuda.atomic.max(best, 0, x[i])
 
-    assert "stale" in warning(multiply[2, 4], 2, np.ones(1, "i8"))
+    @cuda.jit
+    def peeking_max(x, best):
+        if x[cuda.grid(1)] > best[0]:
+            cuda.atomic.max(best, 0, x[cuda.grid(1)])
+
+    assert clean(multiply[2, 4], 2, np.ones(1, "i8"))[0] == 256
+    assert "stale" in warning(peeking_max[2, 4], ramp(8), ramp(1))
     fault("race", running_max[1, 4], ramp(4), ramp(1), Out(4))

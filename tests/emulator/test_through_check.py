@@ -115,13 +115,12 @@ def locked_add(acquires, mutex, total):
 
 
 @pytest.mark.parametrize(
-    ("acquires", "blocks", "warns"), [(0, 4, True), (1, 4, True), (2, 4, False), (0, 1, False)]
+    ("acquires", "blocks", "races"), [(0, 4, True), (1, 4, True), (2, 4, False), (1, 1, False)]
 )
-def test_a_lock_between_blocks_should_fence_once_taken(acquires, blocks, warns):
+def test_a_lock_must_fence_once_taken(acquires, blocks, races):
     inputs = acquires, inout(np.zeros(1, "i4")), inout(np.zeros(1, "i4"))
     report = report_of(locked_add[blocks, 2], lambda _, m, t: (m, t + 2 * blocks), inputs)
-    assert report.passed, report
-    assert any("stale" in warning for warning in report.warnings) == warns
+    assert {finding.kind for finding in report.findings} == ({"race"} if races else set())
 
 
 def test_race_advice_follows_the_widest_pair():

@@ -7,8 +7,8 @@ import pytest
 
 import refcheck
 from refcheck.cli import main
-from refcheck.cpp import toolkit
 from refcheck.gpu.driver import why_no_gpu
+from refcheck.toolchain import toolkit
 from tests.support import python
 
 PLUGIN = """

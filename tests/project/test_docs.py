@@ -6,7 +6,7 @@ import re
 import pytest
 
 import refcheck
-from refcheck.cpp import toolkit
+from refcheck.toolchain import toolkit
 from tests.support import ROOT
 
 README = ROOT / "README.md"

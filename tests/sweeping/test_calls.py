@@ -12,7 +12,7 @@ from numba import cuda
 
 import refcheck
 from refcheck import harness
-from refcheck.emulator.compiler import program
+from refcheck.emulator.numba.compiler import program
 from refcheck.gpu.driver import why_no_gpu
 from refcheck.sweeping import search
 from tests.sweeping import kernels

@@ -16,7 +16,7 @@ import pytest
 
 import refcheck
 from refcheck.cli import main
-from refcheck.emulator.compiler import program
+from refcheck.emulator.numba.compiler import program
 from refcheck.gpu.driver import why_no_gpu
 from refcheck.sweeping import pool
 from tests.support import kinds, python

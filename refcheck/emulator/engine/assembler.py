@@ -1,16 +1,28 @@
 """Lays a program out in memory: a record for each operation, and a slot for each register."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Hashable
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
 from refcheck.emulator.engine import dataflow
 from refcheck.emulator.engine.flow import Block, arrange, reachable
-from refcheck.emulator.engine.form import Constant, Label, Op, Program, Register, Site, Value
+from refcheck.emulator.engine.form import (
+    Constant,
+    Label,
+    Location,
+    Mark,
+    Op,
+    Program,
+    Register,
+    Site,
+    Value,
+)
 from refcheck.emulator.engine.lanes import Lanewise
 from refcheck.emulator.engine.library import load_handlers, runtime
-from refcheck.emulator.engine.runtime import control
+from refcheck.emulator.engine.runtime import barriers, control
 from refcheck.emulator.engine.state import (
     ALL_LANES,
     LANES,
@@ -45,6 +57,7 @@ class Executable:
 
     def __init__(self, program: Program) -> None:
         self.program = program
+        self.used_registers = {key for key in program.presets if isinstance(key, str)}
         for name in (*THREAD_REGISTERS, *BLOCK_REGISTERS):
             program.presets.setdefault(name, Register(32))
         named: dict[Label, Block] = {}
@@ -56,6 +69,9 @@ class Executable:
         # Routines that are called come first, so that lanes in a call finish before others go on.
         self._blocks = [block for flow in reversed(flows) for block in flow.blocks]
         self._called = [block for flow in flows[1:] for block in flow.blocks]
+        self.counted = [block for block in self._blocks if block.marks]
+        for number, block in enumerate(self.counted):
+            block.ops.insert(0, Op(control.count, [number]))
         self.loops = {latch: body for flow in flows for latch, body in flow.loops.items()}
         self.slots: dict[Value, int] = {}
         self._end = REGISTERS_START
@@ -178,7 +194,47 @@ class Executable:
         ranked = sorted(
             ops, key=lambda op: (not op.flags & POLLS, op.handler is not control.branch)
         )
-        return next((op.site for op in ranked if op.site), None)
+        marked = (Site("loop", Location(*mark[:2])) for block in loop for mark in block.marks)
+        return next((op.site for op in ranked if op.site), None) or next(marked, None)
+
+    def lines_run(self, counts: np.ndarray) -> dict[tuple[str | None, int], int]:
+        """From the threads that ran each of the `counted` blocks."""
+        by_mark, by_copy = Counter[Mark](), Counter[tuple[str | None, int, Hashable]]()
+        for block, count in zip(self.counted, counts.tolist(), strict=True):
+            for mark in block.marks:
+                by_mark[mark] += count
+        for mark, count in by_mark.items():
+            by_copy[mark[:3]] = max(by_copy[mark[:3]], count)
+        lines = dict.fromkeys(self.program.lines, 0)
+        for (file, line, _), count in by_copy.items():
+            lines[file, line] += count
+        return lines
+
+    def barrier_in_round(self, early: Site, late: Site) -> Site | None:
+        """A barrier between two lines, where the earlier one can come again with no barrier."""
+        (file, first), (other_file, last) = early.location[:2], late.location[:2]
+        between = (
+            op.site
+            for op in dataflow.ops_of(self._blocks)
+            if op.handler is barriers.barrier and op.site and op.site.location.file == file
+            if file == other_file and (first or 0) < (op.site.location.line or 0) < (last or 0)
+        )
+        todo = [
+            (block, n + 1)
+            for block in self._blocks
+            for n, op in enumerate(block.ops)
+            if op.site == late
+        ]
+        seen: set[Block] = set()
+        while todo:
+            block, start = todo.pop()
+            ops = list(takewhile(lambda op: op.handler is not barriers.barrier, block.ops[start:]))
+            if any(op.site == early for op in ops):
+                return next(between, None)
+            if start + len(ops) == len(block.ops):
+                todo += [(each, 0) for each in block.successors if each not in seen]
+                seen.update(block.successors)
+        return None
 
     def is_only_after(self, later: Site, earlier: Site) -> bool:
         """Whether one site can follow another, and never come before it."""

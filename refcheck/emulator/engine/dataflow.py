@@ -2,20 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from refcheck.emulator.engine.flow import Block, Flow
 from refcheck.emulator.engine.form import Constant, Op, Register, Site, Value
 from refcheck.emulator.engine.lanes import Lanewise
-from refcheck.emulator.engine.runtime import barriers, control, loads, stores
-from refcheck.emulator.engine.state import GPU_SCOPE, POLLS, MemoryOp
+from refcheck.emulator.engine.runtime import barriers, collectives, control, loads, stores
+from refcheck.emulator.engine.state import GPU_SCOPE, NO_RACES, POLLS, MemoryOp
 from refcheck.emulator.engine.state import Op as NativeOp
 
 # The places of fields among a memory operation's words.
-_BASE_BYTES, _ELEMENT_BYTES, _LANE_BYTES, _CHECKED, _VALUES = (
+_DISPLACEMENT, _SIZE, _ELEMENT_BYTES, _COUNT, _LANE_BYTES, _CHECKED, _VALUES = (
     (MemoryOp.OFFSETS[name] - NativeOp.BYTES) // 8
-    for name in ("base_bytes", "element_bytes", "lane_bytes", "checked", "values")
+    for name in (
+        "displacement",
+        "size",
+        "element_bytes",
+        "count",
+        "lane_bytes",
+        "checked",
+        "values",
+    )
 )
+_SHUFFLED = (collectives.CollectiveOp.OFFSETS["value"] - NativeOp.BYTES) // 8
 _STEERING = (control.branch, control.switch, barriers.exit_, control.come_back)
 
 
@@ -69,6 +80,12 @@ def classify_loads(flows: list[Flow]) -> None:
     ops = [op for flow in flows for op in ops_of(flow.blocks)]
     # An atomic's own copy of its result is no use of it.
     used = sources((r for op in ops if not _is_copy(op) for r in op.inputs), ops, _is_copy)
+    stored = sources(
+        (r for op in ops if op.handler is stores.store for r in _stored(op)), ops, _is_copy
+    )
+    others = (op for op in ops if not _is_copy(op))
+    needed = (r for op in others for r in op.inputs if op.space != "shared" or r not in _stored(op))
+    only_copied = used - sources(needed, ops, _is_copy)
     steering: set[Register] = set()
     awaited: set[Register] = set()
     guesses: set[Register] = set()
@@ -81,7 +98,8 @@ def classify_loads(flows: list[Flow]) -> None:
             continue
         site, is_used = op.site, not used.isdisjoint(op.writes)
         is_awaited = not awaited.isdisjoint(op.writes)
-        is_tested = is_awaited or not steering.isdisjoint(op.writes)
+        is_flag = not steering.isdisjoint(op.writes) and stored.isdisjoint(op.writes)
+        site = site._replace(is_copied=not only_copied.isdisjoint(op.writes))
         if op.handler is loads.load:
             elements = enumerate(op.operands[_VALUES:])
             checked = op.operands[_CHECKED]
@@ -91,17 +109,43 @@ def classify_loads(flows: list[Flow]) -> None:
                 # The first guess of a compare-and-swap loop may be stale: the loop mends that.
                 op.site = site._replace(scope=GPU_SCOPE)
                 continue
-        if site.is_volatile and (is_awaited if op.space == "shared" else is_tested):
+        if site.is_volatile and (is_awaited or (is_flag and op.space != "shared")):
             site = site._replace(is_volatile=False)
         op.site = site._replace(observes=bool(site.scope) and is_used and not site.is_volatile)
         op.flags |= POLLS * bool(site.scope and is_awaited)
+    for block in (block for flow in flows for block in flow.blocks):
+        block.ops = [each for op in block.ops for each in (*_used_parts(op, used), op)]
+
+
+def _stored(op: Op) -> list[Register]:
+    values = op.operands[_VALUES:] if op.handler is stores.store else ()
+    return [word for word in values if isinstance(word, Register)]
+
+
+def _used_parts(op: Op, used: set[Register]) -> Iterator[Op]:
+    """An optimiser widens the loads of some members to a vector. Only those members can race."""
+    is_plain = op.handler is loads.load and op.space not in ("local", "parameter")
+    if is_plain and op.site and not op.site.scope and 0 < len(used & {*op.writes}) < len(op.writes):
+        for number, register in enumerate(op.writes):
+            if register in used:
+                words: list[Any] = [*op.operands[:_VALUES], Register(register.width)]
+                words[_SIZE], words[_COUNT], words[_CHECKED] = words[_ELEMENT_BYTES], 1, 0
+                words[_DISPLACEMENT] += number * words[_SIZE]
+                site = op.site._replace(size=words[_SIZE])
+                yield replace(op, operands=words, writes=(words[-1],), site=site)
+        op.flags |= NO_RACES
 
 
 def choose_quick_loads(flows: list[Flow]) -> None:
     """Last of all, since the other passes know a load by its handler."""
     for op in (op for flow in flows for op in ops_of(flow.blocks) if op.handler is loads.load):
-        sizes = {op.operands[field] for field in (_BASE_BYTES, _ELEMENT_BYTES, _LANE_BYTES)}
-        if op.space == "shared" and sizes == {4} and op.site and not op.site.scope:
+        sizes = {op.operands[field] for field in (_ELEMENT_BYTES, _LANE_BYTES)}
+        if (
+            op.space == "shared"
+            and sizes == {4}
+            and op.site
+            and not (op.site.scope or op.flags & NO_RACES)
+        ):
             op.handler = loads.load_shared_words
 
 
@@ -138,11 +182,33 @@ def _maybe_unassigned(flow: Flow, preset: set[Register]) -> set[Register]:
     return {register for register, bit in bits.items() if live[flow.blocks[0]] & bit}
 
 
+def _is_shuffle(op: Op) -> bool:
+    modes = range(collectives.UP, collectives.INDEX + 1)
+    return op.handler is collectives.collective and op.operands[0] in modes
+
+
+@cache
+def _is_nonzero() -> Lanewise:
+    handler = Lanewise()
+    handler.store(0, handler.load(1, 32).ne(0))
+    return handler
+
+
+def _shuffling_flag(op: Op, source: Register, target: Register) -> list[Op]:
+    """A flag goes from lane to lane as its value does."""
+    results, words = (Register(32), Register(1)), list(op.operands)
+    words[_SHUFFLED - 2 : _SHUFFLED + 2] = *results, source, collectives.PREDICATE
+    return [
+        replace(op, operands=words, reads=(*op.reads, source), writes=results),
+        Op(_is_nonzero(), [target, results[0]], results[:1], (target,), op.guard, op.is_negated),
+    ]
+
+
 def check_assignment(flow: Flow, preset: set[Register]) -> None:
     """Follows unassigned variables through arithmetic, to a branch, an address or an output."""
     tainted, readers = _maybe_unassigned(flow, preset), defaultdict(list)
     for op in ops_of(flow.blocks):
-        for register in op.reads if isinstance(op.handler, Lanewise) else ():
+        for register in op.reads if isinstance(op.handler, Lanewise) or _is_shuffle(op) else ():
             readers[register].append(op)
     todo = list(tainted)
     while todo:
@@ -169,9 +235,11 @@ def check_assignment(flow: Flow, preset: set[Register]) -> None:
                 values = [flags[r] for r in op.reads if r in flags]
             if not isinstance(op.handler, Lanewise) or not values:
                 values = [Constant(1, 1)]
-            ops += [
-                assign(flags[register], values, op) for register in op.writes if register in flags
-            ]
+            written = [flags[register] for register in op.writes if register in flags]
+            value = op.operands[_SHUFFLED] if _is_shuffle(op) else None
+            if isinstance(value, Register) and value in flags:
+                ops += _shuffling_flag(op, flags[value], written.pop(0))
+            ops += [assign(flag, values, op) for flag in written]
             ops.append(op)
         block.ops = ops
 

@@ -13,7 +13,7 @@ from refcheck.emulator.native.dialect import set_bits
 from refcheck.findings import Access, Finding, Kind
 from refcheck.wording import count_of, listing
 
-_VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
+VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
 _MOST_PLACES = 4
 
 
@@ -27,19 +27,15 @@ class Caution(NamedTuple):
 Diagnostic = Finding | Caution
 
 
-def _sentence(text: str) -> str:
+def sentence(text: str) -> str:
     return text[0].upper() + text[1:]
 
 
-def _at(access: Access, beside: Access | None = None) -> str:
+def at_line(access: Access, beside: Access | None = None) -> str:
     if access.line is None:
         return "in a library's code"
     is_elsewhere = beside is not None and beside.file != access.file
     return f"at line {access.line}" + f" of {access.file or 'the source'}" * is_elsewhere
-
-
-def _spans_blocks(fault: FaultRecord) -> bool:
-    return fault.thread >> 10 != fault.other_thread >> 10
 
 
 def _lines(fault: FaultRecord) -> set[tuple[object, ...]]:
@@ -47,6 +43,11 @@ def _lines(fault: FaultRecord) -> set[tuple[object, ...]]:
 
 
 class Diagnosis:
+    """In the words of CUDA C++. Another language gives its own."""
+
+    BARRIER, WARP_BARRIER, FENCE = "__syncthreads()", "__syncwarp(mask)", "__threadfence()"
+    ATOMIC, ALIGNMENT = "an atomic", "__align__({})"
+
     def __init__(self, executable: Executable, names: Names, result: Result) -> None:
         self._executable, self.names, self._result = executable, names, result
         self._races = [fault for fault in result.faults if fault.kind == state.RACE]
@@ -65,11 +66,19 @@ class Diagnosis:
                 fault, "arrives at an mbarrier {at}, more often than its phase counts on."
             ),
             state.EARLY_EXIT: self._early_exit,
+            state.MISSED_COLLECTIVE: self._went_around,
             state.OUTSIDE_MASK: self._outside_mask,
             state.ABSENT_LANE: self._absent_lane,
             state.TRAP: lambda fault: self._crash(fault, "traps {at}."),
             state.STACK_OVERFLOW: lambda fault: self._crash(
                 fault, "overflows its stack in the recursion {at}."
+            ),
+            state.LOCAL_ATOMIC: lambda fault: self._of_memory(
+                "crash",
+                fault,
+                ", but a GPU traps at an atomic on local memory. No other thread sees that "
+                "memory, so a plain update is enough.",
+                self.names.target(fault.address_or_value),
             ),
             state.BAD_JUMP: lambda fault: self._crash(
                 fault, "calls or jumps through an invalid pointer {at}."
@@ -85,7 +94,9 @@ class Diagnosis:
         if result.failure:
             thread, site, problem = result.failure
             access = self.names.access(site._replace(action="call"), thread)
-            yield _finding("crash", f"{self.names.thread(access)} {problem} {_at(access)}.", access)
+            yield finding_of(
+                "crash", f"{self.names.thread(access)} {problem} {at_line(access)}.", access
+            )
         if result.is_hang:
             yield self._hang(result.stuck[0])
         elif result.stuck:
@@ -101,8 +112,15 @@ class Diagnosis:
 
     def _of_memory(self, kind: Kind, fault: FaultRecord, text: str, target: Target) -> Finding:
         access, thread = self._own(fault)
-        text = f"{thread} {_VERBS.get(access.action, 'uses')} {target.element} {_at(access)}{text}"
-        return _finding(kind, text, access, target=target, count=fault.count)
+        text = (
+            f"{thread} {VERBS.get(access.action, 'uses')} {target.element} {at_line(access)}{text}"
+        )
+        return finding_of(kind, text, access, target=target, count=fault.count)
+
+    def _beyond_dynamic_bytes(self) -> str:
+        given = self.names.shape.dynamic_bytes
+        text = f", but the launch gave {count_of(given, 'byte')} of dynamic shared memory"
+        return text + ("." if given else "; they go in kernel[grid, block, 0, shared_bytes].")
 
     def _out_of_bounds(self, fault: FaultRecord) -> Finding:
         target, size = self.names.target(fault.address_or_value), fault.site.size
@@ -113,9 +131,7 @@ class Diagnosis:
         if array is None:
             text = "."
         elif target.is_dynamic:
-            given = self.names.shape.dynamic_bytes
-            text = f", but the launch gave {count_of(given, 'byte')} of dynamic shared memory"
-            text += "; they go in kernel[grid, block, 0, shared_bytes]." if not given else "."
+            text = self._beyond_dynamic_bytes()
         elif target.is_inside:
             text = ", which is freed."
         elif target.index is None and array.shape:
@@ -136,15 +152,25 @@ class Diagnosis:
         if any(race.other_site == fault.site and len(_lines(race)) > 1 for race in self._races):
             return None
         target = self.names.target(fault.address_or_value)
-        return self._of_memory("uninitialized-read", fault, ", but nothing has written it.", target)
+        # A struct is copied with its padding, and a library reads spare slots of its own storage.
+        is_harmless = fault.site.is_copied or fault.site.location.is_in_library
+        if is_harmless and target.has_padding and target.space == "shared":
+            return None
+        text = ", but nothing has written it."
+        if fault.site.action == "atomic" and target.space == "global":
+            text += (
+                " An atomic starts from what is there: fill it first, or pass "
+                "refcheck.inout(np.zeros(...)) in place of refcheck.out."
+            )
+        return self._of_memory("uninitialized-read", fault, text, target)
 
     def _unassigned(self, fault: FaultRecord) -> Finding:
         access, thread = self._own(fault)
         text = (
-            f"{thread} uses a value {_at(access)} that comes from a variable which was never "
+            f"{thread} uses a value {at_line(access)} that comes from a variable which was never "
             "assigned."
         )
-        return _finding("uninitialized-read", text, access, count=fault.count)
+        return finding_of("uninitialized-read", text, access, count=fault.count)
 
     def _misaligned(self, fault: FaultRecord) -> Finding:
         size, target = fault.site.size, self.names.target(fault.address_or_value)
@@ -153,7 +179,7 @@ class Diagnosis:
             f"{size}."
         )
         if target.space == "shared" and target.offset % size == 0:
-            text += f" Declare the array with __align__({size})."
+            text += f" Declare the array with {self.ALIGNMENT.format(size)}."
         return self._of_memory("crash", fault, text, target)
 
     def _constant_write(self, fault: FaultRecord) -> Finding:
@@ -172,30 +198,65 @@ class Diagnosis:
             return "`volatile` does not keep a warp's lanes in step; put __syncwarp() between them."
         if all(site.scope for site in sites) and not any(site.is_volatile for site in sites):
             return "An atomic of block scope is atomic only within its block; use device scope."
-        if _spans_blocks(race):
+        alike = [each for each in self._races if _lines(each) == _lines(race)]
+        early, late = sorted(sites, key=lambda site: site.location.line or 0)
+        if race.variant == state.OTHER_BLOCK:
             order = (
                 "between blocks, order takes a new launch, a grid sync, or an atomic flag that is "
-                "released and acquired at device scope, as with a __threadfence() on each side."
+                f"released and acquired at device scope, as with a {self.FENCE} on each side."
+            )
+        elif barrier := self._executable.barrier_in_round(early, late):
+            return (
+                f"The {barrier.action} at line {barrier.location.line} does not part them, since "
+                f"the {early.action} at line {early.location.line} is from the loop's next round. "
+                f"Add a second {self.BARRIER} at the end of that loop's body."
+            )
+        elif all(each.variant == state.SAME_WARP for each in alike):
+            order = (
+                f"within a warp, a {self.WARP_BARRIER} of the lanes that take part gives an order. "
+                f"So does a {self.BARRIER}, but only where all the block's threads reach it."
             )
         else:
-            order = "within a block, a __syncthreads() between them gives an order."
-        if len(_lines(race)) == 1 and target.space == "global":
-            alike = [each for each in self._races if _lines(each) == _lines(race)]
-            if any(each.site.action == "read" for each in alike):
-                return f"An update that threads share needs an atomic. If they take turns: {order}"
+            order = (
+                f"within a block, a {self.BARRIER} between them gives an order; all the block's "
+                "threads must reach it."
+            )
+        if self._is_shared_update(race, target):
+            return f"An update that threads share needs {self.ATOMIC}. If they take turns: {order}"
+        if len(_lines(race)) == 1 and all(site.action == "write" for site in sites):
             return f"Give each thread an element of its own. If they take turns: {order}"
-        return _sentence(order)
+        return sentence(order)
+
+    def _is_shared_update(self, race: FaultRecord, target: Target) -> bool:
+        """Whether this is part of a read and a later write that several threads do to one place."""
+        conflicts = [
+            sorted((fault.site, fault.other_site), key=lambda site: site.action)
+            for fault in self._result.faults
+            if fault.kind in (state.RACE, state.SAME_VALUE) and fault.other_site
+            if self.names.target(fault.address_or_value).array == target.array
+        ]
+        contested = {a.location[:2] for a, b in conflicts if a.action == b.action == "write"}
+        return any(
+            (read.action, write.action) == ("read", "write")
+            and write.location[:2] in contested
+            and (read.location.line or 0) <= (write.location.line or 0)
+            and _lines(race) <= {read.location[:2], write.location[:2]}
+            for read, write in conflicts
+        )
 
     def _pair(self, fault: FaultRecord, target: Target, what: str = "it") -> str:
         (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
         return (
-            f"{thread} {_VERBS[access.action]} {target.element} {_at(access)}, and {other_thread} "
-            f"{_VERBS[other.action]} {what} {_at(other, access)}"
+            f"{thread} {VERBS[access.action]} {target.element} {at_line(access)}, "
+            f"and {other_thread} "
+            f"{VERBS[other.action]} {what} {at_line(other, access)}"
         )
 
-    def _race(self, fault: FaultRecord) -> Finding:
+    def _race(self, fault: FaultRecord) -> Diagnostic:
         # A pair from two blocks says more, if the same lines have one.
-        wide = (r for r in self._races if _spans_blocks(r) and _lines(r) == _lines(fault))
+        wide = (
+            r for r in self._races if r.variant == state.OTHER_BLOCK and _lines(r) == _lines(fault)
+        )
         target = self.names.target(fault.address_or_value)
         is_global = target.space == "global"
         shown = next(
@@ -212,7 +273,7 @@ class Diagnosis:
             f"{self._remedy(shown, target)}"
         )
         accesses = self._own(shown)[0], self._other(shown)[0]
-        return _finding("race", text, *accesses, target=target, count=fault.count)
+        return finding_of("race", text, *accesses, target=target, count=fault.count)
 
     def _stale_cache(self, fault: FaultRecord) -> Finding:
         target = self.names.target(fault.address_or_value)
@@ -221,7 +282,7 @@ class Diagnosis:
             "not see the write; drop __ldg, or `const __restrict__`."
         )
         accesses = self._own(fault)[0], self._other(fault)[0]
-        return _finding("race", text, *accesses, target=target, count=fault.count)
+        return finding_of("race", text, *accesses, target=target, count=fault.count)
 
     def _same_value(self, fault: FaultRecord) -> Caution | None:
         target = self.names.target(fault.address_or_value)
@@ -229,55 +290,74 @@ class Diagnosis:
             return None
         text = f"{self._pair(fault, target, 'the same value there')}, in no order. "
         text += "That is harmless only as long as the values agree."
-        return Caution(("same value", target.name, frozenset(_lines(fault))), _sentence(text))
+        return Caution(("same value", target.name, frozenset(_lines(fault))), sentence(text))
+
+    def _waiting(self, site: Site, access: Access, beside: Access | None = None) -> str:
+        return f"the {access.action} {at_line(access, beside)}"
 
     def _divergent_barrier(self, fault: FaultRecord) -> Finding:
         (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
-        second = (
-            "another call of it" if len(_lines(fault)) == 1 else f"the one {_at(other, access)}"
-        )
+        assert fault.other_site is not None
+        first = self._waiting(fault.site, access)
+        second = self._waiting(fault.other_site, other, access)
         text = (
-            f"{thread} waits at the {access.action} {_at(access)} while {other_thread} waits at "
-            f"{second}. They must reach the same one."
+            f"{thread} waits at {first} while {other_thread} waits at "
+            f"{'another call of it' if first == second else second}. They must reach the same one."
         )
-        return _finding("barrier", text, access, other, count=fault.count)
+        return finding_of("barrier", text, access, other, count=fault.count)
 
     def _bad_barrier(self, fault: FaultRecord) -> Finding:
         number, threads = divmod(fault.address_or_value % 2**64, 2**32)
         text = f"names barrier {number} for {threads} threads {{at}}. There are {state.BARRIERS} "
         return self._crash(fault, text + "barriers, and each counts whole warps.")
 
-    def _early_exit(self, fault: FaultRecord) -> Diagnostic:
+    def _went_around(self, fault: FaultRecord) -> Finding | None:
+        if not fault.other_site or not self._executable.is_only_after(fault.other_site, fault.site):
+            return None
         (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
-        waits = f"{thread} waits at the {access.action} {_at(access)}, but {other_thread}"
-        if fault.other_site and self._executable.is_only_after(fault.other_site, fault.site):
-            text = f"{waits} goes past it and writes {_at(other, access)}. Both must reach it."
-            return _finding("barrier", text, access, other, count=fault.count)
+        text = (
+            f"{thread} waits at {self._waiting(fault.site, access)}, but {other_thread} goes past "
+            f"it and writes {at_line(other, access)}. Both must reach it."
+        )
+        return finding_of("barrier", text, access, other, count=fault.count)
+
+    def _early_exit(self, fault: FaultRecord) -> Diagnostic:
+        if finding := self._went_around(fault):
+            return finding
+        (access, thread), (_, other_thread) = self._own(fault), self._other(fault)
+        waits = f"{thread} waits at {self._waiting(fault.site, access)}, but {other_thread}"
+        if self._executable.program.marks_returns and not fault.variant:
+            text = (
+                f"{waits} skips it and comes to the kernel's end. All of a block's threads must "
+                "reach it, so take it out of any branch or loop that only some of them run."
+            )
+            return finding_of("barrier", text, access, count=fault.count)
         text = (
             f"{waits} has already returned. Current GPUs allow an early return before a barrier; "
         )
         return Caution(
-            ("exit", access.file, access.line), _sentence(text + "CUDA does not promise it.")
+            ("exit", access.file, access.line), sentence(text + "CUDA does not promise it.")
         )
 
     def _outside_mask(self, fault: FaultRecord) -> Finding:
         access, thread = self._own(fault)
-        text = f"{thread} calls the {access.action} {_at(access)} with the mask "
+        text = f"{thread} calls the {access.action} {at_line(access)} with the mask "
         text += f"{fault.address_or_value:#x}, which leaves it out."
-        return _finding("barrier", text, access, count=fault.count)
+        return finding_of("barrier", text, access, count=fault.count)
 
     def _absent_lane(self, fault: FaultRecord) -> Caution | None:
         access, thread = self._own(fault)
         text = (
-            f"{thread} reads lane {fault.address_or_value} in the {access.action} {_at(access)}, "
+            f"{thread} reads lane {fault.address_or_value} in the {access.action} "
+            f"{at_line(access)}, "
             "but that lane takes no part. The value is undefined on a GPU, and huge here."
         )
         topic = "absent", access.file, access.line
-        return None if fault.site.location.is_in_library else Caution(topic, _sentence(text))
+        return None if fault.site.location.is_in_library else Caution(topic, sentence(text))
 
     def _crash(self, fault: FaultRecord, text: str) -> Finding:
         access, thread = self._own(fault)
-        return _finding("crash", f"{thread} {text.format(at=_at(access))}", access)
+        return finding_of("crash", f"{thread} {text.format(at=at_line(access))}", access)
 
     def _access_of(self, stuck: Stuck) -> Access:
         return self.names.access(stuck.site or Site("loop", Location()), stuck.thread)
@@ -294,28 +374,36 @@ class Diagnosis:
                 others
             )
             part = (
-                f"{who} wait{'s' * (not others)} at the {access.action} {_at(access, accesses[0])}"
+                f"{who} wait{'s' * (not others)} at the {access.action} "
+                f"{at_line(access, accesses[0])}"
             )
             if first.members is not None and (missing := set_bits(first.members & ~first.lanes)):
                 part += f" for lane{'s' * (len(missing) > 1)} {listing(missing)}"
             parts.append(part)
         text = "; ".join(parts) + (", and no other thread is left to come" * (len(groups) == 1))
-        return _finding("barrier", text + ". A GPU would hang.", *accesses)
+        return finding_of("barrier", text + ". A GPU would hang.", *accesses)
 
     def _hang(self, stuck: Stuck) -> Finding:
         access, unstarted = self._access_of(stuck), self._result.unstarted_blocks
-        text = f"{self.names.thread(access)} spins {_at(access)}, and nothing can end that loop."
-        if unstarted and access.action != "branch":
+        if access.action == "grid sync":
+            text = (
+                f"{self.names.thread(access)} waits at the grid sync {at_line(access)} for blocks "
+            )
+            return finding_of("barrier", text + "that never come. A GPU would hang.", access)
+        text = (
+            f"{self.names.thread(access)} spins {at_line(access)}, and nothing can end that loop."
+        )
+        if unstarted and access.action not in ("branch", "loop"):
             text += f" The GPU is full, and the other {unstarted:,} blocks start only as these end."
-        return _finding("barrier", text + " A GPU would hang.", access)
+        return finding_of("barrier", text + " A GPU would hang.", access)
 
 
-def _finding(
+def finding_of(
     kind: Kind, text: str, *accesses: Access, target: Target | None = None, count: int = 1
 ) -> Finding:
     return Finding(
         kind,
-        _sentence(text),
+        sentence(text),
         argument=target.name if target else None,
         line=accesses[0].line,
         file=accesses[0].file,

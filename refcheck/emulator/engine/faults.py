@@ -7,10 +7,11 @@ from refcheck.emulator.engine.state import (
     Fault,
     Launch,
     Op,
+    Subscript,
     Warp,
 )
 from refcheck.emulator.engine.vectors import thread_of
-from refcheck.emulator.native.dialect import calloc, rare
+from refcheck.emulator.native.dialect import calloc, copy, rare
 
 
 @rare
@@ -44,11 +45,20 @@ def report(warp: Warp, op: Op, lane: int, kind: int, value: int) -> None:
 
 
 @rare
+def report_subscript(warp: Warp, op: Op, lane: int, kind: int, subscript: Subscript) -> None:
+    fault = record(warp.launch, kind, op.site, 0, 1)
+    if fault.count == 1:
+        fault.thread, fault.address_or_value = thread_of(warp, lane), subscript.data
+        copy(fault.subscript.address, subscript.address, Subscript.BYTES)
+
+
+@rare
 def report_pair(
     launch: Launch, kind: int, site: int, thread: int, other_site: int, other: int, address: int
 ) -> None:
-    # A pair from two blocks needs another remedy, so it is kept apart.
-    fault = record(launch, kind, site, other_site, thread >> 10 != other >> 10)
+    # The remedy depends on how far apart the two are.
+    distance = (thread >> 5 != other >> 5) + (thread >> 10 != other >> 10)
+    fault = record(launch, kind, site, other_site, distance)
     if fault.count == 1:
         fault.thread, fault.other_thread, fault.address_or_value = thread, other, address
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from refcheck.emulator.engine.form import Label, Op, Routine
+from refcheck.emulator.engine.form import Label, Mark, Op, Routine
 from refcheck.emulator.engine.runtime import barriers, control
 
 _JUMPS = (control.branch, control.switch, control.latch)
@@ -22,6 +22,7 @@ class Block(Label):
     ops: list[Op] = field(default_factory=list)
     # Where the lanes go that neither jump nor end.
     next: "Block | None" = None
+    marks: list[Mark] = field(default_factory=list)
 
     @property
     def successors(self) -> "list[Block]":
@@ -47,6 +48,8 @@ def _split(routine: Routine, named: dict[Label, Block]) -> Block:
         if isinstance(item, Label):
             block.next = named.setdefault(item, Block())
             block = block.next
+        elif isinstance(item, Mark):
+            block.marks.append(item)
         elif item.handler is control.branch and item.guard is None:
             block.next, block = named.setdefault(item.labels[0], Block()), Block()
         else:

@@ -54,6 +54,8 @@ class Site(NamedTuple):
     is_asynchronous: bool = False
     # Whether an optimiser may have moved it out of a branch, as it can a load from a fixed place.
     may_be_hoisted: bool = False
+    # Whether some of what it loads is only stored again in shared memory, as padding is.
+    is_copied: bool = False
 
 
 Value = Register | Constant
@@ -88,7 +90,16 @@ class Op:
         return [word for word in self.operands if isinstance(word, Label)]
 
 
-Routine = list[Op | Label]
+class Mark(NamedTuple):
+    """Says that a line has code here. Of its marks in one copy, the one most run counts."""
+
+    file: str | None
+    line: int
+    copy: Hashable
+    place: Hashable
+
+
+Routine = list[Op | Label | Mark]
 
 
 @dataclass(eq=False)
@@ -125,11 +136,16 @@ class Program:
     presets: dict[str | Allocation, Register] = field(default_factory=dict)
     parameters: list[Parameter] = field(default_factory=list)
     parameter_memory: Allocation = field(default_factory=lambda: Allocation(None, "parameter", 0))
-    # By the number in their addresses. The first is the dynamic array, and all of the stack.
+    # By the number in their addresses. First come the names of dynamic memory, and all the stack.
     shared: list[Allocation] = field(default_factory=list)
+    dynamic_arrays: int = 1
     local: list[Allocation] = field(default_factory=list)
     static_shared_bytes: int = 0
     # Whether a register that no branch assigned is a fault. An optimiser leaves such on purpose.
     checks_assignment: bool = False
+    # Whether a thread that ends with no mark in `Warp.returned` met no `return` statement.
+    marks_returns: bool = False
+    # Each file and line that has code, even if none of it can be reached.
+    lines: set[tuple[str | None, int]] = field(default_factory=set)
     max_threads: int | None = None
     required_block: tuple[int, ...] | None = None

@@ -7,9 +7,9 @@ blocks are independent. When one is lost, memory is put back and the launch star
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 import numpy as np
@@ -37,7 +37,14 @@ _BUDGET = 2**16
 _SERIAL_SECONDS = 0.02
 _CHUNKS_PER_CORE = 8
 _PRINTED_CHARACTERS = 2**20
-_HARMLESS = (state.SAME_VALUE, state.EARLY_EXIT, state.ABSENT_LANE)
+_HARMLESS = (
+    state.SAME_VALUE,
+    state.EARLY_EXIT,
+    state.ABSENT_LANE,
+    state.NEGATIVE_INDEX,
+    state.MISSED_COLLECTIVE,
+    state.RAISED,
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,12 @@ class Result:
     printed: str = ""
     was_abandoned: bool = False
     depends_on_order: bool = False
+    lines_run: dict[tuple[str | None, int], int] = field(default_factory=dict)
+    # For each name of dynamic shared memory, the offsets that its writes lie in.
+    dynamic_writes: list[range] = field(default_factory=list)
+    has_finished: Callable[[int], bool] = lambda block: False
+    # Puts memory back as it was before the launch.
+    undo: Callable[[], None] = lambda: None
 
 
 @dataclass(eq=False)
@@ -75,7 +88,7 @@ class Plan:
     resident_limit: int
     is_reordered: bool = False
     # For a sample: the ranges of blocks to run, and the most pauses. It leaves memory as it was.
-    sample: tuple[list[range], int] | None = None
+    sample: tuple[list[range], int | None] | None = None
     cores: int | None = None
 
 
@@ -112,7 +125,7 @@ def run(plan: Plan) -> Result:
     while True:
         attempt = _Attempt(plan, tracked, cores)
         try:
-            return attempt.run()
+            return replace(attempt.run(), has_finished=attempt.has_finished, undo=attempt.undo)
         except _StartAgain:
             cores = cores if attempt.may_stay_parallel else 1
             attempt.undo()
@@ -174,6 +187,9 @@ class _Attempt:
             self._map(worker, owned.span, owned.space != "global")
         return worker
 
+    def has_finished(self, block: int) -> bool:
+        return bool(self._horizons.view(np.uint32)[block])
+
     def undo(self) -> None:
         for saved in self._saved.values():
             saved.restore()
@@ -195,14 +211,13 @@ class _Attempt:
         for worker in self.workers:
             result.depends_on_order |= bool(worker.launch.depends_on_order)
             for fault in worker.faults():
-                key = (
-                    *fault[:3],
-                    fault.thread >> 10 != fault.other_thread >> 10 and fault.other_site,
-                )
+                key = *fault[:3], fault.variant
                 known = merged.get(key, fault._replace(count=0))
                 earliest = min(known, fault, key=lambda each: each.thread)
                 merged[key] = earliest._replace(count=known.count + fault.count)
         result.faults = list(merged.values())
+        result.lines_run = plan.executable.lines_run(np.sum([w.counts for w in self.workers], 0))
+        result.dynamic_writes = [range(*extent[2:]) for extent in first.dynamic_extents.tolist()]
         if len(self.workers) > 1:
             self._printed.sort(key=lambda line: line[0])
         result.printed = "".join(text for _, text in self._printed)

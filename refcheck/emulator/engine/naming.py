@@ -114,7 +114,8 @@ class Names:
         thread = brief(access.thread, self.shape.block)
         return f"thread {thread} of block {brief(access.block, self.shape.grid)}"
 
-    def target(self, address: int) -> Target:
+    def target(self, address: int, lengths: tuple[int, ...] = ()) -> Target:
+        """Of arrays that alias, one whose shape starts with `lengths` is preferred."""
         address %= 2**64
         if address >> state.TAG_SHIFT == state.SHARED_TAG:
             inside = address - state.SHARED_WINDOW
@@ -123,15 +124,19 @@ class Names:
             inside = address - state.LOCAL_WINDOW
             return self._in_window(address, inside, state.LOCAL_ARRAY_SHIFT, self.program.local)
         if (span := self._space.span_at(address)) is not None:
-            return self._in_span(address, span, address - self._space.start_of(span) + span.start)
+            host = address - self._space.start_of(span) + span.start
+            return self._in_span(address, span, host, lengths)
         span = next((span for span in self._spans if span.start <= address < span.end), None)
-        return Target(address) if span is None else self._in_span(address, span, address)
+        return Target(address) if span is None else self._in_span(address, span, address, lengths)
 
     def _in_window(self, address: int, inside: int, shift: int, arrays: list[Allocation]) -> Target:
         number, space = inside + (1 << shift - 2) >> shift, arrays[0].space
         if not 0 <= number < len(arrays):
             return Target(address, space)
-        array, is_dynamic = arrays[number], space == "shared" and not number
+        array, is_dynamic = (
+            arrays[number],
+            space == "shared" and number < self.program.dynamic_arrays,
+        )
         if is_dynamic:
             array = Allocation(
                 array.name, space, self.shape.dynamic_bytes, array.offset, None, array.itemsize
@@ -140,13 +145,15 @@ class Names:
         facts = array.has_padding, is_dynamic, array.shape is None and array.itemsize == 1
         return Target(address, space, layout_of(array, 0), offset, *facts)
 
-    def _in_span(self, address: int, span: Span, host: int) -> Target:
+    def _in_span(self, address: int, span: Span, host: int, lengths: tuple[int, ...]) -> Target:
         passed = [array for array in self._arguments if span.start <= array.address <= span.end]
         arrays = [array for array in span.arrays if array.name] + passed + span.arrays
 
-        def distance(array: Tracked) -> int:
+        def distance(array: Tracked) -> tuple[int, bool, bool]:
             # Of arrays that alias, a stray address belongs to the last that starts before it.
-            return 0 if array.index_of(host) is not None else 1 + (host - array.address) % 2**64
+            gap = 0 if array.index_of(host) is not None else 1 + (host - array.address) % 2**64
+            differs = any(a not in (-1, b) for a, b in zip(lengths, array.shape, strict=False))
+            return gap, differs, bool(lengths) and array.address != host
 
         array, space = min(arrays, key=distance), "global"
         for allocation, owned in self._space.variables.items():

@@ -20,6 +20,9 @@ LOCAL_WINDOW = LOCAL_TAG << TAG_SHIFT | CENTRE
 # Likewise a 32-bit address in shared or local memory has its array's number above the offset.
 SHARED_ARRAY_SHIFT, MAX_SHARED_ARRAYS = 19, 256
 LOCAL_ARRAY_SHIFT, MAX_LOCAL_ARRAYS = 21, 1024
+# An index outside its axis leads here, past every shared array, and by way of one of a few slots.
+STRAY_ZONE, STRAY_SHIFT, STRAY_SLOTS = SHARED_WINDOW + 2**30, 24, 16
+MAX_RANK = 8
 # A GPU keeps this much at the start of a block's shared memory.
 RESERVED_SHARED_BYTES = 1024
 # What unwritten shared memory holds. Only a load that sees it need look at the marks.
@@ -42,9 +45,18 @@ SIZE_SHIFT = 11
 SITE_SHIFT = 14
 
 # Flags of a memory operation.
-ACQUIRES, RELEASES, POLLS, NONCOHERENT, ACQUIRES_AFTER_FENCE, SEQUENTIAL = (
-    1 << n for n in range(6)
-)
+(
+    ACQUIRES,
+    RELEASES,
+    POLLS,
+    NONCOHERENT,
+    ACQUIRES_AFTER_FENCE,
+    SEQUENTIAL,
+    NO_RACES,
+    NEEDS_ALL_BYTES,
+) = (1 << n for n in range(8))
+# How far apart the threads of a race are.
+SAME_WARP, SAME_BLOCK, OTHER_BLOCK = range(3)
 
 # Why the native code came back.
 (
@@ -78,7 +90,12 @@ ACQUIRES, RELEASES, POLLS, NONCOHERENT, ACQUIRES_AFTER_FENCE, SEQUENTIAL = (
     TRAP,
     STACK_OVERFLOW,
     BAD_JUMP,
-) = range(17)
+    LOCAL_ATOMIC,
+    NEGATIVE_INDEX,
+    RAISED,
+    ABSENT_LANE_USED,
+    MISSED_COLLECTIVE,
+) = range(22)
 
 # How a region's accesses are followed. Reads are not, until something writes there.
 UNTOUCHED, ONLY_READ, TRACKED, CONSTANT = range(4)
@@ -139,6 +156,9 @@ class Region(Struct):
     # A byte for each 4 KiB that this worker touched.
     pages: int
     next_shadowed: "Region"
+    # Of an input: a byte for each 2**read_shift, set once they are read.
+    reads: int
+    read_shift: int
 
 
 class Extent(Struct):
@@ -146,6 +166,18 @@ class Extent(Struct):
 
     offset: int
     size: int
+    # Of a dynamic array: the offsets that were written through its name lie between these.
+    first_written: int
+    end_written: int
+
+
+class Subscript(Struct):
+    """Indexes into the array that starts at `data`. A sliced axis has the length -1."""
+
+    data: int
+    rank: int
+    indexes: Annotated[Array[int], MAX_RANK]
+    lengths: Annotated[Array[int], MAX_RANK]
 
 
 class Fault(Struct):
@@ -162,6 +194,7 @@ class Fault(Struct):
     # A thread is its block's number times 1024, plus its own.
     thread: int
     other_thread: int
+    subscript: Annotated[Array[int], Subscript.BYTES // 8]
 
 
 class LoggedRead(Struct):
@@ -187,7 +220,8 @@ class PendingCopy(Struct):
 
 class Barrier(Struct):
     arrivals: int
-    # A bit for each warp that waits, and did not only arrive.
+    # A bit for each warp that came, and for each that also waits.
+    arrived: int
     waiting: int
     # In warps; 0 for all that have not exited.
     expected: int
@@ -240,6 +274,7 @@ class Launch(Struct):
     loaded: Annotated[Array[u32], 8 * LANES]
     staged: Annotated[Array[int], 4]
     region: Region
+    extent: Extent
 
     entry: Op
     grid_x: int
@@ -278,6 +313,10 @@ class Launch(Struct):
     nodes: int
     node_marks: int
     node_cache: Array[u32]
+    # For each counted block of code, the threads that ran it.
+    counts: Array[int]
+    # For each stray slot, each thread's last subscript that led there.
+    strays: Array[Subscript]
 
     stop: int
     stopped_warp: "Warp"
@@ -294,6 +333,7 @@ class Launch(Struct):
     has_communicated: int
     depends_on_order: int
     ticks: int
+    idle_readings: int
     copies: int
     shadowed: Region
     cell_count: int
@@ -321,6 +361,12 @@ class Warp(Struct):
     released_near: PerLane
     # The groups of copies that each lane has committed.
     groups: PerLane
+    # A shuffle's site and an exited lane that it read: the last one, and one whose value was used.
+    absent: PerLane
+    spoiled_by: PerLane
+    spoiled: int
+    # The lanes that came to a `return` statement.
+    returned: int
     limit: int
     active: int
     fuel: int

@@ -151,6 +151,8 @@ any_bits = vector(
     returns=int,
 )
 """(address): the bits that any of 32 bytes has."""
+narrow = vector(_load("a", 1, 64), "$c = trunc V64 $a to V32", _store("c", 0, 32))
+"""(32-bit copy, register)"""
 window32, window64 = _in_window(32), _in_window(64)
 """(addresses, register, displacement, window): generic addresses from 32-bit ones."""
 displace = vector(_load("a", 1, 64), _splat("d", 2, 64), "$c = add V64 $a, $d", _store("c", 0, 64))

@@ -13,7 +13,7 @@ from refcheck.emulator.engine.assembler import BLOCK_REGISTERS, THREAD_REGISTERS
 from refcheck.emulator.engine.form import Allocation, Site
 from refcheck.emulator.engine.library import runtime
 from refcheck.emulator.engine.sanitizer import heap
-from refcheck.emulator.engine.state import LANES, Block, Launch, Op, Region, Warp
+from refcheck.emulator.engine.state import LANES, Block, Launch, Op, Region, Subscript, Warp
 from refcheck.emulator.memory import Span
 from refcheck.emulator.native.dialect import WORD, Array, set_bits
 from refcheck.errors import UnsupportedError
@@ -44,6 +44,11 @@ class FaultRecord(NamedTuple):
     address_or_value: int
     thread: int
     other_thread: int
+    # How far apart a pair is; or whether a thread that exited met a `return`.
+    variant: int = 0
+    # Of a subscript, whose array starts at the address.
+    indexes: tuple[int, ...] = ()
+    lengths: tuple[int, ...] = ()
 
 
 class Waiter(NamedTuple):
@@ -89,9 +94,10 @@ class Worker:
                 executable.slots[program.presets[name]] for name in names
             ]
         shared = self._extents(program.shared, state.MAX_SHARED_ARRAYS)
-        shared[0, 1] = shape.dynamic_bytes
+        self.dynamic_extents = shared[: program.dynamic_arrays]
+        self.dynamic_extents[:, 1:3] = shape.dynamic_bytes, 2**32
         launch.shared_arrays = Array.at(shared.ctypes.data)
-        launch.shared_bytes = int(shared[0].sum()) - state.RESERVED_SHARED_BYTES
+        launch.shared_bytes = int(shared[0, :2].sum()) - state.RESERVED_SHARED_BYTES
         launch.page_shift = max(4, (launch.shared_bytes - 1).bit_length() - 6)
         local = self._extents(program.local, state.MAX_LOCAL_ARRAYS)
         launch.local_arrays, launch.local_bytes = Array.at(local.ctypes.data), int(local[0, 1])
@@ -100,6 +106,9 @@ class Worker:
         launch.nodes = self._reserve(heap.MAX_NODES * heap.NODE_BYTES)
         launch.node_marks = self._reserve(heap.MAX_NODES)
         launch.node_cache = Array.at(self._reserve(4 * heap.CACHE_SIZE))
+        launch.strays = Array.at(self._reserve(state.STRAY_SLOTS * 1024 * Subscript.BYTES))
+        self.counts = np.zeros(len(executable.counted), np.int64)
+        launch.counts = Array.at(self.counts.ctypes.data)
         launch.until_collection = heap.LEAST_GARBAGE
 
     def _reserve(self, size: int) -> int:
@@ -107,8 +116,8 @@ class Worker:
         return int(self._held[-1].ctypes.data)
 
     def _extents(self, arrays: list[Allocation], most: int) -> np.ndarray:
-        table = np.zeros((most, 2), np.int64)
-        table[: len(arrays)] = [(array.offset, array.size) for array in arrays]
+        table = np.zeros((most, state.Extent.BYTES // WORD), np.int64)
+        table[: len(arrays), :2] = [(array.offset, array.size) for array in arrays]
         self._held.append(table)
         return table
 
@@ -121,6 +130,8 @@ class Worker:
         region.host = span.start - early
         region.marks = 0 if span.marks is None else span.marks.ctypes.data - early
         region.original = 0 if span.original is None else span.original.ctypes.data - early
+        if span.reads is not None:
+            region.reads, region.read_shift = span.reads.ctypes.data, span.read_shift
         self.launch.region_count = max(self.launch.region_count, number + 1)
 
     def resume(self, budget: int) -> int:
@@ -137,7 +148,10 @@ class Worker:
             site = sites[fault.site]
             assert site is not None
             details = fault.count, fault.address_or_value, fault.thread, fault.other_thread
-            found.append(FaultRecord(fault.kind, site, sites[fault.other_site], *details))
+            _, rank, *words = words_at(fault.subscript.address, Subscript.BYTES // WORD).tolist()
+            subscript = tuple(words[:rank]), tuple(words[state.MAX_RANK :][:rank])
+            other = sites[fault.other_site]
+            found.append(FaultRecord(fault.kind, site, other, *details, fault.key, *subscript))
             fault = fault.next
         return found[::-1]
 

@@ -59,10 +59,10 @@ def _definitions(module: ModuleType) -> dict[str, ast.FunctionDef]:
 
 
 class Unit:
-    """The text of some functions and all that they call, except the `compiled` ones."""
+    """The text of some functions and all that they call."""
 
-    def __init__(self, compiled: Collection[Any] = (), exported: Collection[Any] = ()) -> None:
-        self.compiled, self.exported = compiled, exported
+    def __init__(self, exported: Collection[Any] = ()) -> None:
+        self.exported = exported
         self._texts: dict[str, str] = {}
 
     def call(
@@ -72,7 +72,7 @@ class Unit:
         if hasattr(function, "template"):
             return function.template.format(*(value.text for value in arguments), r=result)
         symbol, returns = symbol_of(function), llvm_type(result_of(function))
-        if hasattr(function, "symbol") or function in self.compiled:
+        if hasattr(function, "symbol"):
             parameters = ", ".join(llvm_type(value.type) for value in arguments)
             self._texts.setdefault(symbol, f"declare {returns} @{symbol}({parameters}) nounwind")
         else:

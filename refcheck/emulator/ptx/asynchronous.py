@@ -136,7 +136,9 @@ def _mbarrier(c: Context, m: Modifiers, operands: Operands) -> None:
     elif name in ("init", "inval"):
         address, count = counted(operands, 2) if name == "init" else (*counted(operands, 1), 0)
         word = c.compute("mul.lo.u64", c.compute("cvt.u64.u32", count), 1 + 2**COUNT_BITS)
-        c.access(stores.store, _barrier(c, m, address), "b64", [word], c.site("write"))
+        # libcu++ ends a barrier's life with no order after the other threads' last looks at it.
+        site = c.site("write", scope=state.BLOCK_SCOPE * (name == "inval"))
+        c.access(stores.store, _barrier(c, m, address), "b64", [word], site)
     elif name.endswith("_tx"):
         m.has("relaxed")
         address, count = counted(operands, 2)

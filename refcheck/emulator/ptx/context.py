@@ -181,7 +181,8 @@ class Context:
         name = _SAME_AS.get(family, family) + dot + axis
         if name in _CLOCKS:
             ticks = form.Register(64)
-            self.emit(control.read_clock, [ticks], [ticks])
+            only_paces = self.location.is_in_library and name == "%globaltimer"
+            self.emit(control.read_clock, [ticks], [ticks], flags=only_paces)
             return self.compute("shr.u64", ticks, _CLOCKS[name])
         width = {"%is_explicit_cluster": 1, "%gridid": 64, "%current_graph_exec": 64}.get(name, 32)
         return self.program.presets.setdefault(name, form.Register(width))

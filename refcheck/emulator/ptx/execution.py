@@ -3,20 +3,21 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from refcheck.emulator.engine import launch, limits, state
 from refcheck.emulator.engine.address_space import AddressSpace
 from refcheck.emulator.engine.assembler import Executable
+from refcheck.emulator.engine.causes import causes
 from refcheck.emulator.engine.diagnostics import Caution, Diagnosis, Diagnostic
 from refcheck.emulator.engine.form import Program
 from refcheck.emulator.engine.limits import LaunchError
 from refcheck.emulator.engine.naming import Names
 from refcheck.emulator.engine.worker import FaultRecord, Shape
 from refcheck.emulator.memory import Memory, Span, Tracked
-from refcheck.findings import Finding
+from refcheck.findings import Cause, Finding
 
 # A debug build is slow, so it runs only the first threads and the last block, and only so long.
 _SAMPLED_THREADS, _SAMPLED_PAUSES = 1024, 2
@@ -29,7 +30,8 @@ _SOUGHT_IN_DEBUG = (
 )
 
 # A pointer among the parameters: its place there, its name, and the array that it points at.
-Pointer = tuple[int, str, np.ndarray]
+Pointer = tuple[int, str | None, np.ndarray]
+LinesRun = dict[tuple[str | None, int], int]
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class PtxLaunch:
     unoptimised: Executable | None = None
     # Gives the shared arrays their shapes. It is slow, so it waits until there is a fault.
     describe_arrays: Callable[[], object] = lambda: None
+    diagnosis: Callable[[Executable, Names, launch.Result], Diagnosis] = Diagnosis
 
 
 @dataclass
@@ -51,6 +54,8 @@ class Outcome:
     diagnostics: list[Diagnostic]
     printed: str = ""
     depends_on_order: bool = False
+    lines_run: LinesRun = field(default_factory=dict)
+    causes: list[Cause] = field(default_factory=list)
 
 
 def _resident_blocks(given: PtxLaunch) -> int:
@@ -116,25 +121,38 @@ def execute(
         ):
             given.describe_arrays()
         names = Names(plan.executable.program, shape, space, spans, arguments)
-        return result, Diagnosis(plan.executable, names, result)
+        return result, given.diagnosis(plan.executable, names, result)
 
-    sampled: list[tuple[FaultRecord, Diagnostic | None]] | None = None
-    if given.unoptimised is not None:
-        first = min(shape.blocks, math.ceil(_SAMPLED_THREADS / shape.threads))
-        blocks = [range(first), range(max(first, shape.blocks - 1), shape.blocks)]
+    samples: list[tuple[launch.Result, Diagnosis]] = []
+
+    def sample(blocks: list[range], pauses: int | None) -> None:
         with contextlib.suppress(launch.OutOfMemory):
-            sample = replace(plan, executable=given.unoptimised, sample=(blocks, _SAMPLED_PAUSES))
-            result, diagnosis = diagnosed(sample)
-            sampled = [
-                (f, diagnosis.of(f)) for f in result.faults if _is_telling(f, diagnosis.names)
-            ]
+            if given.unoptimised is not None:
+                debug = replace(plan, executable=given.unoptimised, sample=(blocks, pauses))
+                samples.append(diagnosed(debug))
+
+    first = min(shape.blocks, math.ceil(_SAMPLED_THREADS / shape.threads))
+    sample([range(first), range(max(first, shape.blocks - 1), shape.blocks)], _SAMPLED_PAUSES)
     result, diagnosis = diagnosed(plan)
+    doubtful = [f for f in result.faults if samples and not _is_real(f, diagnosis, samples)]
+    if unseen := {
+        f.thread >> 10 for f in doubtful if not samples[0][0].has_finished(f.thread >> 10)
+    }:
+        result.undo()
+        sample([range(block, block + 1) for block in sorted(unseen)], None)
+        result, diagnosis = diagnosed(plan)
     found = [
-        diagnosis.of(f) for f in result.faults if sampled is None or _is_real(f, diagnosis, sampled)
+        diagnosis.of(f) for f in result.faults if not samples or _is_real(f, diagnosis, samples)
+    ]
+    sampled = [
+        (fault, each.of(fault))
+        for run, each in samples[:1]
+        for fault in run.faults
+        if _is_telling(fault, each.names)
     ]
     diagnostics = [*filter(None, found), *diagnosis.of_the_end(), *_static_warning(program)]
     known = {(each.kind, each.argument) for each in diagnostics if isinstance(each, Finding)}
-    for fault, finding in sampled or ():
+    for fault, finding in sampled:
         # A block that the sample left out may be the one to write global memory.
         is_doubtful = known and fault.address_or_value >> state.TAG_SHIFT >= state.FIRST_GLOBAL_TAG
         if (
@@ -149,7 +167,17 @@ def execute(
             "so its outputs are incomplete."
         )
         diagnostics.append(Caution(("abandoned", program.name), message))
-    return Outcome(diagnostics, result.printed, result.depends_on_order)
+    lines = _lines_run(result, samples[0][0], shape) if samples else result.lines_run
+    explained = causes(given.executable, shape, result)
+    return Outcome(diagnostics, result.printed, result.depends_on_order, lines, explained)
+
+
+def _lines_run(optimised: launch.Result, debug: launch.Result, shape: Shape) -> LinesRun:
+    """A debug build counts exactly. An optimiser merges lines, and runs short branches for all."""
+    if shape.blocks <= _SAMPLED_THREADS and all(map(debug.has_finished, range(shape.blocks))):
+        return debug.lines_run
+    seen = {line: count for line, count in debug.lines_run.items() if count}
+    return seen | {line: max(n, seen.get(line, 0)) for line, n in optimised.lines_run.items()}
 
 
 def _is_telling(fault: FaultRecord, names: Names) -> bool:
@@ -164,11 +192,16 @@ def _is_telling(fault: FaultRecord, names: Names) -> bool:
 
 
 def _is_real(
-    fault: FaultRecord, diagnosis: Diagnosis, sampled: list[tuple[FaultRecord, Diagnostic | None]]
+    fault: FaultRecord, diagnosis: Diagnosis, samples: list[tuple[launch.Result, Diagnosis]]
 ) -> bool:
     """A load from a fixed place may be one that the optimiser moved out of its branch."""
     hoisted = [site for site in (fault.site, fault.other_site) if site and site.may_be_hoisted]
     if fault.kind not in (state.RACE, state.UNWRITTEN_READ) or not hoisted:
         return True
     name = diagnosis.names.target(fault.address_or_value).name
-    return any(isinstance(each, Finding) and each.argument == name for _, each in sampled)
+    return any(
+        other.kind in (fault.kind, state.RACE)
+        and each.names.target(other.address_or_value).name == name
+        for run, each in samples
+        for other in run.faults
+    )

@@ -29,13 +29,6 @@ _LOWERINGS: dict[str, Callable[..., None]] = {
 FileNamer = Callable[[str], tuple[str | None, bool]]
 
 
-def lower(
-    variables: Variables, entry: Function, name: str, name_file: FileNamer, own_file: str | None
-) -> Program:
-    """Where the PTX has no lines of a source, findings get its own, in `own_file`."""
-    return _Lowering(variables, entry, name, name_file, own_file).program
-
-
 def parameters_of(entry: Function) -> list[Parameter]:
     parameters, end = [], 0
     for variable in entry.parameters:
@@ -45,7 +38,9 @@ def parameters_of(entry: Function) -> list[Parameter]:
     return parameters
 
 
-class _Lowering(Calls):
+class Lowering(Calls):
+    """Makes `program`. Where the PTX has no lines of a source, findings get those of `own_file`."""
+
     def __init__(
         self,
         variables: Variables,
@@ -65,6 +60,7 @@ class _Lowering(Calls):
         super().__init__(program, variables, shared, reach)
         self._files = {number: name_file(path) for number, path in self._module.files.items()}
         self._own_file = own_file
+        self._marked: tuple[str | None, int] | None = None
         program.checks_assignment = is_debug
         program.local = [Allocation(None, "local", 0)]
         if "maxntid" in entry.directives:
@@ -135,17 +131,31 @@ class _Lowering(Calls):
         near = call if is_in_library and call.line else self.location
         return Location(near.file, near.line, is_in_library, path)
 
+    def _mark(self, instruction: Instruction) -> None:
+        """An optimiser spreads a line thinly, so each stretch of it stands for the whole."""
+        file, line, is_in_library, _ = self.location
+        if line is None or is_in_library or (self._files and not instruction.source):
+            return
+        last = self.routine[-1] if self.routine else None
+        is_new_block = not isinstance(last, form.Op) or last.labels
+        if (is_new_block or self._marked != (file, line)) and instruction.opcode != "ret":
+            copy = self.frame, instruction.source and instruction.source.caller
+            self.routine.append(form.Mark(file, line, copy, instruction.position))
+            self.program.lines.add((file, line))
+            self._marked = file, line
+
     def _instruction(self, instruction: Instruction) -> None:
         opcode, words, operands, guard = instruction[:4]
         self.guard = None, False
         self.location = self._locate(instruction)
+        self._mark(instruction)
         try:
             if guard is not None:
                 register, is_negated = self.predicate(guard)
                 if not isinstance(register, form.Register):
                     raise Malformed("a guard is a register")
                 self.guard = register, is_negated
-            if lowering := _LOWERINGS.get(opcode) or getattr(_Lowering, f"_lower_{opcode}", None):
+            if lowering := _LOWERINGS.get(opcode) or getattr(type(self), f"_lower_{opcode}", None):
                 modifiers = Modifiers(words)
                 lowering(self, modifiers, operands)
                 modifiers.require_all_read()

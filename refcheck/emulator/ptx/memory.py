@@ -3,10 +3,10 @@
 from typing import Any
 
 from refcheck.emulator.engine import state
-from refcheck.emulator.engine.form import Constant, Op, Register
+from refcheck.emulator.engine.form import Constant, Op, Register, Site
 from refcheck.emulator.engine.runtime import loads, stores
 from refcheck.emulator.engine.sanitizer import clocks
-from refcheck.emulator.ptx.context import WINDOWS, Context, Source
+from refcheck.emulator.ptx.context import WINDOWS, Context, Place, Source
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated, slot_width
 from refcheck.emulator.ptx.syntax import TYPE_BITS, Address, Operand, Symbol
 
@@ -93,6 +93,10 @@ def _update(c: Context, name: str, kind: str, flushes: bool, *groups: list[Any])
     new, old, given, *swapped = groups
     if name == "exch":
         return [c.lanewise("mov", (kind,), pair) for pair in zip(new, given, strict=True)]
+    if name in ("lt", "gt"):
+        wins = Register(1, is_pinned=True)
+        test = c.lanewise("setp", (name, kind), (wins, *old, *given))
+        return [test, c.lanewise("selp", (kind,), (*new, *given, *old, wins))]
     if name != "cas":
         modifiers = ("ftz", kind) if flushes else (kind,)
         return [c.lanewise(name, modifiers, three) for three in zip(new, old, given, strict=True)]
@@ -114,11 +118,28 @@ def _atomic(c: Context, m: Modifiers, operands: Operands, has_result: bool) -> N
     if any(len(group) != len(given) for group in (*swapped, results or given)):
         raise Malformed("its operands do not fit its type")
     m.has("noftz")
-    old, new = ([Register(slot_width(kind), is_pinned=True) for _ in given] for _ in range(2))
-    flushes = kind == "f32" and place.space != "shared"
-    inner = _update(c, name, kind, flushes, new, old, given, *swapped)
     flags = _ORDERINGS[ordering] if ordering else state.ACQUIRES_AFTER_FENCE
     site = c.site("atomic", scope=_scope(m))
+    atomic(c, name, kind, place, site, flags, results, given, *swapped)
+
+
+def atomic(
+    c: Context, name: str, kind: str, place: Place, site: Site, flags: int, *groups: list[Source]
+) -> None:
+    """`groups` are the results and the operands. "lt" and "gt" store where the old value is so."""
+    results, given, *swapped = groups
+    if (name, kind, place.space) == ("add", "f32", None):
+        # It flushes subnormals in global memory alone.
+        tag = c.compute("shr.u64", place.base, state.TAG_SHIFT)
+        is_shared = c.compute("setp.eq.u64", tag, state.SHARED_TAG)
+        for space, test in ("shared", is_shared), ("global", c.compute("not.pred", is_shared)):
+            with c.only_if(test):
+                moved = place._replace(space=space).moved(-WINDOWS.get(space, 0))
+                atomic(c, name, kind, moved, site, flags, *groups)
+        return
+    old, new = ([Register(slot_width(kind), is_pinned=True) for _ in given] for _ in range(2))
+    flushes = name == "add" and kind == "f32" and place.space != "shared"
+    inner = _update(c, name, kind, flushes, new, old, given, *swapped)
     op = c.access(stores.atomic, place, kind, old + new, site, name != "exch", flags=flags)
     op.inner = tuple(inner)
     op.reads = tuple(r for each in (op, *inner) for r in each.reads if not r.is_pinned)

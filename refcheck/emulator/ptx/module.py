@@ -5,7 +5,7 @@ from functools import cached_property
 
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.ptx.dwarf import DebugInfo
-from refcheck.emulator.ptx.lowering import FileNamer, lower
+from refcheck.emulator.ptx.lowering import FileNamer, Lowering
 from refcheck.emulator.ptx.parser import parse
 from refcheck.emulator.ptx.syntax import Function, Instruction, Special
 from refcheck.emulator.ptx.variables import Linkage, Reach, Variables
@@ -41,8 +41,8 @@ class PtxModule:
         with self._lock:
             if symbol not in self._executables:
                 entry = self.entries[symbol]
-                program = lower(self._variables, entry, name, self._name_file, self._file)
-                self._executables[symbol] = Executable(program)
+                lowering = Lowering(self._variables, entry, name, self._name_file, self._file)
+                self._executables[symbol] = Executable(lowering.program)
             return self._executables[symbol]
 
     def is_cooperative(self, symbol: str) -> bool:

@@ -24,8 +24,9 @@ from refcheck.emulator.ptx.syntax import (
     Symbol,
     Variable,
 )
-from refcheck.emulator.ptx.tokens import END, Tokens, unescaped
+from refcheck.emulator.ptx.tokens import END, Tokens
 from refcheck.errors import UnsupportedError
+from refcheck.toolchain.toolkit import unescaped
 
 MAX_CHARACTERS = 2**25
 

@@ -1,7 +1,6 @@
 """The words of PTX text, and its constant expressions."""
 
 import operator
-import os
 import re
 import struct
 from collections.abc import Callable
@@ -51,15 +50,6 @@ _BINARY = {
     for level, functions in enumerate(_LEVELS)
     for symbol, function in functions.items()
 }
-
-
-def unescaped(text: str) -> str:
-    """A path has its bytes outside ASCII in octal."""
-
-    def byte(match: re.Match[bytes]) -> bytes:
-        return bytes([int(match[1], 8)]) if match[1] else match[2]
-
-    return os.fsdecode(re.sub(rb"\\(?:([0-3][0-7]{2})|(.))", byte, text.encode(errors="replace")))
 
 
 class Tokens:

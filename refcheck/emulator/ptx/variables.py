@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from refcheck.emulator.engine.form import Allocation, Program, Space
+from refcheck.emulator.engine.special_registers import RESERVED
 from refcheck.emulator.engine.state import (
     MAX_SHARED_ARRAYS,
     RESERVED_SHARED_BYTES,
@@ -200,8 +201,14 @@ def lay_out_shared(
     used = [v for v in reach.named if isinstance(v, Variable) and v.space == "shared"]
     used.sort(key=lambda variable: variable.position)
     dynamic = [variable for variable in used if variable.is_extern and not variable.size]
-    first = variables.allocation(dynamic[0], "shared") if dynamic else Allocation(None, "shared", 0)
-    program.shared, addresses, end = [first], {}, RESERVED_SHARED_BYTES
+    # Each name of dynamic memory has a number of its own, so that a fault has the right one.
+    program.shared = [variables.allocation(each, "shared") for each in dynamic]
+    program.shared = program.shared or [Allocation(None, "shared", 0)]
+    program.dynamic_arrays, addresses, start = len(program.shared), {}, RESERVED_SHARED_BYTES
+    if "%reserved_smem_offset" in variables.module.text:
+        program.shared.append(Allocation(RESERVED, "shared", RESERVED_SHARED_BYTES, start))
+        start += RESERVED_SHARED_BYTES
+    end = start
     for variable in (variable for variable in used if variable not in dynamic):
         array = variables.allocation(variable, "shared")
         array.offset = end + -end % max(variable.alignment, least_alignment)
@@ -212,6 +219,8 @@ def lay_out_shared(
         raise UnsupportedError(
             f"{program.name} has more than the emulator's {MAX_SHARED_ARRAYS - 1} shared variables"
         )
-    program.static_shared_bytes = end - RESERVED_SHARED_BYTES
-    first.offset = end + -end % max([16, *(variable.alignment for variable in dynamic)])
-    return addresses | dict.fromkeys(dynamic, first.offset)
+    program.static_shared_bytes = end - start
+    end += -end % max([16, *(variable.alignment for variable in dynamic)])
+    for array in program.shared[: program.dynamic_arrays]:
+        array.offset = end
+    return addresses | {each: (n << SHARED_ARRAY_SHIFT) + end for n, each in enumerate(dynamic)}

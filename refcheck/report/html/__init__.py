@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple, Protocol, runtime_checkable
 
+from refcheck.coverage import Coverage
 from refcheck.errors import UsageError
 from refcheck.report.html import figures, source
 from refcheck.report.html.rendering import document, render
@@ -47,7 +48,9 @@ class Drawn(Protocol):
 Shown = ReportRecord | Drawn
 
 
-def summary_page(entries: Sequence[Entry], title: str, passed: bool) -> str:
+def summary_page(
+    entries: Sequence[Entry], title: str, passed: bool, coverage: Coverage | None = None
+) -> str:
     reported = [number for number, entry in enumerate(entries) if entry.body]
     reported.sort(key=lambda number: entries[number].status == "passed")
     sizes = accumulate(len(entries[number].body) for number in reported)
@@ -62,6 +65,8 @@ def summary_page(entries: Sequence[Entry], title: str, passed: bool) -> str:
         tally=", ".join(f"{count:,} {status}" for status, count in counts.items()),
         entries=entries,
         shown=shown,
+        coverage=coverage or {},
+        source=source,
         left_out=len(reported) - len(shown),
     )
     return document(title, passed, body)

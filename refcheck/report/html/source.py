@@ -1,4 +1,4 @@
-"""The kernel's source, with the faulty lines marked."""
+"""The kernel's source, with the faulty lines, or those that never ran, marked."""
 
 import ast
 import linecache
@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from refcheck.coverage import SourceText
 from refcheck.findings import Finding
 
 # For each faulty line, what happened there.
@@ -20,15 +21,12 @@ class SourceLine(NamedTuple):
     code: str
     remarks: list[str]
     follows_gap: bool
-
-
-class Unnamed(str):
-    """Source text that stands in for the name of a file, since it has none."""
+    count: int | None = None  # type: ignore[assignment]
 
 
 def file_name(file: str) -> str:
     """With no folders, since a page gets passed around."""
-    if isinstance(file, Unnamed):
+    if isinstance(file, SourceText):
         return "the source"
     return "notebook cell" if _CELL.match(file) else os.path.basename(file)
 
@@ -48,7 +46,7 @@ def marks_by_file(findings: Iterable[Finding]) -> dict[str, Marks]:
         if finding.line not in [line for _, line, _ in places]:
             places.append((finding.file, finding.line, kind))
         for file, line, remark in places:
-            file = file or Unnamed(finding._source or "")
+            file = file or (finding._source and SourceText.of(finding._source))
             if file and line:
                 files.setdefault(file, {}).setdefault(line, []).append(remark)
     return files
@@ -83,8 +81,8 @@ def _lines_to_show(lines: list[str], faulty: Iterable[int]) -> list[int]:
 def listing(file: str, marks: Marks) -> list[SourceLine]:
     """Empty if the source is not available."""
     # A notebook's cells are in linecache too, and checkcache leaves those alone.
-    if isinstance(file, Unnamed):
-        lines = file.split("\n")
+    if isinstance(file, SourceText):
+        lines = file.text.split("\n")
     else:
         linecache.checkcache(file)
         lines = linecache.getlines(file)
@@ -99,3 +97,9 @@ def listing(file: str, marks: Marks) -> list[SourceLine]:
         )
         for number in shown
     ]
+
+
+def counted_listing(file: str, counts: dict[int, int]) -> list[SourceLine]:
+    missed: Marks = {line: [] for line, count in counts.items() if not count}
+    lines = listing(file, missed) if missed else []
+    return [line._replace(count=counts.get(line.number)) for line in lines]

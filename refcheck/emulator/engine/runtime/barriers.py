@@ -3,7 +3,7 @@
 A warp arrives once all its live lanes wait at one barrier.
 """
 
-from refcheck.emulator.engine.faults import crash, report_pair
+from refcheck.emulator.engine.faults import crash, record, report_pair
 from refcheck.emulator.engine.runtime.collectives import complete_collectives, set_predicate
 from refcheck.emulator.engine.runtime.control import suspend, wake
 from refcheck.emulator.engine.sanitizer.clocks import (
@@ -83,8 +83,12 @@ def _report_exits(launch: Launch, block: Block, barrier: Barrier) -> None:
         while warp.newly_exited:
             lane = trailing_zeros(warp.newly_exited)
             write, other = warp.last_writes[lane], thread_of(warp, lane)
-            report_pair(launch, EARLY_EXIT, barrier.op.site, barrier.thread, write, other, 0)
-            warp.newly_exited &= ~equal32(warp.last_writes.address, write)
+            has_returned = warp.returned >> lane & 1
+            fault = record(launch, EARLY_EXIT, barrier.op.site, write, has_returned)
+            if fault.count == 1:
+                fault.thread, fault.other_thread = barrier.thread, other
+            alike = warp.returned if has_returned else ~warp.returned
+            warp.newly_exited &= ~(equal32(warp.last_writes.address, write) & alike)
 
 
 def _order_all(block: Block, warps: int) -> None:
@@ -92,12 +96,14 @@ def _order_all(block: Block, warps: int) -> None:
     block.synced = block.time
     block.written_pages, block.logged_pages, block.logged = block.handed_over_pages, 0, 0
     first = Warp.at(block.warps[trailing_zeros(warps)])
+    has_fenced = False
     if block.has_clocks:
         for index in set_bits(warps):
+            has_fenced = has_fenced or Warp.at(block.warps[index]).fenced != 0
             share_clocks(first, first.live, Warp.at(block.warps[index]))
     for index in set_bits(warps):
         warp = Warp.at(block.warps[index])
-        warp.time = block.time
+        warp.time, warp.fenced = block.time, warp.live if has_fenced else 0
         for number in range(warp.pending_count):
             block.written_pages |= warp.pending[number].pages
         fill(warp.last_writes.address, 0, 4 * LANES)
@@ -126,7 +132,7 @@ def _complete(launch: Launch, block: Block, barrier: Barrier) -> None:
         warp = Warp.at(block.warps[index])
         warp.at_barrier = 0
         wake(warp, warp.live)
-    barrier.arrivals, barrier.waiting, barrier.clock = 0, 0, 0
+    barrier.arrivals, barrier.arrived, barrier.waiting, barrier.clock = 0, 0, 0, 0
 
 
 def _arrive(warp: Warp) -> None:
@@ -153,7 +159,7 @@ def _arrive(warp: Warp) -> None:
         barrier.expected = 0 if is_whole else threads // LANES
     elif op.site != barrier.op.site and op.is_uniform:
         report_pair(launch, DIVERGENT_BARRIER, barrier.op.site, barrier.thread, op.site, thread, 0)
-    barrier.arrivals += 1
+    barrier.arrivals, barrier.arrived = barrier.arrivals + 1, barrier.arrived | 1 << warp.index
     if op.mode == ARRIVE:
         barrier.clock = join(launch, barrier.clock, clock_of_warp(warp))
         warp.at_barrier = 0
@@ -188,6 +194,10 @@ def exit_(warp: Warp, op: Op) -> Op:
     elif not warp.live:
         block.live_warps -= 1
         for number in range(BARRIERS):
-            if block.barriers[number].arrivals:
-                _complete(launch, block, block.barriers[number])
+            each = block.barriers[number]
+            if not each.expected:
+                # It counts the live warps, which this one no longer is.
+                each.arrivals -= each.arrived >> warp.index & 1
+            if each.arrivals:
+                _complete(launch, block, each)
     return op.next

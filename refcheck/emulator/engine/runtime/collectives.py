@@ -4,15 +4,24 @@ Each lane waits until all live lanes of its mask wait with the same mask and the
 though perhaps at another place.
 """
 
-from refcheck.emulator.engine.faults import report
+from refcheck.emulator.engine.faults import report, report_pair
 from refcheck.emulator.engine.runtime.control import suspend, wake
 from refcheck.emulator.engine.sanitizer.clocks import synchronize_lanes, tick
-from refcheck.emulator.engine.state import ABSENT_LANE, OUTSIDE_MASK, Op, Warp
-from refcheck.emulator.engine.vectors import equal32, equal64, executing, put32
+from refcheck.emulator.engine.state import (
+    ABSENT_LANE,
+    LANES,
+    MISSED_COLLECTIVE,
+    OUTSIDE_MASK,
+    Launch,
+    Op,
+    Warp,
+)
+from refcheck.emulator.engine.vectors import equal32, equal64, executing, put32, thread_of
 from refcheck.emulator.native.dialect import (
     inline,
     load32,
     load64,
+    rare,
     set_bits,
     shift_signed,
     store32,
@@ -42,7 +51,6 @@ from refcheck.emulator.native.dialect import (
 ) = range(19)
 # How a lane's value is read.
 PREDICATE, NEGATED_PREDICATE, UNSIGNED, SIGNED, WIDE = range(5)
-# What an absent lane gives: a huge number, whether integer or float. The second order negates it.
 _UNDEFINED = 0x7F7F7F7F
 
 
@@ -55,6 +63,13 @@ class CollectiveOp(Op):
     value_type: int
     source: int
     clamp: int
+
+
+@inline
+def undefined_word(launch: Launch) -> int:
+    """A huge number, whether integer or float. The second order negates it."""
+    launch.depends_on_order = True
+    return _UNDEFINED | launch.is_reordered << 31
 
 
 @inline
@@ -94,8 +109,13 @@ def _shuffle(warp: Warp, lanes: int, mode: int) -> None:
         source = source if is_inside else lane
         value = launch.addresses[source]
         if not lanes >> source & 1:
-            value, launch.depends_on_order = _UNDEFINED | launch.is_reordered << 31, True
+            value = undefined_word(launch)
             report(warp, op, lane, ABSENT_LANE, source)
+            is_named = load32(warp.address + op.members + 4 * lane) >> source & 1
+            if is_named and warp.index * LANES + source < launch.threads:
+                warp.absent[lane] = op.site | source
+        elif warp.spoiled >> source & 1:
+            warp.absent[lane] = warp.spoiled_by[source]
         store32(warp.address + op.result + 4 * lane, value)
         set_predicate(warp, op.flag, 1 << lane, is_inside)
 
@@ -148,6 +168,16 @@ def _waiting_alike(warp: Warp, lanes: int, mode: int, members: int) -> int:
     return alike
 
 
+@rare
+def _report_exits(warp: Warp, op: CollectiveOp, lane: int, exited: int) -> None:
+    """With each one's last write, from which Python tells whether it went around."""
+    for other in set_bits(exited & ~equal32(warp.last_writes.address, 0)):
+        thread, write = thread_of(warp, lane), warp.last_writes[other]
+        report_pair(
+            warp.launch, MISSED_COLLECTIVE, op.site, thread, write, thread_of(warp, other), 0
+        )
+
+
 def complete_collectives(warp: Warp) -> None:
     candidates = warp.waiting & ~warp.at_barrier
     while candidates:
@@ -161,6 +191,8 @@ def complete_collectives(warp: Warp) -> None:
         candidates &= ~lanes
         if lanes != members & warp.live:
             continue
+        if members & warp.newly_exited and op.mode != CONVERGE:
+            _report_exits(warp, op, lane, members & warp.newly_exited)
         if op.mode == SYNC:
             synchronize_lanes(warp, lanes)
         else:

@@ -18,6 +18,7 @@ from refcheck.emulator.engine.state import (
 from refcheck.emulator.engine.vectors import equal32, equal64, executing, put32, put64
 from refcheck.emulator.memory import UNWRITTEN
 from refcheck.emulator.native.dialect import (
+    bit_count,
     copy,
     fill,
     inline,
@@ -30,7 +31,7 @@ from refcheck.emulator.native.dialect import (
 
 # Rounds of loops in a warp's turn. A poll uses up more than half.
 QUANTUM = 256
-_TICKS_PER_READING = 10_000
+_TICKS_PER_READING, _MOST_IDLE_READINGS = 10_000, 2**21
 
 
 class FrameOp(Op):
@@ -184,13 +185,22 @@ def leave(warp: Warp, op: FrameOp) -> Op:
     return op.next
 
 
+def count(warp: Warp, op: PlainOp) -> Op:
+    warp.launch.counts[op.operands[0]] += bit_count(warp.active)
+    return op.next
+
+
 def active_mask(warp: Warp, op: PlainOp) -> Op:
     put32(warp.address + op.operands[0], executing(warp, op), executing(warp, op))
     return op.next
 
 
 def read_clock(warp: Warp, op: PlainOp) -> Op:
-    warp.launch.ticks += _TICKS_PER_READING
+    """With a flag, it only paces a library's wait. That clock stops once all have long been idle,
+    so that the wait's state comes round again."""
+    warp.launch.idle_readings += 1
+    if not op.flags or warp.launch.idle_readings < _MOST_IDLE_READINGS:
+        warp.launch.ticks += _TICKS_PER_READING
     put64(warp.address + op.operands[0], executing(warp, op), warp.launch.ticks)
     return op.next
 

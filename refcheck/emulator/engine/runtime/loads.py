@@ -30,6 +30,7 @@ from refcheck.emulator.engine.state import (
     COMMUNICATES,
     LANES,
     MAX_SHARED_ARRAYS,
+    NO_RACES,
     ONLY_READ,
     POLLS,
     RESERVED_SHARED_BYTES,
@@ -49,17 +50,20 @@ from refcheck.emulator.engine.vectors import (
     gather32,
     gather32_near,
     gather64,
+    narrow,
     put32,
     put64,
     run32,
     run64,
 )
 from refcheck.emulator.native.dialect import (
+    fill,
     inline,
     load32,
     rare,
     set_bits,
     shift_signed,
+    store8,
     trailing_zeros,
 )
 
@@ -148,6 +152,20 @@ def _after_strong_load(warp: Warp, op: MemoryOp, lanes: int) -> None:
         poll_at(warp, region)
 
 
+@inline
+def _mark_read(warp: Warp, lanes: int, size: int) -> None:
+    launch, region = warp.launch, warp.launch.region
+    early, shift = region.start & 31, region.read_shift
+    if is_coalesced(launch, lanes, size):
+        fill(region.reads + (launch.offsets[0] - early >> shift), 1, LANES * size >> shift)
+        return
+    for lane in set_bits(lanes):
+        first = launch.offsets[lane] - early
+        store8(region.reads + (first >> shift), 1)
+        if size >> shift > 1:
+            fill(region.reads + (first >> shift), 1, size >> shift)
+
+
 def _load_local(warp: Warp, op: MemoryOp, lanes: int) -> None:
     in_frames(warp, lanes)
     for lane in set_bits(_fill_registers(warp, op, lanes, warp.local)):
@@ -158,6 +176,9 @@ def _load_local(warp: Warp, op: MemoryOp, lanes: int) -> None:
 def _is_done_quickly(warp: Warp, op: MemoryOp, lanes: int) -> bool:
     """An inner loop's load: words from one shared array that nothing wrote since the barrier."""
     launch, block, base = warp.launch, warp.block, warp.address + op.base
+    if op.base_bytes == 8:
+        narrow(launch.narrowed.address, base)
+        base = launch.narrowed.address
     address = load32(base + 4 * trailing_zeros(lanes)) + op.displacement
     number = address + (1 << SHARED_ARRAY_SHIFT - 2) >> SHARED_ARRAY_SHIFT & MAX_SHARED_ARRAYS - 1
     extent, offsets = launch.shared_arrays[number], block.log[block.logged].offsets.address
@@ -191,7 +212,7 @@ def _is_done_quickly(warp: Warp, op: MemoryOp, lanes: int) -> bool:
 
 
 def load_shared_words(warp: Warp, op: MemoryOp) -> Op:
-    """For a weak load of 32-bit elements from a 32-bit address. It does what `load` does."""
+    """For a weak load of 32-bit elements from shared memory. It does what `load` does."""
     lanes = executing(warp, op)
     if lanes and warp.block.logged < LOG_LENGTH and _is_done_quickly(warp, op, lanes):
         return op.next
@@ -215,14 +236,17 @@ def load(warp: Warp, op: MemoryOp) -> Op:
         if region.is_shared:
             if suspects:
                 readable(warp, op, suspects)
-            note_shared_reads(warp, op, lanes, op.size)
+            if not op.flags & NO_RACES:
+                note_shared_reads(warp, op, lanes, op.size)
         else:
             if region.marks:
                 inside = readable(warp, op, lanes)
                 if inside != lanes:
                     zero_registers(warp, op, lanes & ~inside)
                 lanes = inside
-            if region.status == TRACKED:
+            if region.reads:
+                _mark_read(warp, lanes, op.size)
+            if region.status == TRACKED and not op.flags & NO_RACES:
                 if not (is_coalesced(launch, lanes, op.size) and note_coalesced(warp, op, op.size)):
                     note_reads(warp, op, lanes, op.size)
             elif region.status == UNTOUCHED:

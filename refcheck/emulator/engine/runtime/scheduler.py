@@ -129,6 +129,7 @@ def _admit(launch: Launch) -> None:
     is_waiting = launch.has_polled and not launch.has_progressed
     if is_waiting or launch.is_starved or launch.polled_rounds > _PATIENT_ROUNDS:
         wanted, launch.polled_rounds = max(wanted, launch.resident_count * 3 // 2 + 1), 0
+    launch.idle_readings *= not launch.has_progressed
     launch.has_polled, launch.has_progressed = False, False
     end = Array[int].at(launch.address + _RESIDENT)
     while end[0]:

@@ -1,6 +1,6 @@
 """Stores and atomics."""
 
-from refcheck.emulator.engine.faults import crash, stop
+from refcheck.emulator.engine.faults import crash, report_pair, stop
 from refcheck.emulator.engine.runtime.control import set_aside
 from refcheck.emulator.engine.runtime.loads import acquire, communicate, poll_at, zero_registers
 from refcheck.emulator.engine.sanitizer.clocks import release, scope_of, tick
@@ -27,10 +27,12 @@ from refcheck.emulator.engine.sanitizer.racecheck import (
     stamp,
 )
 from refcheck.emulator.engine.state import (
+    ABSENT_LANE_USED,
     CONSTANT,
     CONSTANT_WRITE,
     FIRST_WRITE,
     LANES,
+    LOCAL_ATOMIC,
     OBSERVES,
     POLLS,
     RELEASES,
@@ -44,6 +46,7 @@ from refcheck.emulator.engine.vectors import (
     executing,
     next_lane,
     put32,
+    thread_of,
 )
 from refcheck.emulator.memory import GAP, WRITTEN
 from refcheck.emulator.native.dialect import (
@@ -53,6 +56,7 @@ from refcheck.emulator.native.dialect import (
     fill,
     inline,
     load64,
+    rare,
     set_bits,
     store8,
     store64,
@@ -88,6 +92,14 @@ def _is_same(a: int, b: int, size: int) -> bool:
     return fetch(a, size) == fetch(b, size) and (size <= 8 or not _compare_bytes(a, b, size) << 32)
 
 
+@rare
+def _report_spoiled(warp: Warp, op: Op, lanes: int) -> None:
+    for lane in set_bits(lanes):
+        shuffle, thread = warp.spoiled_by[lane], thread_of(warp, lane)
+        report_pair(warp.launch, ABSENT_LANE_USED, shuffle, thread, op.site, thread, shuffle & 31)
+    warp.spoiled &= ~lanes
+
+
 def writable(warp: Warp, op: MemoryOp, lanes: int, rest: int) -> bool:
     """Readies the region at hand for a write. If Python must do so, `rest` will try again."""
     launch, region = warp.launch, warp.launch.region
@@ -102,6 +114,8 @@ def writable(warp: Warp, op: MemoryOp, lanes: int, rest: int) -> bool:
         stop(warp, FIRST_WRITE)
         return False
     put32(warp.last_writes.address, lanes, op.site)
+    if warp.spoiled & lanes:
+        _report_spoiled(warp, op, warp.spoiled & lanes)
     return has_cells(launch, region, op.site)
 
 
@@ -189,13 +203,11 @@ def _store_strongly(warp: Warp, op: MemoryOp, lanes: int, is_atomic: bool) -> No
     warp.fenced &= ~lanes
 
 
-def _store_local(warp: Warp, op: MemoryOp, lanes: int, is_atomic: bool) -> None:
+def _store_local(warp: Warp, op: MemoryOp, lanes: int) -> None:
     in_frames(warp, lanes)
     for lane in set_bits(lanes):
         offset = warp.launch.offsets[lane]
-        address = warp.local + offset
-        source = _combined(warp, op, lane, address) if is_atomic else _stage(warp, op, lane, 0)
-        move_bytes(address, source, op.size)
+        move_bytes(warp.local + offset, _stage(warp, op, lane, 0), op.size)
         mark_written(warp.local_marks + offset, op.size)
 
 
@@ -208,8 +220,11 @@ def _write(warp: Warp, op: MemoryOp, is_atomic: bool) -> Op:
             lanes = rest & -rest
             if is_atomic:
                 zero_registers(warp, op, lanes)
+        elif not warp.launch.region and is_atomic:
+            lane = trailing_zeros(lanes)
+            crash(warp, op, lane, LOCAL_ATOMIC, warp.launch.addresses[lane])
         elif not warp.launch.region:
-            _store_local(warp, op, lanes, is_atomic)
+            _store_local(warp, op, lanes)
         elif not writable(warp, op, lanes, rest):
             break
         elif scope_of(op.site):

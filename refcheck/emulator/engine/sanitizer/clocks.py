@@ -28,6 +28,8 @@ EVERYONE = -1
 _BLOCK_SHIFT = 12
 # Within a block, the keys after its threads: its warps, itself, and each thread's copies.
 _WARPS, _WHOLE_BLOCK, _COPIES = 1024, 2047, 2048
+# A barrier hands on `clocks` and the arrays after it: also the fences of those who came.
+_SHARED_CLOCKS = 5
 
 
 def _branch(launch: Launch, key: int, left: int, right: int) -> int:
@@ -125,7 +127,7 @@ def scope_of(site: int) -> int:
 
 def share_clocks(warp: Warp, lanes: int, source: Warp) -> None:
     """The lowest of `lanes` learns what the live lanes of `source` know and have observed."""
-    for array in range(3):
+    for array in range(_SHARED_CLOCKS):
         own = array * LANES + trailing_zeros(lanes)
         for lane in set_bits(source.live if source.address != warp.address else lanes):
             warp.clocks[own] = join(
@@ -134,7 +136,7 @@ def share_clocks(warp: Warp, lanes: int, source: Warp) -> None:
 
 
 def spread_clocks(warp: Warp, lanes: int, source: Warp, lane: int) -> None:
-    for array in range(3):
+    for array in range(_SHARED_CLOCKS):
         put32(warp.clocks.address + 4 * LANES * array, lanes, source.clocks[array * LANES + lane])
 
 

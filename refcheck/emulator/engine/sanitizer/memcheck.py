@@ -1,20 +1,25 @@
 """Finds the array of each address, and checks bounds, alignment and unwritten bytes."""
 
-from refcheck.emulator.engine.faults import crash, report
+from refcheck.emulator.engine.faults import crash, report, report_subscript
 from refcheck.emulator.engine.state import (
     ALL_LANES,
     FIRST_GLOBAL_TAG,
+    LANES,
     LOCAL_ARRAY_SHIFT,
     LOCAL_TAG,
     LOCAL_WINDOW,
     MAX_LOCAL_ARRAYS,
     MAX_SHARED_ARRAYS,
     MISALIGNED,
+    NEEDS_ALL_BYTES,
     OUT_OF_BOUNDS,
     RESERVED_SHARED_BYTES,
     SHARED_ARRAY_SHIFT,
     SHARED_TAG,
     SHARED_WINDOW,
+    STRAY_SHIFT,
+    STRAY_SLOTS,
+    STRAY_ZONE,
     TAG_SHIFT,
     UNWRITTEN_READ,
     Launch,
@@ -107,6 +112,12 @@ def _host_region(launch: Launch, address: int) -> Region:
 @rare
 def _refuse(warp: Warp, op: MemoryOp, lane: int) -> None:
     address = warp.launch.addresses[lane]
+    slot = address - STRAY_ZONE + (1 << STRAY_SHIFT - 1) >> STRAY_SHIFT
+    if below(slot, STRAY_SLOTS):
+        subscript = warp.launch.strays[slot << 10 | warp.index * LANES + lane]
+        if subscript.rank:
+            report_subscript(warp, op, lane, OUT_OF_BOUNDS, subscript)
+            return
     if address & op.size - 1:
         crash(warp, op, lane, MISALIGNED, address)
     else:
@@ -125,6 +136,7 @@ def claim(warp: Warp, op: MemoryOp, lanes: int) -> int:
         number = address - SHARED_WINDOW + (1 << SHARED_ARRAY_SHIFT - 2) >> SHARED_ARRAY_SHIFT
         if below(number, MAX_SHARED_ARRAYS):
             extent = launch.shared_arrays[number]
+            launch.extent = extent
             start = SHARED_WINDOW + (number << SHARED_ARRAY_SHIFT) + extent.offset
             size, bias = extent.size, extent.offset - RESERVED_SHARED_BYTES
         launch.region = warp.block.shared
@@ -165,12 +177,20 @@ def check_marks(warp: Warp, op: MemoryOp, lane: int, marks: int, reads: bool) ->
     for element in set_bits(op.checked if reads else 0):
         start = element * op.element_bytes
         offset = launch.offsets[lane] + start
-        # A part is enough: the rest may be padding, or a neighbour that is loaded and dropped.
-        if fetch(marks + start, op.element_bytes) == UNWRITTEN and (
-            not region
-            or not region.original
-            or fetch(region.original + offset, op.element_bytes)
-            == fetch(region.host + offset, op.element_bytes)
+        # In PTX a part is enough: the rest may be padding, or a neighbour that is loaded and
+        # dropped.
+        blank = 0
+        for byte in range(op.element_bytes):
+            blank += load8(marks + start + byte) == UNWRITTEN
+        is_partly = blank and blank < op.element_bytes and op.flags & NEEDS_ALL_BYTES
+        if is_partly or (
+            blank == op.element_bytes
+            and (
+                not region
+                or not region.original
+                or fetch(region.original + offset, op.element_bytes)
+                == fetch(region.host + offset, op.element_bytes)
+            )
         ):
             report(warp, op, lane, UNWRITTEN_READ, launch.addresses[lane] + start)
             break

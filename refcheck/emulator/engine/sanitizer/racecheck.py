@@ -31,6 +31,7 @@ from refcheck.emulator.engine.state import (
     ALL_LANES,
     GPU_SCOPE,
     LANES,
+    NEEDS_ALL_BYTES,
     NONCOHERENT,
     OBSERVES,
     PENDING,
@@ -217,13 +218,19 @@ def _push(
 
 
 def _knows_value(warp: Warp, lanes: int, others: int, offset: int) -> bool:
-    """Whether one of several writes of the same value precedes this read."""
-    while roles_of(warp.launch, others) & _SAME_VALUE_WRITES:
+    """Whether each lane's read follows one of several writes of the same value."""
+    while lanes and roles_of(warp.launch, others) & _SAME_VALUE_WRITES:
         cell, others = first_of(warp.launch, others), rest_of(warp.launch, others)
-        is_write = role_of(access_of(warp.launch, cell)) == WRITES
-        if is_write and not _unordered_pair(warp, lanes, cell, offset, False):
-            return True
-    return False
+        if role_of(access_of(warp.launch, cell)) == WRITES:
+            lanes = _unordered_lanes(warp, lanes, cell, offset)
+    return not lanes
+
+
+def _unordered_lanes(warp: Warp, lanes: int, cell: int, offset: int) -> int:
+    for lane in set_bits(lanes):
+        if not _unordered_pair(warp, 1 << lane, cell, offset, False):
+            lanes &= ~(1 << lane)
+    return lanes
 
 
 def _check_others(warp: Warp, region: Region, index: int, lanes: int, site: int) -> None:
@@ -270,7 +277,10 @@ def check(warp: Warp, op: Op, index: int, lanes: int, cell: int, is_same: bool) 
                 _report(warp, SAME_VALUE, site, earlier, pair, offset)
             _push(launch, warp.block, region, index, cell, 0)
             return
-        if pair and (role & WRITES or not _knows_value(warp, lanes, others, offset)):
+        if pair and (
+            role & WRITES
+            or not _knows_value(warp, _unordered_lanes(warp, lanes, writer, offset), others, offset)
+        ):
             _report(warp, RACE, site, earlier, pair, offset)
         elif op.flags & NONCOHERENT:
             written_by = lanes_at(earlier, writer, offset)
@@ -326,7 +336,7 @@ def note_reads(warp: Warp, op: Op, lanes: int, size: int) -> None:
             elif (
                 old & 3 == WRITER
                 and group == 1 << lane
-                and not op.flags
+                and not op.flags & ~NEEDS_ALL_BYTES
                 and _is_behind(warp, lane, old, offset)
             ):
                 region.cells[index], region.readers[index] = old | BOTH, cell
@@ -448,7 +458,10 @@ def note_shared_reads(warp: Warp, op: Op, lanes: int, size: int) -> None:
 
 def before_shared_writes(warp: Warp, lanes: int, size: int) -> None:
     launch, block = warp.launch, warp.block
-    pages = pages_touched(launch, lanes, size, launch.narrowed.address)
+    bounds = narrow_and_bound(launch.narrowed.address, launch.offsets.address, lanes)
+    pages, extent = pages_within(launch, bounds, size), launch.extent
+    extent.first_written = min(extent.first_written, bounds & 0xFFFFFFFF)
+    extent.end_written = max(extent.end_written, (bounds >> 32) + size)
     if pages & block.logged_pages:
         _replay(launch, block, pages)
     block.written_pages |= pages

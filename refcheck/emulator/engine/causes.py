@@ -1,0 +1,48 @@
+"""What a launch shows that may explain a failure, though it is no fault in itself."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+from refcheck.emulator.engine.assembler import Executable
+from refcheck.emulator.engine.launch import Result
+from refcheck.emulator.engine.worker import Shape
+from refcheck.findings import Cause
+
+# A register's name, what the source calls it, and what it counts.
+_POSITIONS = ("%ctaid", "blockIdx", "blocks"), ("%tid", "threadIdx", "threads")
+
+
+def _of_the_shape(executable: Executable, shape: Shape) -> Iterator[str]:
+    used, name = executable.used_registers, executable.program.name
+    for axis, letter in enumerate("xyz"):
+        lengths = shape.grid[axis], shape.block[axis]
+        reads = [f"{register}.{letter}" in used for register, _, _ in _POSITIONS]
+        # Libraries read every axis of a thread's index, to number it.
+        if axis and reads[0] and max(lengths) == 1:
+            example = ", ".join(["16"] * (axis + 1))
+            yield (
+                f"{name} indexes in {axis + 1} dimensions, but the launch has the grid "
+                f"{shape.grid} and the block {shape.block}, so its {letter} index is always 0; "
+                f"give both as tuples, such as ({example})"
+            )
+        for (_, index, things), length, is_read in zip(_POSITIONS, lengths, reads, strict=True):
+            if length > 1 and not is_read and (things == "blocks" or "%laneid" not in used):
+                yield (
+                    f"the launch has {length} {things} along {letter}, but {name} never reads "
+                    f"{index}.{letter}, so they all do the same work"
+                )
+
+
+def _of_dynamic_arrays(executable: Executable, result: Result) -> Iterator[str]:
+    named = zip(executable.program.shared, result.dynamic_writes, strict=False)
+    for (first, a), (second, b) in combinations(named, 2):
+        if max(a.start, b.start) < min(a.stop, b.stop):
+            yield (
+                f"the dynamic shared arrays {first.name} and {second.name} start at the same "
+                "address, and their writes overlap; use the second only from past the first's end"
+            )
+
+
+def causes(executable: Executable, shape: Shape, result: Result) -> list[Cause]:
+    found = [Cause("launch", message) for message in _of_the_shape(executable, shape)]
+    return found + [Cause("aliased", message) for message in _of_dynamic_arrays(executable, result)]

@@ -1,0 +1,157 @@
+"""Findings in Numba's words, and those that only its front end makes possible."""
+
+from dataclasses import replace
+
+from refcheck.emulator.engine import state
+from refcheck.emulator.engine.assembler import Executable
+from refcheck.emulator.engine.diagnostics import (
+    VERBS,
+    Caution,
+    Diagnosis,
+    Diagnostic,
+    at_line,
+    finding_of,
+    sentence,
+)
+from refcheck.emulator.engine.form import Site
+from refcheck.emulator.engine.launch import Result, Stuck
+from refcheck.emulator.engine.naming import Names, Target
+from refcheck.emulator.engine.runtime.language import SLICED
+from refcheck.emulator.engine.worker import FaultRecord
+from refcheck.emulator.numba.compiler.layout import Layout, Place
+from refcheck.emulator.numba.internals import is_library_file
+from refcheck.findings import Access, Finding, Kind
+from refcheck.gpu.numba_target import Launch
+
+_SELF_CORRECTING = ("cas", "max", "min")
+
+
+class NumbaDiagnosis(Diagnosis):
+    BARRIER, WARP_BARRIER, FENCE = "cuda.syncthreads()", "cuda.syncwarp(mask)", "cuda.threadfence()"
+    ATOMIC, ALIGNMENT = "a cuda.atomic", "alignment={}"
+
+    def __init__(
+        self, launch: Launch, layout: Layout, executable: Executable, names: Names, result: Result
+    ) -> None:
+        super().__init__(executable, names, result)
+        self._launch, self._layout = launch, layout
+        self._rules |= {
+            state.NEGATIVE_INDEX: self._negative_index,
+            state.RAISED: self._raised,
+            state.ABSENT_LANE_USED: self._absent_lane_used,
+        }
+
+    def of(self, fault: FaultRecord) -> Diagnostic | None:
+        # The user cannot act on a warning about Numba's own kernels, such as `cuda.reduce`.
+        found, file = super().of(fault), self._launch.function.__code__.co_filename
+        return None if isinstance(found, Caution) and is_library_file(file) else found
+
+    def _place(self, site: Site) -> Place:
+        number = site.location.path
+        return self._layout.places[number if isinstance(number, int) else 0]
+
+    def _waiting(self, site: Site, access: Access, beside: Access | None = None) -> str:
+        root = self._place(site).root_line
+        return super()._waiting(site, access, beside) + f" (called from line {root})" * bool(root)
+
+    def _subscript(self, fault: FaultRecord) -> tuple[Target, str]:
+        """The indexed array, and the subscript as it was written."""
+        target = self.names.target(fault.address_or_value, fault.lengths)
+        pairs = list(zip(fault.indexes, fault.lengths, strict=True))
+        text = ", ".join(":" if n == SLICED else str(index) for index, n in pairs)
+        shape = target.array.shape if target.array else ()
+        is_whole = len(pairs) <= len(shape) and all(
+            n in (SLICED, length) for n, length in zip(fault.lengths, shape, strict=False)
+        )
+        if is_whole and target.name:
+            return target, f"{target.whole}[{text}]"
+        whole = target.whole if target.array else "an array"
+        return target, f"element [{text}] of {'' if is_whole else 'a view of '}{whole}"
+
+    def _out_of_bounds(self, fault: FaultRecord) -> Finding:
+        if not fault.indexes:
+            return super()._out_of_bounds(fault)
+        (access, thread), (target, element) = self._own(fault), self._subscript(fault)
+        axes = list(enumerate(zip(fault.indexes, fault.lengths, strict=True)))
+        bad = [(axis, n) for axis, (i, n) in axes if n != SLICED and not -n <= i < n]
+        why = ", outside the array."
+        if target.is_dynamic and not self.names.shape.dynamic_bytes:
+            why = self._beyond_dynamic_bytes()
+        elif bad:
+            extent = "its length is" if len(axes) == 1 else f"axis {bad[0][0]} has length"
+            why = f", but {extent} {bad[0][1]}."
+        kind: Kind = "out-of-bounds-read" if access.action == "read" else "out-of-bounds-write"
+        text = f"{thread} {VERBS[access.action]} {element} {at_line(access)}{why}"
+        finding = finding_of(kind, text, access, target=target, count=fault.count)
+        return replace(finding, index=fault.indexes)
+
+    def _negative_index(self, fault: FaultRecord) -> Caution:
+        (access, thread), (target, element) = self._own(fault), self._subscript(fault)
+        return Caution(
+            ("negative", access.file, access.line, target.name),
+            sentence(f"{thread} uses {element} {at_line(access)}. Numba wraps a negative index ")
+            + "around to the end of the axis; check that this is meant.",
+        )
+
+    def _unassigned(self, fault: FaultRecord) -> Finding:
+        (access, thread), name = self._own(fault), self._place(fault.site).what
+        text = (
+            f"{thread} uses {f'the variable {name}' if name else 'a variable'} {at_line(access)}, "
+            "but no branch that it took has assigned it. Give it a value before the branches."
+        )
+        access = replace(access, action="read")
+        return replace(
+            finding_of("uninitialized-read", text, access, count=fault.count), argument=name or None
+        )
+
+    def _is_peek(self, read: Site, atomic: Site) -> bool:
+        """A read whose only job is to guess at, or to skip, the atomic that follows it."""
+        first, second = self._place(read), self._place(atomic)
+        precedes = first.file == second.file and (first.line or 0) <= (second.line or 0)
+        is_pair = (read.action, atomic.action) == ("read", "atomic")
+        return is_pair and first.is_tested and precedes and second.what in _SELF_CORRECTING
+
+    def _race(self, fault: FaultRecord) -> Diagnostic:
+        assert fault.other_site is not None
+        sites = fault.site, fault.other_site
+        if not (self._is_peek(*sites) or self._is_peek(*sites[::-1])):
+            return super()._race(fault)
+        target = self.names.target(fault.address_or_value)
+        return Caution(
+            ("peek", target.name, frozenset(site.location.line for site in sites)),
+            sentence(f"{self._pair(fault, target)}, with nothing to order the two. ")
+            + "That is safe only if a stale value is harmless.",
+        )
+
+    def _absent_lane_used(self, fault: FaultRecord) -> Finding:
+        (access, thread), (write, _) = self._own(fault), self._other(fault)
+        text = (
+            f"the mask of the {access.action} {at_line(access)} names lane "
+            f"{fault.address_or_value}, which has returned. Its undefined value reaches {thread}, "
+            f"which writes {at_line(write, access)}."
+        )
+        return finding_of("barrier", text, access, write, count=fault.count)
+
+    def _raised(self, fault: FaultRecord) -> Diagnostic:
+        access, thread = self._own(fault)
+        kind, _, reason = self._place(fault.site).what.partition(": ")
+        text = f"{thread} raises {kind} {at_line(access)}" + f": {reason.rstrip('.')}" * bool(
+            reason
+        )
+        access, silently = (
+            replace(access, action="raise"),
+            "a GPU ends that thread and says nothing",
+        )
+        if self._launch.dispatcher.targetoptions.get("debug"):
+            return finding_of("crash", text + ".", access, count=fault.count)
+        if reason == "tuple index out of range":
+            return finding_of(
+                "out-of-bounds-read", f"{text}; {silently}.", access, count=fault.count
+            )
+        topic = "raised", access.file, access.line
+        return Caution(topic, sentence(f"{text}. Without debug=True, {silently}."))
+
+    def _access_of(self, stuck: Stuck) -> Access:
+        access = super()._access_of(stuck)
+        is_grid = stuck.site and self._place(stuck.site).what == "grid sync"
+        return replace(access, action="grid sync") if is_grid else access

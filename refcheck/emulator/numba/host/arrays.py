@@ -1,0 +1,226 @@
+"""Device arrays whose memory is a NumPy array."""
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from refcheck.dtypes import as_dtype
+from refcheck.emulator.current import hosting_session
+from refcheck.errors import UnsupportedError
+
+_LOUD_BYTE = 0x5A
+_DLPACK_CPU = 1
+
+
+def poison(array: np.ndarray) -> None:
+    """Fills new memory with values that no kernel should be able to hide."""
+    if array.dtype.names:
+        for name in array.dtype.names:
+            poison(array[name])
+    elif array.dtype.kind in "iubmMSU" or array.dtype.name.startswith("void"):
+        loud = bytes([1 if array.dtype.kind == "b" else _LOUD_BYTE]) * array.itemsize
+        array[...] = np.frombuffer(loud, array.dtype)[0]
+    else:
+        array[...] = complex(math.nan, math.nan) if array.dtype.kind == "c" else math.nan
+
+
+def allocate(
+    shape: Any, dtype: Any, strides: Any = None, order: Any = "C", like: np.ndarray | None = None
+) -> np.ndarray:
+    """Device memory that nothing has written. Reports call it what they call `like`."""
+    dtype = np.dtype(dtype)
+    shape = (shape,) if np.ndim(shape) == 0 else tuple(shape)
+    if strides is None:
+        owner = array = np.empty(shape, dtype, order)
+    else:
+        strides = (strides,) if np.ndim(strides) == 0 else tuple(strides)
+        reach = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+        owner = np.empty(max(reach + dtype.itemsize, 0), np.uint8)
+        array = np.ndarray(shape, dtype, owner.data, 0, strides)
+    poison(array)
+    if session := hosting_session():
+        name = None if like is None else session.memory.name_of(like)
+        session.memory.add_while_alive(name, owner, written=False)
+    return array
+
+
+def transfer(target: np.ndarray, source: np.ndarray) -> None:
+    """Copies values, and with them the knowledge of which were never written."""
+    session = hosting_session()
+    blank = session.memory.unwritten(source) if session else None
+    if blank is not None:
+        blank = np.broadcast_to(blank, target.shape)
+    # An output that gets nothing keeps its own poison, so that it is reported as unwritten.
+    kept = session.memory.unwritten(target) if blank is not None else None
+    if kept is None or session.memory.span_of(target).original is None:
+        np.copyto(target, source, casting="unsafe")
+    else:
+        np.copyto(target, source, casting="unsafe", where=~(kept & blank))
+    if session:
+        session.memory.mark(target, blank)
+
+
+def _check_compatible(device: np.ndarray, other: np.ndarray) -> None:
+    if device.dtype != other.dtype:
+        raise TypeError(f"incompatible dtype: {device.dtype} vs. {other.dtype}")
+    if device.squeeze().shape != other.squeeze().shape:
+        raise ValueError(f"incompatible shape: {device.shape} vs. {other.shape}")
+
+
+def tensor_memory(value: Any) -> np.ndarray | None:
+    """The memory of a tensor on the CPU, which with no GPU must stand in for a CUDA one."""
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+        return None
+    if value.__dlpack_device__()[0] != _DLPACK_CPU:
+        return None
+    # `np.from_dlpack` knows no bfloat16, and in NumPy 2.0 gives only read-only arrays.
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
+    dtype, tensor = as_dtype(value.dtype), value.detach()
+    if dtype.isbuiltin == 1:
+        return tensor.numpy()
+    return tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
+
+
+def as_numpy(value: Any) -> np.ndarray:
+    if hasattr(value, "__cuda_array_interface__"):
+        raise UnsupportedError(
+            f"The emulator cannot reach the GPU memory of a {type(value).__name__}. "
+            "Pass a NumPy array, or make the device array inside the simulated code."
+        )
+    array = host_array_of(value)
+    array = tensor_memory(value) if array is None else array
+    return np.asarray(value) if array is None else array
+
+
+class SimulatedArray:
+    """Stands in for Numba's `DeviceNDArray`. Like it, it has no arithmetic."""
+
+    __cuda_ndarray__ = True
+
+    def __init__(self, array: np.ndarray, stream: Any = 0) -> None:
+        self.host_array = array
+        self.stream = stream
+
+    shape = property(lambda self: self.host_array.shape)
+    strides = property(lambda self: self.host_array.strides)
+    dtype = property(lambda self: self.host_array.dtype)
+    ndim = property(lambda self: self.host_array.ndim)
+    size = property(lambda self: self.host_array.size)
+    nbytes = property(lambda self: self.host_array.nbytes)
+    alloc_size = nbytes
+    gpu_data = property(lambda self: self.host_array)
+
+    @property
+    def _numba_type_(self) -> Any:
+        from numba import typeof
+
+        return typeof(self.host_array)
+
+    @property
+    def device_ctypes_pointer(self) -> NoReturn:
+        raise UnsupportedError(
+            "The host code asks for the GPU address of a device array, which the emulator "
+            'cannot give. Check it on a GPU, with device="cuda".'
+        )
+
+    @property
+    def flags(self) -> dict[str, bool]:
+        return {"C_CONTIGUOUS": self.is_c_contiguous(), "F_CONTIGUOUS": self.is_f_contiguous()}
+
+    @property
+    def T(self) -> "SimulatedArray":
+        return self.transpose()
+
+    def is_c_contiguous(self) -> bool:
+        return self.host_array.flags.c_contiguous
+
+    def is_f_contiguous(self) -> bool:
+        return self.host_array.flags.f_contiguous
+
+    def __len__(self) -> int:
+        return len(self.host_array)
+
+    def __repr__(self) -> str:
+        return f"<simulated device array of shape {self.shape} and type {self.dtype}>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.copy_to_host(), dtype)
+
+    def _view(self, array: np.ndarray) -> "SimulatedArray":
+        return SimulatedArray(array, self.stream)
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        if not all(isinstance(part, int | np.integer | slice) for part in parts):
+            raise TypeError("A device array takes only integers and slices as indexes.")
+        item = self.host_array[key]
+        return self._view(item) if isinstance(item, np.ndarray) else item.copy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        parts = key if isinstance(key, tuple) else (key,)
+        if not any(part is Ellipsis for part in parts):
+            parts += (Ellipsis,)
+        transfer(self.host_array[parts], as_numpy(value))
+
+    def getitem(self, item: Any, stream: Any = 0) -> Any:
+        return self[item]
+
+    def setitem(self, key: Any, value: Any, stream: Any = 0) -> None:
+        self[key] = value
+
+    def copy_to_host(self, ary: np.ndarray | None = None, stream: Any = 0) -> np.ndarray:
+        if ary is None:
+            return self.host_array.copy(order="A")
+        _check_compatible(self.host_array, ary)
+        transfer(ary.squeeze(), self.host_array.squeeze())
+        return ary
+
+    def copy_to_device(self, ary: Any, stream: Any = 0) -> None:
+        source = as_numpy(ary)
+        _check_compatible(self.host_array, source)
+        transfer(self.host_array.squeeze(), source.squeeze())
+
+    def bind(self, stream: Any = 0) -> "SimulatedArray":
+        return SimulatedArray(self.host_array, stream)
+
+    def reshape(self, *shape: Any, order: Any = "C") -> "SimulatedArray":
+        reshaped = self.host_array.reshape(*shape, order=order)
+        if self.size and not np.may_share_memory(reshaped, self.host_array):
+            raise NotImplementedError("operation requires copying")
+        return self._view(reshaped)
+
+    def ravel(self, order: Any = "C", stream: Any = 0) -> "SimulatedArray":
+        return self.reshape(-1, order=order)
+
+    def squeeze(self, axis: Any = None, stream: Any = 0) -> "SimulatedArray":
+        return self._view(self.host_array.squeeze(axis))
+
+    def view(self, dtype: Any) -> "SimulatedArray":
+        return self._view(self.host_array.view(dtype))
+
+    def transpose(self, axes: Any = None) -> "SimulatedArray":
+        """A copy, as on a GPU."""
+        source = self.host_array.transpose(axes)
+        target = allocate(source.shape, source.dtype)
+        transfer(target, source)
+        return self._view(target)
+
+    def split(self, section: int, stream: Any = 0) -> Iterator["SimulatedArray"]:
+        if self.ndim != 1:
+            raise ValueError("only support 1d array")
+        return (self[start : start + section] for start in range(0, self.size, section))
+
+
+def simulated_array(array: np.ndarray) -> SimulatedArray:
+    """A device array of the emulator, over the same memory."""
+    return SimulatedArray(array)
+
+
+def host_array_of(obj: object) -> np.ndarray | None:
+    """The memory of a simulated device array; None for anything else."""
+    return obj.host_array if isinstance(obj, SimulatedArray) else None

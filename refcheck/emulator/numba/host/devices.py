@@ -1,0 +1,121 @@
+"""Stand-ins for the device, its context, streams and events. All work is done at once."""
+
+import contextlib
+import ctypes
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple
+
+from refcheck.emulator.engine import limits
+from refcheck.emulator.numba.internals import COMPUTE_CAPABILITY
+
+_MEMORY_BYTES = 80 * 2**30
+
+
+class Stream:
+    handle = ctypes.c_void_p(0)
+
+    def __int__(self) -> int:
+        return 0
+
+    def __repr__(self) -> str:
+        return "<simulated CUDA stream>"
+
+    def synchronize(self) -> None:
+        """There is never anything to wait for."""
+
+    @contextlib.contextmanager
+    def auto_synchronize(self) -> Iterator["Stream"]:
+        yield self
+
+    def add_callback(self, callback: Callable[..., Any], arg: Any = None) -> None:
+        callback(self, 0, arg)
+
+    async def async_done(self) -> "Stream":
+        return self
+
+
+class Event:
+    def __init__(self, timing: bool = True) -> None:
+        self._seconds: float | None = None
+
+    def record(self, stream: Any = 0) -> None:
+        self._seconds = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        """There is never anything to wait for."""
+
+    def wait(self, stream: Any = 0) -> None:
+        """Launches already run in the order in which they were made."""
+
+    def elapsed_time(self, evtend: "Event") -> float:
+        """Milliseconds on the CPU, which say nothing about a GPU."""
+        if self._seconds is None or evtend._seconds is None:
+            raise RuntimeError("Both events must be recorded before they are timed.")
+        return 1000 * (evtend._seconds - self._seconds)
+
+
+class Device:
+    id = 0
+    name = "refcheck emulator"
+    uuid = "GPU-00000000-0000-0000-0000-000000000000"
+    compute_capability = COMPUTE_CAPABILITY
+    COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = COMPUTE_CAPABILITY
+    supports_float16 = supports_bfloat16 = True
+    supports_fp8 = False
+    WARP_SIZE = 32
+    COOPERATIVE_LAUNCH = 1
+    MULTIPROCESSOR_COUNT = limits.MULTIPROCESSORS
+    MAX_THREADS_PER_BLOCK = limits.MAX_THREADS
+    MAX_THREADS_PER_MULTIPROCESSOR = limits.THREADS_PER_MULTIPROCESSOR
+    MAX_THREADS_PER_MULTI_PROCESSOR = limits.THREADS_PER_MULTIPROCESSOR
+    MAX_BLOCK_DIM_X, MAX_BLOCK_DIM_Y, MAX_BLOCK_DIM_Z = limits.MAX_BLOCK
+    MAX_GRID_DIM_X, MAX_GRID_DIM_Y, MAX_GRID_DIM_Z = limits.MAX_GRID
+    MAX_SHARED_MEMORY_PER_BLOCK = limits.PORTABLE_SHARED_BYTES
+    MAX_REGISTERS_PER_BLOCK = 65536
+    TOTAL_CONSTANT_MEMORY = limits.MAX_CONSTANT_BYTES
+
+    def __enter__(self) -> None:
+        """`with cuda.gpus[0]:` selects the only device there is."""
+
+    def __exit__(self, *error: object) -> None:
+        """And it stays selected."""
+
+    def reset(self) -> None:
+        """Memory is freed when its arrays are."""
+
+
+class MemoryInfo(NamedTuple):
+    free: int
+    total: int
+
+
+class Context:
+    device = Device()
+    deallocations: ClassVar[list[Any]] = []  # None is ever pending.
+
+    def synchronize(self) -> None:
+        """There is never anything to wait for."""
+
+    def reset(self) -> None:
+        """Memory is freed when its arrays are."""
+
+    def get_memory_info(self) -> MemoryInfo:
+        return MemoryInfo(_MEMORY_BYTES, _MEMORY_BYTES)
+
+    def create_stream(self) -> Stream:
+        return Stream()
+
+    def defer_cleanup(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+class DeviceList(tuple[Device, ...]):
+    current = Context.device
+
+
+CONTEXT = Context()
+GPUS = DeviceList([CONTEXT.device])

@@ -1,0 +1,121 @@
+"""What `@cuda.jit` functions do while a session is hosting."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from refcheck.emulator.current import hosting_session
+from refcheck.emulator.engine import limits
+from refcheck.emulator.numba import internals
+from refcheck.emulator.numba.host.api import MappedArray, to_device, warn_if_scattered
+from refcheck.emulator.numba.host.devices import Stream
+from refcheck.emulator.numba.internals import Dispatcher, ForAll, LaunchConfiguration, cuda
+from refcheck.emulator.numba.patching import Patch
+from refcheck.errors import UnsupportedError
+from refcheck.gpu.numba_target import launch_of
+
+
+class Overload:
+    """Stands in for a compiled function in its `overloads`, until hosting ends."""
+
+    def __init__(self, signature: Any) -> None:
+        self.signature = signature
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise UnsupportedError(
+            f"Under the emulator no code is made for a GPU, so it has no {name}."
+        )
+
+    def max_cooperative_grid_blocks(self, blockdim: Any, dynsmemsize: int = 0) -> int:
+        return limits.resident_blocks(math.prod(np.atleast_1d(blockdim).tolist()), dynsmemsize)
+
+
+_stand_ins: list[tuple[Any, tuple[Any, ...]]] = []
+
+
+def remove_stand_ins() -> None:
+    while _stand_ins:
+        dispatcher, arguments = _stand_ins.pop()
+        dispatcher.overloads.pop(arguments, None)
+
+
+def _compile(dispatcher: Any, signature: Any) -> Any:
+    """The real work waits for the first launch, where a failure becomes a finding."""
+    arguments, result = internals.normalize_signature(signature)
+    arguments = tuple(arguments)
+    if arguments not in dispatcher.overloads:
+        dispatcher.overloads[arguments] = Overload((result or internals.VOID)(*arguments))
+        _stand_ins.append((dispatcher, arguments))
+    return dispatcher.overloads[arguments]
+
+
+def lazy_jit(jit: Callable[..., Any]) -> Callable[..., Any]:
+    """`cuda.jit`, except that a signature is only noted."""
+
+    def replacement(func_or_sig: Any = None, *arguments: Any, **options: Any) -> Any:
+        signatures = func_or_sig if isinstance(func_or_sig, list) else [func_or_sig]
+        if internals.is_compiling() or not internals.is_signature(signatures[0]):
+            return jit(func_or_sig, *arguments, **options)
+
+        def decorate(function: Any) -> Any:
+            dispatcher = jit(function, *arguments, **options)
+            is_device = dispatcher.targetoptions.get("device")
+            for signature in signatures:
+                kinds, result = internals.normalize_signature(signature)
+                if result and result != internals.VOID and not is_device:
+                    raise TypeError("CUDA kernel must have void return type.")
+                internals.declare_signature(dispatcher, kinds, result)
+                if is_device:
+                    result = result or internals.result_type(dispatcher, kinds)
+                _compile(dispatcher, (result or internals.VOID)(*kinds))
+            return dispatcher
+
+        return decorate
+
+    return replacement
+
+
+def _copy_for(argument: Any) -> Any:
+    """`cuda.In` is never copied back, and `cuda.Out` is not copied to the device."""
+    if type(argument) in (cuda.In, cuda.Out) and type(argument.value) is np.ndarray:
+        return to_device(argument.value, copy=isinstance(argument, cuda.In))
+    return argument
+
+
+def _launch(configured: Any, *arguments: Any) -> None:
+    launch = launch_of(configured)
+    assert launch is not None
+    if isinstance(configured, ForAll) and configured.ntasks == 0:
+        return
+    for argument in arguments:
+        if isinstance(argument, np.ndarray) and not isinstance(argument, MappedArray):
+            warn_if_scattered(argument)
+    copies = [_copy_for(argument) for argument in arguments]
+    hosting_session().launch(launch, tuple(copies))
+    for argument, copy in zip(arguments, copies, strict=True):
+        if copy is not argument and not isinstance(argument, cuda.In):
+            copy.copy_to_host(argument.value)
+
+
+def dispatcher_patches() -> Iterator[Patch]:
+    configure, compile_for_gpu = Dispatcher.configure, Dispatcher.compile
+
+    def configure_without_stream(
+        self: Any, griddim: Any, blockdim: Any, stream: Any = 0, sharedmem: int = 0
+    ) -> Any:
+        stream = 0 if isinstance(stream, Stream) else stream
+        return configure(self, griddim, blockdim, stream, sharedmem)
+
+    def compile_later(self: Any, signature: Any) -> Any:
+        return (compile_for_gpu if internals.is_compiling() else _compile)(self, signature)
+
+    yield internals.config, "CUDA_LOW_OCCUPANCY_WARNINGS", 0
+    yield LaunchConfiguration, "__call__", _launch
+    yield ForAll, "__call__", _launch
+    yield Dispatcher, "configure", configure_without_stream
+    yield Dispatcher, "compile", compile_later
+    yield Dispatcher, "specialize", lambda self, *arguments: self

@@ -1,0 +1,57 @@
+"""Finds the CUDA toolkit's parts, and tells its files from the user's."""
+
+import os
+import re
+import shutil
+from functools import cache
+from pathlib import Path
+
+from refcheck.toolchain.source import Source
+
+INSTALL_HINT = "install refcheck with its extra 'cpp'"
+# What the compiler calls source that is no file.
+UNNAMED = "/refcheck/source.cu"
+
+
+@cache
+def nvrtc_version() -> tuple[int, ...] | None:
+    try:
+        from cuda.bindings import nvrtc
+
+        return tuple(nvrtc.nvrtcVersion()[1:])
+    except (ImportError, OSError, RuntimeError):
+        return None
+
+
+@cache
+def include_folders() -> tuple[str, ...]:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    return tuple(dict.fromkeys(filter(None, map(find_nvidia_header_directory, ("cudart", "cccl")))))
+
+
+def nvcc() -> Path | None:
+    """The one beside the headers, if the system has a compiler for it to call."""
+    beside = (
+        shutil.which("nvcc", path=Path(folder).parent / "bin") for folder in include_folders()
+    )
+    found = next(filter(None, beside), None)
+    return Path(found) if found and shutil.which("g++") else None
+
+
+def file_of(path: str, source: Source) -> tuple[str | None, bool]:
+    """What findings call a file that the compiler names, and whether it is a library's."""
+    if path == (source.path or UNNAMED):
+        return source.path, False
+    path = os.path.normpath(path)
+    is_installed = path.startswith((*include_folders(), "/usr/include/", "/usr/lib/"))
+    return path, is_installed or "-packages" + os.sep in path or not os.path.isfile(path)
+
+
+def unescaped(text: str) -> str:
+    """A path has its bytes outside ASCII in octal."""
+
+    def byte(match: re.Match[bytes]) -> bytes:
+        return bytes([int(match[1], 8)]) if match[1] else match[2]
+
+    return os.fsdecode(re.sub(rb"\\(?:([0-3][0-7]{2})|(.))", byte, text.encode(errors="replace")))
