@@ -4,7 +4,7 @@ Importing this package loads neither Numba nor LLVM.
 """
 
 from refcheck.emulator.current import hosting_session, is_hosting
-from refcheck.emulator.numba.host.arrays import host_array_of, simulated_array
+from refcheck.emulator.numba.arrays import host_array_of, simulated_array
 from refcheck.emulator.session import Session
 
 __all__ = ["Session", "host_array_of", "hosting_session", "is_hosting", "simulated_array"]

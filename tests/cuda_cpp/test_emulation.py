@@ -247,3 +247,98 @@ def test_shadow_memory_is_at_most_four_times_the_data_and_flat_in_the_accesses()
     """)
     once, often = map(float, growth.split())
     assert once < 4 and often < 4
+
+
+SCALAR = """__shared__ {type} first; int v = x[t];
+{before} if (t == 0) first = v; {barrier}; y[t] = v + int(first);"""
+
+
+@pytest.mark.parametrize("barrier", ["__syncwarp()", "__syncthreads()"])
+@pytest.mark.parametrize(
+    ("kind", "before"),
+    [("Wrapped", ""), ("int", "for (int i = 0; i < x[63] * 2000; i++) v += x[i % 64] < 0;")],
+)
+def test_a_race_on_a_shared_scalar_is_not_put_down_to_the_optimiser(kind, before, barrier):
+    wrapped = "struct Wrapped { int v; __device__ void operator=(int n) { v = n; } "
+    wrapped += "__device__ operator int() const { return v; } }; "
+    report = check(SCALAR.format(type=kind, before=before, barrier=barrier), before=wrapped)
+    assert kinds(report) == ({"race"} if barrier == "__syncwarp()" else set()), report
+
+
+def test_a_race_in_a_block_that_the_debug_build_left_out():
+    body = "__shared__ int s; if (b == 30) { if (!t) s = x[0]; __syncwarp(); y[t] = x[t] + s; }"
+    assert "race" in kinds(check(body, shape=(40, 64)))
+
+
+@pytest.mark.parametrize(("limit", "kind"), [(64, set()), (20, {"uninitialized-read"})])
+def test_an_unassigned_variable_is_followed_through_a_shuffle(limit, kind):
+    body = f"int m; if (t < {limit} + x[0]) m = 0; y[t] = t + __shfl_sync(-1, m, 25);"
+    assert kinds(check(body)) - {"mismatch"} == kind
+
+
+def test_a_barrier_in_a_branch_is_a_finding_where_no_thread_returns():
+    body = "y[t] = x[t]; if (t < 32) __syncthreads();"
+    assert "skips it" in finding(check(body), "barrier").message
+    assert check("y[t] = x[t]; if (t >= 32) return; __syncthreads();").passed
+
+
+def test_a_volatile_value_that_is_compared_and_stored_is_data():
+    body = """volatile int* s = y; s[t] = x[t]; __syncwarp();
+    for (int d = 2; d; d /= 2) { if (t < d) { int v = s[t + d]; if (v > s[t]) s[t] = v; } %s }"""
+    expected = [3, 3, *range(2, 64)]
+    assert "race" in kinds(check(body % "", expected))
+    assert check(body % "__syncwarp();", expected).passed
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        pytest.param(
+            """__shared__ int s[64];
+            if (t < 64) { s[t] = x[t]; asm volatile("bar.arrive 1, 128;" ::: "memory"); }
+            else { asm volatile("bar.sync 1, 128;" ::: "memory"); y[t - 64] = s[t - 64]; }""",
+            id="producers exit once they arrive",
+        ),
+        pytest.param(
+            """__shared__ int4 p[64]; if (t < 64) p[t] = {x[t], 0, 0, 0}; __syncthreads();
+            if (t < 64) { int4& q = p[t ^ 1]; p[t].w = x[t]; y[t ^ 1] = q.x + q.y + q.z; }""",
+            id="a vector's unused member",
+        ),
+        pytest.param(
+            """struct P { double d; int i; }; __shared__ P s[128];
+            s[t].d = 0, s[t].i = x[t % 64]; __syncthreads();
+            if (t < 64) s[t] = s[t + 64]; __syncthreads();
+            if (t < 64) y[t ^ 1] = s[t ^ 1].i + s[t].d;""",
+            id="padding",
+        ),
+    ],
+)
+def test_what_only_looks_like_a_fault(body):
+    report = check(body, shape=(1, 128))
+    assert report.passed, report
+
+
+def test_the_fences_of_a_block_serve_the_atomic_after_its_barrier():
+    body = """__shared__ bool last; parts[b][t] = x[t] * b; %s __syncthreads();
+    if (!t) last = atomicAdd(&done, 1) == 1; __syncthreads();
+    if (last) { __threadfence(); y[t] = parts[0][t] + parts[1][t]; }"""
+    options = {"shape": (2, 64), "before": "__device__ int done, parts[2][64]; "}
+    assert check(body % "__threadfence();", **options).passed
+    assert "race" in kinds(check(body % "", **options))
+
+
+@pytest.mark.slow
+def test_a_tile_of_two_warps():
+    before = "#include <cooperative_groups.h>\nnamespace cg = cooperative_groups;\n"
+    body = "y[t] = t + cg::tiled_partition<64>(cg::this_thread_block()).shfl(x[t], 0);"
+    report = check(body, before=before)
+    assert report.passed, report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["", "lock.release();"])
+def test_a_semaphore_that_is_never_released(release):
+    before = "#include <cuda/semaphore>\n"
+    before += "__device__ cuda::binary_semaphore<cuda::thread_scope_device> lock(1);\n"
+    report = check(f"if (t < 2) {{ lock.acquire(); {release} }} y[t] = x[t];", before=before)
+    assert report.passed if release else "barrier" in kinds(report)

@@ -10,6 +10,7 @@ from numba.cuda import device_array_like, to_device
 from numba.cuda.random import create_xoroshiro128p_states, xoroshiro128p_normal_float32
 
 from refcheck.emulator import Session, host_array_of, is_hosting, simulated_array
+from refcheck.errors import UnsupportedError
 from tests.emulator.harness import needs_numba_cuda, ramp
 
 equal = np.testing.assert_array_equal
@@ -226,3 +227,74 @@ def test_everything_is_restored_after_an_error():
     assert not is_hosting()
     assert snapshot() == before
     assert not kernel.overloads
+
+
+@pytest.mark.parametrize("make", ["device_array_like", "pinned_array_like", "mapped_array_like"])
+def test_an_array_like_a_view_keeps_the_order_of_its_axes(make):
+    with Session().hosting():
+        view = cuda.device_array((6, 4, 2), "f4", order="F")[::2, ::2]
+        assert getattr(cuda, make)(view).strides == (4, 12, 24)
+
+
+def test_numbas_own_helpers_work_or_say_that_they_cannot():
+    from numba.cuda.kernels.transpose import transpose
+
+    x = np.arange(6.0).reshape(2, 3)
+    with (session := Session()).hosting():
+        assert (transpose(cuda.to_device(x)).copy_to_host() == x.T).all()
+        assert isinstance(cuda.devicearray.from_array_like(x), cuda.devicearray.DeviceNDArray)
+        with pytest.raises(UnsupportedError, match="inspect_asm"):
+            cuda.jit("void(int32)")(lambda n: None).inspect_asm()
+    assert not session.findings
+
+
+def test_ufuncs_broadcast_device_arrays():
+    x = np.arange(6, dtype="f4").reshape(2, 3)
+    with (session := Session()).hosting():
+
+        @numba.vectorize(["float32(float32, float32)"], target="cuda")
+        def add(a, b):
+            return a + b
+
+        assert (add(cuda.to_device(x), cuda.to_device(x[:1])).copy_to_host() == x + x[0]).all()
+        assert not session.warnings
+        assert (add(cuda.to_device(x), cuda.to_device(x[0])).copy_to_host() == x + x[0]).all()
+        assert "leading axes" in session.warnings[0]
+
+
+def test_numpy_arguments_are_copies_where_that_shows():
+    @cuda.jit
+    def reverse(x, y):
+        y[cuda.grid(1)] = x[x.size - 1 - cuda.grid(1)]
+
+    same, unaligned = ramp(8), np.zeros(33, "u1")[1:].view("f4")
+    with (session := Session()).hosting():
+        reverse[1, 8](same, same)
+        reverse[1, 8](same, unaligned)
+    assert not session.findings
+    equal([same, unaligned], [ramp(8)[::-1], ramp(8)])
+
+
+@needs_numba_cuda
+def test_a_kernel_may_write_to_a_device_array_that_it_captures():
+    with Session().hosting():
+        captured = cuda.device_array(2)
+
+        @cuda.jit
+        def kernel():
+            captured[cuda.grid(1)] = 5
+
+        kernel[1, 2]()
+        equal(captured.copy_to_host(), [5, 5])
+
+
+def test_one_signature_takes_integers_of_the_other_sign():
+    x = np.zeros(1, "u4")
+    with (session := Session()).hosting():
+
+        @cuda.jit("void(int32[:])")
+        def kernel(x):
+            x[0] = -1
+
+        kernel[1, 1](x)
+    assert not session.findings and x[0] == 2**32 - 1

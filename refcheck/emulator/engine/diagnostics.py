@@ -86,6 +86,11 @@ class Diagnosis:
         }
 
     def of(self, fault: FaultRecord) -> Diagnostic | None:
+        if fault.kind == state.EARLY_EXIT and fault.site.action == "barrier":
+            return None  # A named barrier is meant for some threads only.
+        reserved = self._executable.program.reserved
+        if reserved and self.names.target(fault.address_or_value).name == reserved.name:
+            return None  # Only CUDA's own code goes there.
         return self._rules[fault.kind](fault)
 
     def of_the_end(self) -> Iterator[Finding]:
@@ -200,7 +205,7 @@ class Diagnosis:
             return "An atomic of block scope is atomic only within its block; use device scope."
         alike = [each for each in self._races if _lines(each) == _lines(race)]
         early, late = sorted(sites, key=lambda site: site.location.line or 0)
-        if race.variant == state.OTHER_BLOCK:
+        if target.space == "global" and any(each.variant == state.OTHER_BLOCK for each in alike):
             order = (
                 "between blocks, order takes a new launch, a grid sync, or an atomic flag that is "
                 f"released and acquired at device scope, as with a {self.FENCE} on each side."

@@ -139,6 +139,8 @@ class Program:
     # By the number in their addresses. First come the names of dynamic memory, and all the stack.
     shared: list[Allocation] = field(default_factory=list)
     dynamic_arrays: int = 1
+    # The part that CUDA keeps for its own libraries, if the kernel uses it.
+    reserved: Allocation | None = None
     local: list[Allocation] = field(default_factory=list)
     static_shared_bytes: int = 0
     # Whether a register that no branch assigned is a fault. An optimiser leaves such on purpose.

@@ -73,7 +73,8 @@ class Result:
     lines_run: dict[tuple[str | None, int], int] = field(default_factory=dict)
     # For each name of dynamic shared memory, the offsets that its writes lie in.
     dynamic_writes: list[range] = field(default_factory=list)
-    has_finished: Callable[[int], bool] = lambda block: False
+    # Of a sample: the blocks that came to their end.
+    finished: set[int] = field(default_factory=set)
     # Puts memory back as it was before the launch.
     undo: Callable[[], None] = lambda: None
 
@@ -125,7 +126,7 @@ def run(plan: Plan) -> Result:
     while True:
         attempt = _Attempt(plan, tracked, cores)
         try:
-            return replace(attempt.run(), has_finished=attempt.has_finished, undo=attempt.undo)
+            return replace(attempt.run(), undo=attempt.undo)
         except _StartAgain:
             cores = cores if attempt.may_stay_parallel else 1
             attempt.undo()
@@ -187,9 +188,6 @@ class _Attempt:
             self._map(worker, owned.span, owned.space != "global")
         return worker
 
-    def has_finished(self, block: int) -> bool:
-        return bool(self._horizons.view(np.uint32)[block])
-
     def undo(self) -> None:
         for saved in self._saved.values():
             saved.restore()
@@ -216,6 +214,9 @@ class _Attempt:
                 earliest = min(known, fault, key=lambda each: each.thread)
                 merged[key] = earliest._replace(count=known.count + fault.count)
         result.faults = list(merged.values())
+        if plan.sample:
+            horizons = self._horizons.view(np.uint32)
+            result.finished = {block for blocks in ranges for block in blocks if horizons[block]}
         result.lines_run = plan.executable.lines_run(np.sum([w.counts for w in self.workers], 0))
         result.dynamic_writes = [range(*extent[2:]) for extent in first.dynamic_extents.tolist()]
         if len(self.workers) > 1:

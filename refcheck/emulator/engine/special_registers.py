@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from refcheck.emulator.engine.form import Allocation, Program
+from refcheck.emulator.engine.form import Program
 from refcheck.emulator.engine.limits import MULTIPROCESSORS, THREADS_PER_MULTIPROCESSOR
 from refcheck.emulator.engine.state import (
     ALL_LANES,
@@ -24,13 +24,6 @@ _PER_LANE = {
 }
 
 
-RESERVED = "that CUDA reserves"
-
-
-def reserved_array(program: Program) -> Allocation | None:
-    return next((array for array in program.shared if array.name == RESERVED), None)
-
-
 def special_value(name: str, shape: Shape, program: Program, workspace: int) -> int | np.ndarray:
     """Zero for one that the runtime sets, or that says nothing here, as a performance counter."""
     family, _, axis = name.partition(".")
@@ -38,7 +31,7 @@ def special_value(name: str, shape: Shape, program: Program, workspace: int) -> 
     if family in sizes:
         return (*sizes[family], 0)["xyzw".index(axis or "x")]
     shared = program.shared[0].offset - RESERVED_SHARED_BYTES + shape.dynamic_bytes
-    if name.startswith("%reserved_smem_offset") and (array := reserved_array(program)):
+    if name.startswith("%reserved_smem_offset") and (array := program.reserved):
         start = (program.shared.index(array) << SHARED_ARRAY_SHIFT) + array.offset
         return start + array.size * name.endswith(("end", "cap"))
     values: dict[str, int | np.ndarray] = {

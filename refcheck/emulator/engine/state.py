@@ -304,6 +304,8 @@ class Launch(Struct):
     region_count: int
     shared_arrays: Array[Extent]
     shared_bytes: int
+    # The first ones, if the kernel uses those that CUDA reserves.
+    zeroed_bytes: int
     page_shift: int
     local_arrays: Array[Extent]
     local_bytes: int

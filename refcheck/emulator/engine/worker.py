@@ -98,6 +98,7 @@ class Worker:
         self.dynamic_extents[:, 1:3] = shape.dynamic_bytes, 2**32
         launch.shared_arrays = Array.at(shared.ctypes.data)
         launch.shared_bytes = int(shared[0, :2].sum()) - state.RESERVED_SHARED_BYTES
+        launch.zeroed_bytes = program.reserved.size if program.reserved else 0
         launch.page_shift = max(4, (launch.shared_bytes - 1).bit_length() - 6)
         local = self._extents(program.local, state.MAX_LOCAL_ARRAYS)
         launch.local_arrays, launch.local_bytes = Array.at(local.ctypes.data), int(local[0, 1])

@@ -8,7 +8,7 @@ from numba.core import types
 
 from refcheck.emulator.engine.limits import LaunchError
 from refcheck.emulator.numba import internals
-from refcheck.emulator.numba.host.arrays import SimulatedArray, as_numpy, tensor_memory
+from refcheck.emulator.numba.arrays import SimulatedArray, as_numpy, tensor_memory
 from refcheck.emulator.ptx.execution import Pointer
 from refcheck.errors import UsageError
 
@@ -24,7 +24,9 @@ def _on_host(value: Any) -> Any:
         parts = [_on_host(part) for part in value]
         return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
     if isinstance(value, internals.ArgumentHint):
-        return _on_host(value.value)
+        inner = _on_host(value.value)
+        is_copied = isinstance(value, internals.cuda.In) and inner is value.value
+        return inner.copy() if is_copied else inner
     is_array = isinstance(value, np.ndarray | SimulatedArray) or tensor_memory(value) is not None
     return as_numpy(value) if is_array or hasattr(value, "__cuda_array_interface__") else value
 
@@ -43,8 +45,11 @@ class LaunchArguments:
         values = [_on_host(value) for value in given]
         found = tuple(_type_of(dispatcher, *pair) for pair in zip(names, values, strict=True))
         chosen = internals.choose_signature(dispatcher, found)
+        declared = internals.declared_signatures(dispatcher)
+        if chosen is None and len(declared) == 1:
+            alike = tuple(map(_with_declared_sign, found, declared[0][0]))
+            chosen = internals.choose_signature(dispatcher, alike)
         if chosen is None:
-            declared = internals.declared_signatures(dispatcher)
             listed = " or ".join(_listed(arguments) for arguments, _ in declared)
             # With one signature, Numba does not look at the types.
             error = MisreadArguments if len(declared) == 1 else LaunchError
@@ -90,6 +95,14 @@ class LaunchArguments:
                 self.words += np.asarray(value, dtype).tobytes().ljust(_WORD, b"\0")
         else:
             raise LaunchError(f"the argument {name} is a {kind}, which no kernel can be passed")
+
+
+def _with_declared_sign(found: Any, declared: Any) -> Any:
+    """Integers of one width are the same bytes."""
+    kinds = [getattr(each, "dtype", None) for each in (found, declared)]
+    widths = {kind.bitwidth if isinstance(kind, types.Integer) else None for kind in kinds}
+    is_alike = isinstance(found, types.Array) and len(widths) == 1 and None not in widths
+    return found.copy(dtype=kinds[1]) if is_alike else found
 
 
 def _type_of(dispatcher: Any, name: str, value: Any) -> Any:

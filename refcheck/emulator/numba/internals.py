@@ -23,6 +23,7 @@ from numba import cuda
 from numba.core import types
 
 from refcheck.compiling import jit_enabled
+from refcheck.emulator.numba.arrays import SimulatedArray
 from refcheck.emulator.numba.compiler import markers
 from refcheck.emulator.numba.compiler.origins import Captured, Declaration, origin_of
 from refcheck.emulator.numba.compiler.statements import NotingBuilder
@@ -360,6 +361,12 @@ def _while_compiling(owner: type, name: str, substitute: Callable[[Any], Any]) -
     return owner, name, property(lambda self: (substitute if is_compiling() else original)(self))
 
 
+def _interface_while_compiling(array: SimulatedArray) -> dict[str, Any]:
+    if not is_compiling():
+        raise AttributeError("__cuda_array_interface__")
+    return dict(array.host_array.__array_interface__)
+
+
 def _hooks() -> Iterator[Patch]:
     device = SimpleNamespace(compute_capability=COMPUTE_CAPABILITY)
     real_device, real_nvvm = _dispatchers.get_current_device, _nvvm.NVVM
@@ -368,6 +375,8 @@ def _hooks() -> Iterator[Patch]:
     yield _nvvm, "NVVM", lambda: nvvm if is_compiling() else real_nvvm()
     yield _while_compiling(type(_target), "typing_context", lambda _: _contexts()[0])
     yield _while_compiling(type(_target), "target_context", lambda _: _contexts()[1])
+    # By this the compiler knows that a kernel may write to an array that it captures.
+    yield SimulatedArray, "__cuda_array_interface__", property(_interface_while_compiling)
     own_type = Dispatcher._numba_type_.fget
     yield _while_compiling(Dispatcher, "_numba_type_", lambda self: own_type(_private_copy(self)))
     if not IS_NUMBA_CUDA:  # It forgets to apply defaults, keywords and `*args`.

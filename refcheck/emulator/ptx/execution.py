@@ -135,9 +135,7 @@ def execute(
     sample([range(first), range(max(first, shape.blocks - 1), shape.blocks)], _SAMPLED_PAUSES)
     result, diagnosis = diagnosed(plan)
     doubtful = [f for f in result.faults if samples and not _is_real(f, diagnosis, samples)]
-    if unseen := {
-        f.thread >> 10 for f in doubtful if not samples[0][0].has_finished(f.thread >> 10)
-    }:
+    if doubtful and (unseen := {f.thread >> 10 for f in doubtful} - samples[0][0].finished):
         result.undo()
         sample([range(block, block + 1) for block in sorted(unseen)], None)
         result, diagnosis = diagnosed(plan)
@@ -174,7 +172,7 @@ def execute(
 
 def _lines_run(optimised: launch.Result, debug: launch.Result, shape: Shape) -> LinesRun:
     """A debug build counts exactly. An optimiser merges lines, and runs short branches for all."""
-    if shape.blocks <= _SAMPLED_THREADS and all(map(debug.has_finished, range(shape.blocks))):
+    if len(debug.finished) == shape.blocks:
         return debug.lines_run
     seen = {line: count for line, count in debug.lines_run.items() if count}
     return seen | {line: max(n, seen.get(line, 0)) for line, n in optimised.lines_run.items()}

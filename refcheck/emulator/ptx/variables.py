@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from refcheck.emulator.engine.form import Allocation, Program, Space
-from refcheck.emulator.engine.special_registers import RESERVED
 from refcheck.emulator.engine.state import (
     MAX_SHARED_ARRAYS,
     RESERVED_SHARED_BYTES,
@@ -32,6 +31,8 @@ from refcheck.errors import UnsupportedError
 
 MAX_VARIABLE_BYTES = 2**32
 _FUNCTION_TAG = 130
+# An optimiser may make a variable of each member of a struct.
+_SPLIT_PART = re.compile(r"(_\$_\d{1,4}){1,8}$")
 _MANGLED_END = re.compile(r"(?=(\d{1,4})([A-Za-z_]\w*?)(?:E|_\d|__\d+_)?$)")
 
 
@@ -54,6 +55,7 @@ def literal_bits(value: int | Float, kind: str) -> int:
 
 def source_name(symbol: str) -> str:
     """The last part of a mangled name."""
+    symbol = _SPLIT_PART.sub("", symbol)
     if symbol.startswith("_Z") and len(symbol) < 4096:
         for match in _MANGLED_END.finditer(symbol):
             if int(match[1]) == len(match[2]):
@@ -206,7 +208,8 @@ def lay_out_shared(
     program.shared = program.shared or [Allocation(None, "shared", 0)]
     program.dynamic_arrays, addresses, start = len(program.shared), {}, RESERVED_SHARED_BYTES
     if "%reserved_smem_offset" in variables.module.text:
-        program.shared.append(Allocation(RESERVED, "shared", RESERVED_SHARED_BYTES, start))
+        program.reserved = Allocation("that CUDA reserves", "shared", RESERVED_SHARED_BYTES, start)
+        program.shared.append(program.reserved)
         start += RESERVED_SHARED_BYTES
     end = start
     for variable in (variable for variable in used if variable not in dynamic):

@@ -28,7 +28,7 @@ from refcheck.emulator.engine.state import (
     Warp,
 )
 from refcheck.emulator.engine.vectors import equal64, least64, put32, put64
-from refcheck.emulator.memory import UNWRITTEN
+from refcheck.emulator.memory import UNWRITTEN, WRITTEN
 from refcheck.emulator.native.dialect import (
     Array,
     call_with_two,
@@ -105,6 +105,8 @@ def _start_block(launch: Launch, block: Block) -> None:
     fill(block.barriers.address, 0, BARRIERS * Barrier.BYTES)
     fill(block.shared.host, POISON_BYTE, launch.shared_bytes)
     fill(block.shared.marks, UNWRITTEN, launch.shared_bytes)
+    fill(block.shared.host, 0, launch.zeroed_bytes)
+    fill(block.shared.marks, WRITTEN, launch.zeroed_bytes)
     clear_cells(block.shared)
     row = number // launch.grid_x
     for index in range(_warp_count(launch)):

@@ -20,7 +20,7 @@ from refcheck.emulator.ptx.dwarf import DebugInfo
 from refcheck.emulator.ptx.instructions.form import Modifiers
 from refcheck.emulator.ptx.lowering import Lowering
 from refcheck.emulator.ptx.memory import Operands
-from refcheck.emulator.ptx.syntax import Function, Instruction, Module
+from refcheck.emulator.ptx.syntax import Function, Group, Instruction, Module, Symbol
 from refcheck.emulator.ptx.variables import Linkage, Variables
 
 # Which argument of a C function is an integer.
@@ -125,6 +125,13 @@ class NumbaLowering(Lowering):
     def site(self, action: str, **details: Any) -> Site:
         """A barrier or a collective has Numba's name for it."""
         return super().site((action in _RENAMED and self._what()) or action, **details)
+
+    def _lower_call(self, m: Modifiers, operands: Operands) -> None:
+        """Numba expects a result even of a C function that has none, and the linker lets it."""
+        first, target = (*operands, None)[:2]
+        callee = target.target if isinstance(target, Symbol) else None
+        is_void = isinstance(callee, Function) and callee.body is not None and not callee.results
+        super()._lower_call(m, operands[1:] if is_void and isinstance(first, Group) else operands)
 
     def _serve(self, name: str, results: list[Passed], arguments: list[Passed]) -> None:
         if name not in IN_C_LIBRARY.split():

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from refcheck.emulator import current
+from refcheck.emulator.numba.arrays import SimulatedArray
 from refcheck.emulator.numba.host import kernels
 from refcheck.emulator.numba.host.api import (
     REPLACEMENTS,
@@ -13,7 +14,6 @@ from refcheck.emulator.numba.host.api import (
     new_device_array,
     select_device,
 )
-from refcheck.emulator.numba.host.arrays import SimulatedArray
 from refcheck.emulator.numba.host.devices import GPUS
 from refcheck.emulator.numba.internals import UfuncMechanism, cuda
 from refcheck.emulator.numba.patching import copy_of, patched, redirected

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from refcheck.emulator.current import hosting_session
-from refcheck.emulator.numba.host.arrays import (
+from refcheck.emulator.numba.arrays import (
+    DeviceMemory,
     SimulatedArray,
     allocate,
     as_numpy,
@@ -85,9 +86,9 @@ def new_device_array(
     """Numba's own helpers make a `DeviceNDArray` directly, some over another one's memory."""
     if gpu_data is None:
         return device_array(shape, dtype, strides, stream=stream)
-    if not isinstance(gpu_data, np.ndarray):
+    if not isinstance(gpu_data, DeviceMemory):
         raise UnsupportedError("The emulator cannot make a device array over a GPU's memory.")
-    start = np.lib.stride_tricks.as_strided(gpu_data, (1,), (gpu_data.itemsize,))
+    start = np.lib.stride_tricks.as_strided(gpu_data.array, (1,), (gpu_data.array.itemsize,))
     view = np.lib.stride_tricks.as_strided(start.view(dtype), shape, strides)
     return SimulatedArray(view, stream)
 

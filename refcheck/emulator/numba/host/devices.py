@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from refcheck.emulator.engine import limits
 from refcheck.emulator.numba.internals import COMPUTE_CAPABILITY
+from refcheck.errors import UnsupportedError
 
 _MEMORY_BYTES = 80 * 2**30
 
@@ -102,6 +103,11 @@ class Context:
 
     def reset(self) -> None:
         """Memory is freed when its arrays are."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise UnsupportedError(f"The emulator's context has no {name}, which needs a GPU's driver.")
 
     def get_memory_info(self) -> MemoryInfo:
         return MemoryInfo(_MEMORY_BYTES, _MEMORY_BYTES)

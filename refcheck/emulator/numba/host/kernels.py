@@ -79,10 +79,14 @@ def lazy_jit(jit: Callable[..., Any]) -> Callable[..., Any]:
     return replacement
 
 
-def _copy_for(argument: Any) -> Any:
-    """`cuda.In` is never copied back, and `cuda.Out` is not copied to the device."""
+def _copy_for(argument: Any, others: tuple[Any, ...]) -> Any:
+    """A NumPy array goes to the device and back. Where that can make no difference, it stays."""
     if type(argument) in (cuda.In, cuda.Out) and type(argument.value) is np.ndarray:
         return to_device(argument.value, copy=isinstance(argument, cuda.In))
+    if type(argument) is np.ndarray:
+        hosts = [other for other in others if type(other) is np.ndarray]
+        if not argument.flags.aligned or any(np.may_share_memory(argument, a) for a in hosts):
+            return to_device(argument)
     return argument
 
 
@@ -94,11 +98,15 @@ def _launch(configured: Any, *arguments: Any) -> None:
     for argument in arguments:
         if isinstance(argument, np.ndarray) and not isinstance(argument, MappedArray):
             warn_if_scattered(argument)
-    copies = [_copy_for(argument) for argument in arguments]
+    copies = [
+        _copy_for(each, arguments[:n] + arguments[n + 1 :]) for n, each in enumerate(arguments)
+    ]
     hosting_session().launch(launch, tuple(copies))
     for argument, copy in zip(arguments, copies, strict=True):
         if copy is not argument and not isinstance(argument, cuda.In):
-            copy.copy_to_host(argument.value)
+            host = getattr(argument, "value", argument)
+            if host.flags.writeable:
+                copy.copy_to_host(host)
 
 
 def dispatcher_patches() -> Iterator[Patch]:

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
@@ -97,6 +98,21 @@ def as_numpy(value: Any) -> np.ndarray:
     return np.asarray(value) if array is None else array
 
 
+@dataclass(frozen=True)
+class DeviceMemory:
+    """Stands in for a device array's `gpu_data`."""
+
+    address: int
+    array: np.ndarray = field(compare=False)
+
+    @property
+    def device_pointer(self) -> NoReturn:
+        raise UnsupportedError(
+            "The host code asks for the GPU address of a device array, which the emulator "
+            'cannot give. Check it on a GPU, with device="cuda".'
+        )
+
+
 class SimulatedArray:
     """Stands in for Numba's `DeviceNDArray`. Like it, it has no arithmetic."""
 
@@ -113,20 +129,14 @@ class SimulatedArray:
     size = property(lambda self: self.host_array.size)
     nbytes = property(lambda self: self.host_array.nbytes)
     alloc_size = nbytes
-    gpu_data = property(lambda self: self.host_array)
+    device_ctypes_pointer = property(lambda self: self.gpu_data.device_pointer)
+    gpu_data = property(lambda self: DeviceMemory(self.host_array.ctypes.data, self.host_array))
 
     @property
     def _numba_type_(self) -> Any:
         from numba import typeof
 
         return typeof(self.host_array)
-
-    @property
-    def device_ctypes_pointer(self) -> NoReturn:
-        raise UnsupportedError(
-            "The host code asks for the GPU address of a device array, which the emulator "
-            'cannot give. Check it on a GPU, with device="cuda".'
-        )
 
     @property
     def flags(self) -> dict[str, bool]:
