@@ -5,7 +5,10 @@ import subprocess
 import sys
 import textwrap
 
-from tests.emulator.harness import needs_numba_cuda
+import numpy as np
+from numba import cuda
+
+from tests.emulator.harness import clean, needs_numba_cuda
 
 PRELUDE = """
 import numpy as np
@@ -120,3 +123,9 @@ def test_memory_does_not_grow_with_fences_or_launches():
         assert max(peak_after(1, 1000), peak_after(200, 2)) < 1.05 * before
     """
     subprocess.run(python(code), check=True)
+
+
+def test_a_launch_leaves_the_processors_floating_point_state_alone():
+    kernel = cuda.jit(lambda x: None)
+    # The C library may take a remainder on the x87 stack.
+    assert clean(kernel[1, 1], np.array([7.0])) % 4 == 3

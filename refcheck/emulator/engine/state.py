@@ -277,6 +277,8 @@ class Launch(Struct):
     extent: Extent
 
     entry: Op
+    # The C library's `FE_DFL_ENV`.
+    default_environment: int
     grid_x: int
     grid_y: int
     grid_z: int

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -72,6 +73,12 @@ def lazy_zeros(size: int) -> np.ndarray:
         raise UnsupportedError(f"the emulator cannot reserve its shadow memory: {error}") from None
 
 
+def _default_environment() -> int:
+    if sys.platform == "darwin":
+        return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(None), "_FE_DFL_ENV"))
+    return -1
+
+
 class Worker:
     def __init__(
         self, executable: Executable, shape: Shape, template: np.ndarray, horizons: np.ndarray
@@ -80,6 +87,7 @@ class Worker:
         self._held = [template, horizons]
         launch, program = self.launch, executable.program
         launch.entry = Op.at(executable.entry)
+        launch.default_environment = _default_environment()
         launch.grid_x, launch.grid_y, launch.grid_z = shape.grid
         launch.block_x, launch.block_y, _ = shape.block
         launch.threads, launch.blocks = shape.threads, shape.blocks

@@ -151,6 +151,13 @@ class NumbaDiagnosis(Diagnosis):
         topic = "raised", access.file, access.line
         return Caution(topic, sentence(f"{text}. Without debug=True, {silently}."))
 
+    def _early_exit(self, fault: FaultRecord) -> Diagnostic:
+        """Numba's own example has a grid sync in a branch. It works while thread 0 takes that."""
+        found = super()._early_exit(fault)
+        if fault.site.action != "grid sync" or isinstance(found, Caution) or self._went_around(fault):
+            return found
+        return Caution(("exit", found.file, found.line), found.message)
+
     def _access_of(self, stuck: Stuck) -> Access:
         access = super()._access_of(stuck)
         is_grid = stuck.site and self._place(stuck.site).what == "grid sync"

@@ -38,7 +38,6 @@ from refcheck.emulator.native.dialect import (
     fill,
     free,
     inline,
-    instructions,
     rare,
     store32,
 )
@@ -49,8 +48,7 @@ _INTERLEAVED_BLOCKS = 8
 _PATIENT_ROUNDS = 64
 # A block starts with its `next`, so this field and those are all links of one list.
 _RESIDENT = Launch.OFFSETS["resident"]
-_save_environment, _restore_environment = external("fegetenv"), external("fesetenv")
-_reset_environment = instructions("call void @llvm.reset.fpenv()", None)
+_save_environment, _set_environment = external("fegetenv"), external("fesetenv")
 
 
 @inline
@@ -227,10 +225,10 @@ def resume(launch: Launch) -> int:
     """Runs until the budget is spent, or something needs Python."""
     # Another library may have set this thread to flush subnormals.
     _save_environment(launch.environment.address)
-    _reset_environment()
+    _set_environment(launch.default_environment)
     launch.stop = RUNNING
     reason = _run(launch)
-    _restore_environment(launch.environment.address)
+    _set_environment(launch.environment.address)
     return reason
 
 

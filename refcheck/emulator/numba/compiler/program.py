@@ -56,6 +56,10 @@ def _lower(dispatcher: Any, argument_types: tuple[Any, ...]) -> internals.Lowere
     except Exception as error:
         if _is_emulators_fault(error):
             raise
+        if "No launch config set" in str(error):
+            raise UnsupportedError(
+                "The emulator cannot compile a kernel that asks for its launch's configuration."
+            ) from error
         raise compile_error(error, dispatcher.py_func.__code__) from error
 
 
