@@ -126,7 +126,8 @@ def run(plan: Plan) -> Result:
     while True:
         attempt = _Attempt(plan, tracked, cores)
         try:
-            return replace(attempt.run(), undo=attempt.undo)
+            result = attempt.run()
+            return result if plan.sample else replace(result, undo=attempt.undo)
         except _StartAgain:
             cores = cores if attempt.may_stay_parallel else 1
             attempt.undo()

@@ -154,7 +154,11 @@ class NumbaDiagnosis(Diagnosis):
     def _early_exit(self, fault: FaultRecord) -> Diagnostic:
         """Numba's own example has a grid sync in a branch. It works while thread 0 takes that."""
         found = super()._early_exit(fault)
-        if fault.site.action != "grid sync" or isinstance(found, Caution) or self._went_around(fault):
+        if (
+            fault.site.action != "grid sync"
+            or isinstance(found, Caution)
+            or self._went_around(fault)
+        ):
             return found
         return Caution(("exit", found.file, found.line), found.message)
 

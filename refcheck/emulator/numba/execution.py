@@ -46,7 +46,8 @@ def prepared(launch: Launch, given: tuple[Any, ...]) -> PtxLaunch | Finding:
         arguments = LaunchArguments(launch.dispatcher, given)
         _check_shape(launch)
         program = program_for(launch.dispatcher, arguments.types)
-        _check_dynamic_bytes(launch.shared_bytes, program.executable.program.static_shared_bytes)
+        executable = program.executable(_three(launch.block))
+        _check_dynamic_bytes(launch.shared_bytes, executable.program.static_shared_bytes)
         arguments.pack()
     except MisreadArguments as error:
         return Finding("launch", f"A GPU would run {name} on bytes that it misreads: {error}.")
@@ -61,7 +62,7 @@ def prepared(launch: Launch, given: tuple[Any, ...]) -> PtxLaunch | Finding:
     for captured in layout.device_arrays:
         arguments.add_pointer(captured.name, captured.array)
     return PtxLaunch(
-        program.executable,
+        executable,
         Shape(_three(launch.grid), _three(launch.block), int(launch.shared_bytes)),
         bytes(arguments.words),
         arguments.pointers,

@@ -37,17 +37,28 @@ class Program:
         layout.has_allocator = internals.has_device_allocator()
         translation = Translation(lowered.kernel, lowered.modules, shim_source, layout)
         check_memory(layout)
-        self.layout, self.ptx = layout, _ptx(translation)
+        self.layout, self._translation = layout, translation
+        self._linked, self._name = lowered.linked, dispatcher.py_func.__name__
+        self._executables: dict[tuple[int, ...], Executable] = {}
+
+    def executable(self, block: tuple[int, ...]) -> Executable:
+        """With a bound on each thread's index, LLVM drops most checks of a tile's subscripts."""
+        bounds = tuple(1 << (length - 1).bit_length() for length in block)
+        with _compiling:
+            if bounds not in self._executables:
+                self._executables[bounds] = self._lowered(_ptx(self._translation, bounds))
+            return self._executables[bounds]
+
+    def _lowered(self, ptx: str) -> Executable:
         try:
-            module = parse(self.ptx)
-            linked = link(module, layout, lowered.linked, internals.compiler_options())
-            lowering = NumbaLowering(module, layout, linked, dispatcher.py_func.__name__)
+            module = parse(ptx)
+            linked = link(module, self.layout, self._linked, internals.compiler_options())
+            return Executable(NumbaLowering(module, self.layout, linked, self._name).program)
         except PtxError as error:
-            before = "\n".join(self.ptx.splitlines()[: error.line])
-            place = layout.places[int(["0", *_PLACE.findall(before)][-1])]
+            before = "\n".join(ptx.splitlines()[: error.line])
+            place = self.layout.places[int(["0", *_PLACE.findall(before)][-1])]
             problem = f"Its PTX is invalid at line {place.line}: {error.problem}."
             raise CompileError(problem, Origin(*place[:2])) from None
-        self.executable = Executable(lowering.program)
 
 
 def _lower(dispatcher: Any, argument_types: tuple[Any, ...]) -> internals.Lowered:
@@ -63,13 +74,17 @@ def _lower(dispatcher: Any, argument_types: tuple[Any, ...]) -> internals.Lowere
         raise compile_error(error, dispatcher.py_func.__code__) from error
 
 
-def _ptx(translation: Translation) -> str:
+def _ptx(translation: Translation, bounds: tuple[int, ...]) -> str:
+    text = str(translation)
+    for axis, bound in zip("xyz", bounds, strict=True):
+        read = f'i32 @"llvm.nvvm.read.ptx.sreg.tid.{axis}"'
+        text = text.replace(f"call {read}", f"call range(i32 0, {bound}) {read}")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple(_TRIPLE).create_target_machine("sm_90", "+ptx80", opt=1)
+    machine = llvm.Target.from_triple(_TRIPLE).create_target_machine("sm_90", "+ptx80", opt=2)
     header = f'target triple = "{_TRIPLE}"\ntarget datalayout = "{machine.target_data}"\n'
     try:
-        module = llvm.parse_assembly(header + str(translation), llvm.create_context())
+        module = llvm.parse_assembly(header + text, llvm.create_context())
         module.verify()
     except RuntimeError as error:
         match = _INVALID.search(str(error))

@@ -89,7 +89,9 @@ def new_device_array(
     if not isinstance(gpu_data, DeviceMemory):
         raise UnsupportedError("The emulator cannot make a device array over a GPU's memory.")
     start = np.lib.stride_tricks.as_strided(gpu_data.array, (1,), (gpu_data.array.itemsize,))
-    view = np.lib.stride_tricks.as_strided(start.view(dtype), np.atleast_1d(shape).tolist(), strides)
+    view = np.lib.stride_tricks.as_strided(
+        start.view(dtype), np.atleast_1d(shape).tolist(), strides
+    )
     return SimulatedArray(view, stream)
 
 
