@@ -65,9 +65,12 @@ class FindingError(Exception):
         return self.finding.message
 
 
+CauseKind = Literal["launch", "aliased", "unread"]
+
+
 class Cause(NamedTuple):
     """What the emulator saw that is no fault in itself, but may explain a failure."""
 
-    kind: Literal["launch", "aliased", "unread"]
+    kind: CauseKind
     message: str
     argument: str = ""

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.view import Array, View
 from refcheck.coverage import Coverage
-from refcheck.findings import Cause, Finding
+from refcheck.findings import Cause, CauseKind, Finding
 from refcheck.gpu import driver
 from refcheck.strategies.pair import Element, Evidence, Run
 from refcheck.strategies.rules import Pointwise
@@ -25,9 +25,6 @@ HintKind = Literal[
     "precision",
     "overflow",
     "constant",
-    "launch",
-    "aliased",
-    "unread",
 ]
 
 
@@ -35,7 +32,7 @@ HintKind = Literal[
 class Hint:
     """A likely cause of a mismatch: `message` gives the evidence, `argument` the array."""
 
-    kind: HintKind
+    kind: HintKind | CauseKind
     message: str
     argument: str
 

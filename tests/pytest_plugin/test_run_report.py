@@ -39,6 +39,7 @@ def test_a_green_run_passes_whatever_failures_it_expected(project):
         "passed": True,
         "reason": None,
         "counts": {"passed": 3, "skipped": 1, "xfailed": 1},
+        "coverage": {},
         "tests": None,
     }
     assert [

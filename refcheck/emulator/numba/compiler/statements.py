@@ -174,7 +174,7 @@ class NotingBuilder(ir.IRBuilder):
         name, flag = statement.target.name, WORD(0)
         if _operation(statement) == "Var" and statement.value.name in self._flags:
             flag = self.load(self._flags[statement.value.name])
-        elif _is_shuffle(statement, self._typemap):
+        elif _is_shuffle(statement, self._typemap) and is_users:
             flag = mark(self, "take_absent")
         elif _operation(statement) == "null" and is_users:
             flag, kind = WORD(NEVER_ASSIGNED), self._typemap[name]
