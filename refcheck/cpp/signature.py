@@ -161,8 +161,9 @@ class Signature:
         is_address = isinstance(value, int | np.integer) and 0 <= int(value) < 2**64
         if value is None or (is_address and (takes_addresses or value == 0)):
             return int(value or 0).to_bytes(8, "little")
+        shown = f"a {type(value).__name__}" if isinstance(value, list | tuple) else f"{value!r:.40}"
         raise self._refusal(
-            name, kind, f"{value!r:.40} is no array; give one, or None for a null pointer"
+            name, kind, f"{shown} is no array; give one, or None for a null pointer"
         )
 
     def _members(
@@ -193,6 +194,8 @@ class Signature:
             members
         ) > 0:
             values = list(value)
+        elif isinstance(value, complex) and len(members) == 2:
+            values = [value.real, value.imag]
         elif isinstance(value, np.generic | np.ndarray) and value.nbytes == kind.size:
             return None
         else:

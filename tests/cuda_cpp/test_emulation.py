@@ -342,3 +342,26 @@ def test_a_semaphore_that_is_never_released(release):
     before += "__device__ cuda::binary_semaphore<cuda::thread_scope_device> lock(1);\n"
     report = check(f"if (t < 2) {{ lock.acquire(); {release} }} y[t] = x[t];", before=before)
     assert report.passed if release else "barrier" in kinds(report)
+
+
+@pytest.mark.parametrize("index", ["i", "(i + x[0]) % 4"])
+@pytest.mark.parametrize("stored", [1, 2])
+def test_an_unwritten_local_element_is_a_fault_only_once_it_is_used(index, stored):
+    body = f"""int r[4]; r[x[0]] = x[t];
+    for (int i = 0; i < 4; i++) r[{index}] *= 2;
+    int sum = 0; for (int i = 0; i < {stored}; i++) sum += r[i] / 2; y[t] = sum;"""
+    report = check(body)
+    assert report.passed if stored == 1 else finding(report, "uninitialized-read").line == 4
+
+
+@pytest.mark.parametrize("start", ["", " = {0, 0}"])
+def test_an_unassigned_member(start):
+    body = f"int2 m{start}; for (int i = 0; i <= t; i++) m.x = max(m.x, x[i]); y[t] = m.x;"
+    assert kinds(check(body)) - {"mismatch"} == (set() if start else {"uninitialized-read"})
+
+
+@pytest.mark.parametrize("place", ["__shared__ B s[64]; B& v = s[t];", "B v;"])
+def test_the_first_write_to_a_bit_field(place):
+    sync = "__syncthreads();"
+    report = check(f"struct B {{ int a : 12, b : 20; }}; {place} v.a = x[t]; {sync} y[t] = v.a;")
+    assert report.passed, report

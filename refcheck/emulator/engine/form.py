@@ -54,7 +54,7 @@ class Site(NamedTuple):
     is_asynchronous: bool = False
     # Whether an optimiser may have moved it out of a branch, as it can a load from a fixed place.
     may_be_hoisted: bool = False
-    # Whether some of what it loads is only stored again in shared memory, as padding is.
+    # Whether some of what it loads is only masked, or stored again in shared memory, as padding is.
     is_copied: bool = False
 
 

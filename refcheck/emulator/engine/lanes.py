@@ -154,6 +154,8 @@ class Lanewise:
         self.symbol = f"lanewise{next(_numbers)}"
         # Whether it only moves bits, so that an undefined value may pass through.
         self.is_copy = is_copy
+        # Whether it keeps some bits of a value, by a constant.
+        self.is_mask = False
         self.lines: list[str] = []
         self.is_strict = False
         # Of the machine code, once that is loaded.

@@ -55,6 +55,8 @@ SITE_SHIFT = 14
     NO_RACES,
     NEEDS_ALL_BYTES,
 ) = (1 << n for n in range(8))
+# After its values it has a predicate for each, which says whether that was ever assigned.
+CARRIES_FLAGS = 1 << 8
 # How far apart the threads of a race are.
 SAME_WARP, SAME_BLOCK, OTHER_BLOCK = range(3)
 

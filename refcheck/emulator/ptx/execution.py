@@ -24,7 +24,6 @@ _SAMPLED_THREADS, _SAMPLED_PAUSES = 1024, 2
 _SOUGHT_IN_DEBUG = (
     state.OUT_OF_BOUNDS,
     state.UNWRITTEN_READ,
-    state.UNASSIGNED,
     state.RACE,
     state.DIVERGENT_BARRIER,
 )
@@ -133,6 +132,10 @@ def execute(
 
     first = min(shape.blocks, math.ceil(_SAMPLED_THREADS / shape.threads))
     sample([range(first), range(max(first, shape.blocks - 1), shape.blocks)], _SAMPLED_PAUSES)
+    for run, _ in samples[:1]:
+        # What becomes of an unwritten local value may show only at the block's end.
+        if cut_short := {f.thread >> 10 for f in run.faults if _is_local_read(f)} - run.finished:
+            sample([range(min(cut_short), min(cut_short) + 1)], None)
     result, diagnosis = diagnosed(plan)
     doubtful = [f for f in result.faults if samples and not _is_real(f, diagnosis, samples)]
     if doubtful and (unseen := {f.thread >> 10 for f in doubtful} - samples[0][0].finished):
@@ -142,12 +145,7 @@ def execute(
     found = [
         diagnosis.of(f) for f in result.faults if not samples or _is_real(f, diagnosis, samples)
     ]
-    sampled = [
-        (fault, each.of(fault))
-        for run, each in samples[:1]
-        for fault in run.faults
-        if _is_telling(fault, each.names)
-    ]
+    sampled = [(f, each.of(f)) for run, each in samples for f in _telling(run.faults, each.names)]
     diagnostics = [*filter(None, found), *diagnosis.of_the_end(), *_static_warning(program)]
     known = {(each.kind, each.argument) for each in diagnostics if isinstance(each, Finding)}
     for fault, finding in sampled:
@@ -178,6 +176,29 @@ def _lines_run(optimised: launch.Result, debug: launch.Result, shape: Shape) -> 
     return seen | {line: max(n, seen.get(line, 0)) for line, n in optimised.lines_run.items()}
 
 
+def _is_local_read(fault: FaultRecord) -> bool:
+    is_local = fault.address_or_value >> state.TAG_SHIFT == state.LOCAL_TAG
+    return fault.kind == state.UNWRITTEN_READ and is_local
+
+
+def _is_use(fault: FaultRecord) -> bool:
+    """Of an unassigned value. A library may test one, or move it through shared memory."""
+    is_output = fault.address_or_value >> state.TAG_SHIFT >= state.FIRST_GLOBAL_TAG
+    return fault.kind == state.UNASSIGNED and (is_output or not fault.site.location.is_in_library)
+
+
+def _telling(faults: list[FaultRecord], names: Names) -> list[FaultRecord]:
+    """An unwritten local element is a fault if it is used. The read then says more than the use."""
+    told = [
+        fault for fault in faults if fault.kind != state.UNASSIGNED and _is_telling(fault, names)
+    ]
+    if not (uses := list(filter(_is_use, faults))):
+        return [fault for fault in told if not _is_local_read(fault) or fault.site.size == 1]
+    # Later reads may be of what was computed from the first.
+    first = list(filter(_is_local_read, told))[:1]
+    return [fault for fault in told if not _is_local_read(fault)] + (first or uses)
+
+
 def _is_telling(fault: FaultRecord, names: Names) -> bool:
     """Unoptimised, a library or a struct's copy reads much that it then drops."""
     sites = [site for site in (fault.site, fault.other_site) if site]
@@ -192,7 +213,9 @@ def _is_telling(fault: FaultRecord, names: Names) -> bool:
 def _is_real(
     fault: FaultRecord, diagnosis: Diagnosis, samples: list[tuple[launch.Result, Diagnosis]]
 ) -> bool:
-    """A load from a fixed place may be one that the optimiser moved out of its branch."""
+    """A load from a fixed place may have left its branch, and a local one may be unused."""
+    if _is_local_read(fault) and fault.site.size > 1:
+        return any(_is_use(other) for run, _ in samples for other in run.faults)
     hoisted = [site for site in (fault.site, fault.other_site) if site and site.may_be_hoisted]
     if fault.kind not in (state.RACE, state.UNWRITTEN_READ) or not hoisted:
         return True

@@ -1,6 +1,7 @@
 """Loads."""
 
 from refcheck.emulator.engine.faults import stop
+from refcheck.emulator.engine.runtime.collectives import set_predicate
 from refcheck.emulator.engine.runtime.control import end_turn, poll
 from refcheck.emulator.engine.sanitizer.clocks import observe, scope_of
 from refcheck.emulator.engine.sanitizer.heap import others_in, releases_of
@@ -27,6 +28,7 @@ from refcheck.emulator.engine.state import (
     ACQUIRES,
     ACQUIRES_AFTER_FENCE,
     ALL_LANES,
+    CARRIES_FLAGS,
     COMMUNICATES,
     LANES,
     MAX_SHARED_ARRAYS,
@@ -56,6 +58,7 @@ from refcheck.emulator.engine.vectors import (
     run32,
     run64,
 )
+from refcheck.emulator.memory import UNWRITTEN
 from refcheck.emulator.native.dialect import (
     fill,
     inline,
@@ -169,7 +172,11 @@ def _mark_read(warp: Warp, lanes: int, size: int) -> None:
 def _load_local(warp: Warp, op: MemoryOp, lanes: int) -> None:
     in_frames(warp, lanes)
     for lane in set_bits(_fill_registers(warp, op, lanes, warp.local)):
-        check_marks(warp, op, lane, warp.local_marks + warp.launch.offsets[lane], True)
+        marks = warp.local_marks + warp.launch.offsets[lane]
+        check_marks(warp, op, lane, marks, True)
+        for element in range(op.count if op.flags & CARRIES_FLAGS else 0):
+            if fetch(marks + element * op.element_bytes, op.element_bytes) == UNWRITTEN:
+                set_predicate(warp, op.values[op.count + element], 1 << lane, False)
 
 
 @inline

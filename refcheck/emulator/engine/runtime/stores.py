@@ -1,6 +1,6 @@
 """Stores and atomics."""
 
-from refcheck.emulator.engine.faults import crash, report_pair, stop
+from refcheck.emulator.engine.faults import crash, report, report_pair, stop
 from refcheck.emulator.engine.runtime.control import set_aside
 from refcheck.emulator.engine.runtime.loads import acquire, communicate, poll_at, zero_registers
 from refcheck.emulator.engine.sanitizer.clocks import release, scope_of, tick
@@ -28,15 +28,18 @@ from refcheck.emulator.engine.sanitizer.racecheck import (
 )
 from refcheck.emulator.engine.state import (
     ABSENT_LANE_USED,
+    CARRIES_FLAGS,
     CONSTANT,
     CONSTANT_WRITE,
     FIRST_WRITE,
     LANES,
     LOCAL_ATOMIC,
     OBSERVES,
+    POISON_BYTE,
     POLLS,
     RELEASES,
     TRACKED,
+    UNASSIGNED,
     MemoryOp,
     Op,
     Warp,
@@ -48,13 +51,14 @@ from refcheck.emulator.engine.vectors import (
     put32,
     thread_of,
 )
-from refcheck.emulator.memory import GAP, WRITTEN
+from refcheck.emulator.memory import GAP, UNWRITTEN, WRITTEN
 from refcheck.emulator.native.dialect import (
     call_with_two,
     copy,
     external,
     fill,
     inline,
+    load32,
     load64,
     rare,
     set_bits,
@@ -203,12 +207,29 @@ def _store_strongly(warp: Warp, op: MemoryOp, lanes: int, is_atomic: bool) -> No
     warp.fenced &= ~lanes
 
 
+@inline
+def _unassigned(warp: Warp, op: MemoryOp, element: int) -> int:
+    return ~load32(warp.address + op.values[op.count + element])
+
+
+@rare
+def _report_unassigned(warp: Warp, op: MemoryOp, lanes: int) -> None:
+    for element in range(op.count):
+        for lane in set_bits(lanes & _unassigned(warp, op, element)):
+            report(warp, op, lane, UNASSIGNED, warp.launch.addresses[lane])
+
+
 def _store_local(warp: Warp, op: MemoryOp, lanes: int) -> None:
     in_frames(warp, lanes)
     for lane in set_bits(lanes):
         offset = warp.launch.offsets[lane]
         move_bytes(warp.local + offset, _stage(warp, op, lane, 0), op.size)
         mark_written(warp.local_marks + offset, op.size)
+        for element in range(op.count if op.flags & CARRIES_FLAGS else 0):
+            if _unassigned(warp, op, element) >> lane & 1:
+                at = offset + element * op.element_bytes
+                fill(warp.local + at, POISON_BYTE, op.element_bytes)
+                fill(warp.local_marks + at, UNWRITTEN, op.element_bytes)
 
 
 def _write(warp: Warp, op: MemoryOp, is_atomic: bool) -> Op:
@@ -216,6 +237,8 @@ def _write(warp: Warp, op: MemoryOp, is_atomic: bool) -> Op:
     form_addresses(warp, op)
     while rest:
         lanes = claim(warp, op, rest)
+        if op.flags & CARRIES_FLAGS and warp.launch.region:
+            _report_unassigned(warp, op, lanes)
         if not lanes:
             lanes = rest & -rest
             if is_atomic:

@@ -29,6 +29,7 @@ from refcheck.emulator.engine.sanitizer.heap import (
 )
 from refcheck.emulator.engine.state import (
     ALL_LANES,
+    CARRIES_FLAGS,
     GPU_SCOPE,
     LANES,
     NEEDS_ALL_BYTES,
@@ -336,7 +337,7 @@ def note_reads(warp: Warp, op: Op, lanes: int, size: int) -> None:
             elif (
                 old & 3 == WRITER
                 and group == 1 << lane
-                and not op.flags & ~NEEDS_ALL_BYTES
+                and not op.flags & ~(NEEDS_ALL_BYTES | CARRIES_FLAGS)
                 and _is_behind(warp, lane, old, offset)
             ):
                 region.cells[index], region.readers[index] = old | BOTH, cell
