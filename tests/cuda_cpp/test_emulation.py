@@ -351,7 +351,8 @@ def test_an_unwritten_local_element_is_a_fault_only_once_it_is_used(index, store
     for (int i = 0; i < 4; i++) r[{index}] *= 2;
     int sum = 0; for (int i = 0; i < {stored}; i++) sum += r[i] / 2; y[t] = sum;"""
     report = check(body)
-    assert report.passed if stored == 1 else finding(report, "uninitialized-read").line == 4
+    lines = {found.line for found in report.findings if found.kind == "uninitialized-read"}
+    assert report.passed if stored == 1 else 4 in lines
 
 
 @pytest.mark.parametrize("start", ["", " = {0, 0}"])

@@ -237,3 +237,55 @@ def test_unwritten_mapped_memory():
         kernel[1, 1](written)
         with pytest.raises(refcheck.ValidationError, match="nothing has written"):
             kernel[1, 1](blank)
+
+
+@cuda.jit(device=True)
+def from_lane(value, lane):
+    return cuda.shfl_sync(0xFFFFFFFF, int32(value), lane)
+
+
+@cuda.jit(device=True, inline="always")
+def sign_of(value):
+    if value > 0:
+        sign = 1
+    return sign
+
+
+def test_an_undefined_value_is_followed_through_casts_calls_and_shuffles():
+    @cuda.jit
+    def kernel(lane, x, y):
+        if cuda.laneid == 0:
+            first = x[0]
+        if from_lane(first, lane) > -1:
+            y[cuda.laneid] = sign_of(x[1])
+
+    clean(kernel[1, 32], 0, ramp(2), Out(32))
+    found = fault("uninitialized-read", kernel[1, 32], 5, ramp(2), Out(32))
+    assert "variable first" in found.message and source(found).startswith("if from_lane")
+    assert (
+        "variable sign," in fault("uninitialized-read", kernel[1, 32], 0, -ramp(2), Out(32)).message
+    )
+
+
+def test_an_absent_lanes_value_may_be_computed_with_and_dropped():
+    @cuda.jit
+    def kernel(limit, x, y):
+        lane = cuda.laneid
+        if lane >= x.size:
+            return
+        total = x[lane] + from_lane(x[lane], lane + 1)
+        y[lane] = cuda.selp(lane + 1 < limit, total, 0.0)
+
+    assert not run(kernel[1, 32], 20, ramp(20), Out(20)).findings
+    assert "takes no part" in fault("barrier", kernel[1, 32], 21, ramp(20), Out(20)).message
+
+
+def test_a_return_at_the_end_excuses_no_skipped_barrier():
+    @cuda.jit
+    def kernel(limit):
+        if cuda.threadIdx.x < limit:
+            cuda.syncthreads()
+        return
+
+    assert not run(kernel[1, 64], 64).findings
+    fault("barrier", kernel[1, 64], 16)

@@ -125,3 +125,19 @@ def test_a_pytest_run_writes_lcov(tmp_path, options):
     written = (tmp_path / "kernels.info").read_text().splitlines()
     assert written == [f"SF:{path}", *counts, "end_of_record"]
     assert "4 of 5 lines ran" in (tmp_path / "page.html").read_text()
+
+
+def test_a_plain_copy_counts_only_where_it_stands():
+    @cuda.jit
+    def kernel(x, y):
+        best = 0.0
+        for i in range(x.size):
+            value = x[i]
+            if value > 100:
+                best = value
+        y[0] = best
+
+    counts = by_text(
+        refcheck.check(kernel[1, 1], np.zeros(1), (ramp(4), refcheck.out(1, "f8")), device="cpu")
+    )
+    assert (counts["best = value"], counts["value = x[i]"], counts["best = 0.0"]) == (0, 4, 1)

@@ -8,7 +8,7 @@ from itertools import takewhile
 import numpy as np
 
 from refcheck.emulator.engine import dataflow
-from refcheck.emulator.engine.assignment import check_assignment
+from refcheck.emulator.engine.assignment import check_assignment, check_marked
 from refcheck.emulator.engine.flow import Block, arrange, reachable
 from refcheck.emulator.engine.form import (
     Constant,
@@ -66,6 +66,8 @@ class Executable:
         dataflow.classify_loads(flows)
         if program.checks_assignment:
             check_assignment(flows[0], set(program.presets.values()), program.local[0].size > 0)
+        if program.marks_undefined:
+            check_marked(flows[0])
         dataflow.choose_quick_loads(flows)
         # Routines that are called come first, so that lanes in a call finish before others go on.
         self._blocks = [block for flow in reversed(flows) for block in flow.blocks]

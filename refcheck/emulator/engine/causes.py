@@ -14,6 +14,8 @@ _POSITIONS = ("%ctaid", "blockIdx", "blocks"), ("%tid", "threadIdx", "threads")
 
 def _of_the_shape(executable: Executable, shape: Shape) -> Iterator[str]:
     used, name = executable.used_registers, executable.program.name
+    # An atomic can hand out the work.
+    takes_tickets = any(site and site.observes for site in executable.sites)
     for axis, letter in enumerate("xyz"):
         lengths = shape.grid[axis], shape.block[axis]
         reads = [f"{register}.{letter}" in used for register, _, _ in _POSITIONS]
@@ -23,10 +25,11 @@ def _of_the_shape(executable: Executable, shape: Shape) -> Iterator[str]:
             yield (
                 f"{name} indexes in {axis + 1} dimensions, but the launch has the grid "
                 f"{shape.grid} and the block {shape.block}, so its {letter} index is always 0; "
-                f"give both as tuples, such as ({example})"
+                f"if that axis needs threads, give them a length for it, as in ({example})"
             )
         for (_, index, things), length, is_read in zip(_POSITIONS, lengths, reads, strict=True):
-            if length > 1 and not is_read and (things == "blocks" or "%laneid" not in used):
+            is_told_apart = is_read or takes_tickets or (things == "threads" and "%laneid" in used)
+            if length > 1 and not is_told_apart:
                 yield (
                     f"the launch has {length} {things} along {letter}, but {name} never reads "
                     f"{index}.{letter}, so they all do the same work"
@@ -34,9 +37,9 @@ def _of_the_shape(executable: Executable, shape: Shape) -> Iterator[str]:
 
 
 def _of_dynamic_arrays(executable: Executable, result: Result) -> Iterator[str]:
-    named = zip(executable.program.shared, result.dynamic_writes, strict=False)
-    for (first, a), (second, b) in combinations(named, 2):
-        if max(a.start, b.start) < min(a.stop, b.stop):
+    for a, b in combinations(range(len(result.overlaps)), 2):
+        first, second = (executable.program.shared[number] for number in (a, b))
+        if (result.overlaps[a] >> b | result.overlaps[b] >> a) & 1:
             yield (
                 f"the dynamic shared arrays {first.name} and {second.name} start at the same "
                 "address, and their writes overlap; use the second only from past the first's end"

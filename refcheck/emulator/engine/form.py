@@ -56,6 +56,8 @@ class Site(NamedTuple):
     may_be_hoisted: bool = False
     # Whether some of what it loads is only masked, or stored again in shared memory, as padding is.
     is_copied: bool = False
+    # Of a use of an undefined value: where that may come from.
+    origins: "tuple[Site, ...]" = ()
 
 
 Value = Register | Constant
@@ -145,6 +147,8 @@ class Program:
     static_shared_bytes: int = 0
     # Whether a register that no branch assigned is a fault. An optimiser leaves such on purpose.
     checks_assignment: bool = False
+    # Whether the front end itself says where a variable is undefined.
+    marks_undefined: bool = False
     # Whether a thread that ends with no mark in `Warp.returned` met no `return` statement.
     marks_returns: bool = False
     # Each file and line that has code, even if none of it can be reached.

@@ -156,6 +156,7 @@ class Lanewise:
         self.is_copy = is_copy
         # Whether it keeps some bits of a value, by a constant.
         self.is_mask = False
+        self.is_select = False
         self.lines: list[str] = []
         self.is_strict = False
         # Of the machine code, once that is loaded.

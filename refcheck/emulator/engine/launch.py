@@ -71,8 +71,8 @@ class Result:
     was_abandoned: bool = False
     depends_on_order: bool = False
     lines_run: dict[tuple[str | None, int], int] = field(default_factory=dict)
-    # For each name of dynamic shared memory, the offsets that its writes lie in.
-    dynamic_writes: list[range] = field(default_factory=list)
+    # For each name of dynamic shared memory, a bit for each name that wrote there before it.
+    overlaps: list[int] = field(default_factory=list)
     # Of a sample: the blocks that came to their end.
     finished: set[int] = field(default_factory=set)
     # Puts memory back as it was before the launch.
@@ -219,7 +219,7 @@ class _Attempt:
             horizons = self._horizons.view(np.uint32)
             result.finished = {block for blocks in ranges for block in blocks if horizons[block]}
         result.lines_run = plan.executable.lines_run(np.sum([w.counts for w in self.workers], 0))
-        result.dynamic_writes = [range(*extent[2:]) for extent in first.dynamic_extents.tolist()]
+        result.overlaps = first.dynamic_extents[:, 3].tolist()
         if len(self.workers) > 1:
             self._printed.sort(key=lambda line: line[0])
         result.printed = "".join(text for _, text in self._printed)

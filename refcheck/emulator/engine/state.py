@@ -95,9 +95,8 @@ SAME_WARP, SAME_BLOCK, OTHER_BLOCK = range(3)
     LOCAL_ATOMIC,
     NEGATIVE_INDEX,
     RAISED,
-    ABSENT_LANE_USED,
     MISSED_COLLECTIVE,
-) = range(22)
+) = range(21)
 
 # How a region's accesses are followed. Reads are not, until something writes there.
 UNTOUCHED, ONLY_READ, TRACKED, CONSTANT = range(4)
@@ -168,9 +167,10 @@ class Extent(Struct):
 
     offset: int
     size: int
-    # Of a dynamic array: the offsets that were written through its name lie between these.
-    first_written: int
-    end_written: int
+    # Of one of several names of dynamic memory: its bit, and those of names that wrote where it
+    # did.
+    bit: int
+    overlaps: int
 
 
 class Subscript(Struct):
@@ -321,6 +321,8 @@ class Launch(Struct):
     node_cache: Array[u32]
     # For each counted block of code, the threads that ran it.
     counts: Array[int]
+    # For each byte of shared memory, the names of dynamic memory that wrote it.
+    writers: int
     # For each stray slot, each thread's last subscript that led there.
     strays: Array[Subscript]
 
@@ -367,10 +369,6 @@ class Warp(Struct):
     released_near: PerLane
     # The groups of copies that each lane has committed.
     groups: PerLane
-    # A shuffle's site and an exited lane that it read: the last one, and one whose value was used.
-    absent: PerLane
-    spoiled_by: PerLane
-    spoiled: int
     # The lanes that came to a `return` statement.
     returned: int
     limit: int

@@ -103,9 +103,12 @@ class Worker:
             ]
         shared = self._extents(program.shared, state.MAX_SHARED_ARRAYS)
         self.dynamic_extents = shared[: program.dynamic_arrays]
-        self.dynamic_extents[:, 1:3] = shape.dynamic_bytes, 2**32
+        self.dynamic_extents[:, 1] = shape.dynamic_bytes
+        if 1 < program.dynamic_arrays <= 8:
+            self.dynamic_extents[:, 2] = 1 << np.arange(program.dynamic_arrays)
         launch.shared_arrays = Array.at(shared.ctypes.data)
         launch.shared_bytes = int(shared[0, :2].sum()) - state.RESERVED_SHARED_BYTES
+        launch.writers = self._reserve(launch.shared_bytes)
         launch.zeroed_bytes = program.reserved.size if program.reserved else 0
         launch.page_shift = max(4, (launch.shared_bytes - 1).bit_length() - 6)
         local = self._extents(program.local, state.MAX_LOCAL_ARRAYS)

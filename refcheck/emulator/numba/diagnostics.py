@@ -38,7 +38,6 @@ class NumbaDiagnosis(Diagnosis):
         self._rules |= {
             state.NEGATIVE_INDEX: self._negative_index,
             state.RAISED: self._raised,
-            state.ABSENT_LANE_USED: self._absent_lane_used,
         }
 
     def of(self, fault: FaultRecord) -> Diagnostic | None:
@@ -75,18 +74,20 @@ class NumbaDiagnosis(Diagnosis):
         axes = list(enumerate(zip(fault.indexes, fault.lengths, strict=True)))
         bad = [(axis, n) for axis, (i, n) in axes if n != SLICED and not -n <= i < n]
         why = ", outside the array."
-        if target.is_dynamic and not self.names.shape.dynamic_bytes:
-            why = self._beyond_dynamic_bytes()
-        elif bad:
+        if bad:
             extent = "its length is" if len(axes) == 1 else f"axis {bad[0][0]} has length"
             why = f", but {extent} {bad[0][1]}."
+        if target.is_dynamic and target.name:
+            why += " " + sentence(self._beyond_dynamic_bytes().removeprefix(", but "))
         kind: Kind = "out-of-bounds-read" if access.action == "read" else "out-of-bounds-write"
         text = f"{thread} {VERBS[access.action]} {element} {at_line(access)}{why}"
         finding = finding_of(kind, text, access, target=target, count=fault.count)
         return replace(finding, index=fault.indexes)
 
-    def _negative_index(self, fault: FaultRecord) -> Caution:
+    def _negative_index(self, fault: FaultRecord) -> Caution | None:
         (access, thread), (target, element) = self._own(fault), self._subscript(fault)
+        if target.space == "local" and not target.name:
+            return None  # Numba's own code, on a shape.
         return Caution(
             ("negative", access.file, access.line, target.name),
             sentence(f"{thread} uses {element} {at_line(access)}. Numba wraps a negative index ")
@@ -94,15 +95,19 @@ class NumbaDiagnosis(Diagnosis):
         )
 
     def _unassigned(self, fault: FaultRecord) -> Finding:
-        (access, thread), name = self._own(fault), self._place(fault.site).what
-        text = (
-            f"{thread} uses {f'the variable {name}' if name else 'a variable'} {at_line(access)}, "
-            "but no branch that it took has assigned it. Give it a value before the branches."
-        )
-        access = replace(access, action="read")
-        return replace(
-            finding_of("uninitialized-read", text, access, count=fault.count), argument=name or None
-        )
+        (access, thread), origins = self._own(fault), fault.site.origins
+        verb = "writes" if access.action in ("write", "atomic") else "uses"
+        text = f"{thread} {verb} an undefined value {at_line(access)}. It comes from "
+        if origins[0].action != "undefined":
+            absent = [f.site for f in self._result.faults if f.kind == state.ABSENT_LANE]
+            site = next((each for each in origins if each in absent), origins[0])
+            shuffle = self.names.access(site, fault.thread)
+            text += f"a lane that takes no part in the {site.action} {at_line(shuffle, access)}."
+            return finding_of("barrier", text, shuffle, access, count=fault.count)
+        names = sorted({self._place(site).what for site in origins} - {""})
+        text += f"the variable {' or '.join(names)}, which" if names else "a variable that"
+        text += " no branch has assigned. Give it a value before the branches."
+        return finding_of("uninitialized-read", text, access, count=fault.count)
 
     def _is_peek(self, read: Site, atomic: Site) -> bool:
         """A read whose only job is to guess at, or to skip, the atomic that follows it."""
@@ -122,15 +127,6 @@ class NumbaDiagnosis(Diagnosis):
             sentence(f"{self._pair(fault, target)}, with nothing to order the two. ")
             + "That is safe only if a stale value is harmless.",
         )
-
-    def _absent_lane_used(self, fault: FaultRecord) -> Finding:
-        (access, thread), (write, _) = self._own(fault), self._other(fault)
-        text = (
-            f"the mask of the {access.action} {at_line(access)} names lane "
-            f"{fault.address_or_value}, which has returned. Its undefined value reaches {thread}, "
-            f"which writes {at_line(write, access)}."
-        )
-        return finding_of("barrier", text, access, write, count=fault.count)
 
     def _raised(self, fault: FaultRecord) -> Diagnostic:
         access, thread = self._own(fault)

@@ -239,6 +239,24 @@ def _noting_lines(lower_statement: Callable[..., Any]) -> Callable[..., Any]:
     return lower
 
 
+def _widening_literals(type_expression: Callable[..., Any]) -> Callable[..., Any]:
+    """A variable that is one constant or else unassigned would just be taken for that constant."""
+
+    def type_of_expression(self: Any, statement: Any, target: Any, expression: Any) -> None:
+        def widen(inferer: Any) -> None:
+            kind = inferer.typevars[target.name].type
+            if isinstance(kind, types.IntegerLiteral | types.BooleanLiteral):
+                inferer.add_type(target.name, kind.literal_type, loc=statement.loc)
+
+        type_expression(self, statement, target, expression)
+        is_phi = is_compiling() and expression.op == "phi"
+        if is_phi and not all(hasattr(value, "name") for value in expression.incoming_values):
+            vars(widen)["loc"] = statement.loc
+            self.constraints.append(widen)
+
+    return type_of_expression
+
+
 def _as_word(context: Any, builder: Any, kind: Any, index: Any) -> Any:
     return context.cast(builder, index, kind, types.intp if kind.signed else types.uintp)
 
@@ -391,6 +409,11 @@ def _hooks() -> Iterator[Patch]:
         (_module("np.arrayobj", "np.arrayobj"), "basic_indexing", _checking_subscripts),
         (_module("np.arrayobj", "np.arrayobj"), "fancy_setslice", _checking_fills),
         (_module("np.arrayobj", "np.arrayobj"), "make_array_flat_cls", _checking_flat),
+        (
+            _module("core.typeinfer", "core.typeinfer").TypeInferer,
+            "typeof_expr",
+            _widening_literals,
+        ),
         (_cgutils, "get_item_pointer", _checking_atomics),
         (_module("cudaimpl"), "_generic_array", _declaring),
     ):

@@ -9,7 +9,6 @@ from refcheck.emulator.engine.runtime.control import suspend, wake
 from refcheck.emulator.engine.sanitizer.clocks import synchronize_lanes, tick
 from refcheck.emulator.engine.state import (
     ABSENT_LANE,
-    LANES,
     MISSED_COLLECTIVE,
     OUTSIDE_MASK,
     Launch,
@@ -111,11 +110,6 @@ def _shuffle(warp: Warp, lanes: int, mode: int) -> None:
         if not lanes >> source & 1:
             value = undefined_word(launch)
             report(warp, op, lane, ABSENT_LANE, source)
-            is_named = load32(warp.address + op.members + 4 * lane) >> source & 1
-            if is_named and warp.index * LANES + source < launch.threads:
-                warp.absent[lane] = op.site | source
-        elif warp.spoiled >> source & 1:
-            warp.absent[lane] = warp.spoiled_by[source]
         store32(warp.address + op.result + 4 * lane, value)
         set_predicate(warp, op.flag, 1 << lane, is_inside)
 

@@ -217,10 +217,10 @@ def trap(warp: Warp, op: Op) -> Op:
     return op.next
 
 
-def unassigned(warp: Warp, op: Op) -> Op:
-    """Its guard holds where a variable is used that no branch assigned."""
-    if executing(warp, op):
-        report(warp, op, trailing_zeros(executing(warp, op)), UNASSIGNED, 0)
+def unassigned(warp: Warp, op: PlainOp) -> Op:
+    """A value is used here, and its flag says in which lanes it is defined."""
+    for lane in set_bits(executing(warp, op) & ~load32(warp.address + op.operands[0])):
+        report(warp, op, lane, UNASSIGNED, 0)
     return op.next
 
 

@@ -3,32 +3,26 @@
 from refcheck.emulator.engine.faults import report, report_subscript
 from refcheck.emulator.engine.runtime.collectives import undefined_word
 from refcheck.emulator.engine.state import (
-    ALL_LANES,
     LANES,
     MAX_RANK,
     NEGATIVE_INDEX,
     RAISED,
     STRAY_SHIFT,
     STRAY_ZONE,
-    UNASSIGNED,
     Op,
     PlainOp,
     Trailing,
     Warp,
 )
-from refcheck.emulator.engine.vectors import executing, put32, put64
+from refcheck.emulator.engine.vectors import executing, put64
 from refcheck.emulator.native.dialect import (
     instructions,
-    load32,
     load64,
     set_bits,
-    store32,
     store64,
 )
 
 SLICED = -1
-# A variable's flag is 0, this, or what `take_absent` gave.
-NEVER_ASSIGNED = ALL_LANES
 
 _call_math = instructions(
     "{r}.f = inttoptr i64 {0} to ptr\n"
@@ -70,28 +64,9 @@ def odd_index(warp: Warp, op: IndexOp) -> Op:
 
 
 def undefined(warp: Warp, op: PlainOp) -> Op:
-    """What an unassigned variable holds, in each half of a wide register."""
-    word = undefined_word(warp.launch)
+    """What an unassigned variable holds, in each half of a wide register: a number, or else 0."""
+    word = undefined_word(warp.launch) if op.operands[1] else 0
     put64(warp.address + op.operands[0], executing(warp, op), word | word << 32)
-    return op.next
-
-
-def take_absent(warp: Warp, op: PlainOp) -> Op:
-    """The flag for what the last shuffle gave."""
-    for lane in set_bits(executing(warp, op)):
-        store32(warp.address + op.operands[0] + 4 * lane, warp.absent[lane])
-    put32(warp.absent.address, executing(warp, op), 0)
-    return op.next
-
-
-def use_undefined(warp: Warp, op: PlainOp) -> Op:
-    """An exited lane's value harms only a thread that goes on to write."""
-    for lane in set_bits(executing(warp, op)):
-        flag = load32(warp.address + op.operands[0] + 4 * lane)
-        if flag == NEVER_ASSIGNED:
-            report(warp, op, lane, UNASSIGNED, 0)
-        else:
-            warp.spoiled_by[lane], warp.spoiled = flag, warp.spoiled | 1 << lane
     return op.next
 
 

@@ -156,7 +156,7 @@ def _after_strong_load(warp: Warp, op: MemoryOp, lanes: int) -> None:
 
 
 @inline
-def _mark_read(warp: Warp, lanes: int, size: int) -> None:
+def mark_read(warp: Warp, lanes: int, size: int) -> None:
     launch, region = warp.launch, warp.launch.region
     early, shift = region.start & 31, region.read_shift
     if is_coalesced(launch, lanes, size):
@@ -252,7 +252,7 @@ def load(warp: Warp, op: MemoryOp) -> Op:
                     zero_registers(warp, op, lanes & ~inside)
                 lanes = inside
             if region.reads:
-                _mark_read(warp, lanes, op.size)
+                mark_read(warp, lanes, op.size)
             if region.status == TRACKED and not op.flags & NO_RACES:
                 if not (is_coalesced(launch, lanes, op.size) and note_coalesced(warp, op, op.size)):
                     note_reads(warp, op, lanes, op.size)

@@ -1,8 +1,14 @@
 """Stores and atomics."""
 
-from refcheck.emulator.engine.faults import crash, report, report_pair, stop
+from refcheck.emulator.engine.faults import crash, report, stop
 from refcheck.emulator.engine.runtime.control import set_aside
-from refcheck.emulator.engine.runtime.loads import acquire, communicate, poll_at, zero_registers
+from refcheck.emulator.engine.runtime.loads import (
+    acquire,
+    communicate,
+    mark_read,
+    poll_at,
+    zero_registers,
+)
 from refcheck.emulator.engine.sanitizer.clocks import release, scope_of, tick
 from refcheck.emulator.engine.sanitizer.heap import PAGE_SHIFT, WRITER, others_in, releases_of
 from refcheck.emulator.engine.sanitizer.memcheck import (
@@ -27,7 +33,6 @@ from refcheck.emulator.engine.sanitizer.racecheck import (
     stamp,
 )
 from refcheck.emulator.engine.state import (
-    ABSENT_LANE_USED,
     CARRIES_FLAGS,
     CONSTANT,
     CONSTANT_WRITE,
@@ -49,7 +54,6 @@ from refcheck.emulator.engine.vectors import (
     executing,
     next_lane,
     put32,
-    thread_of,
 )
 from refcheck.emulator.memory import GAP, UNWRITTEN, WRITTEN
 from refcheck.emulator.native.dialect import (
@@ -96,14 +100,6 @@ def _is_same(a: int, b: int, size: int) -> bool:
     return fetch(a, size) == fetch(b, size) and (size <= 8 or not _compare_bytes(a, b, size) << 32)
 
 
-@rare
-def _report_spoiled(warp: Warp, op: Op, lanes: int) -> None:
-    for lane in set_bits(lanes):
-        shuffle, thread = warp.spoiled_by[lane], thread_of(warp, lane)
-        report_pair(warp.launch, ABSENT_LANE_USED, shuffle, thread, op.site, thread, shuffle & 31)
-    warp.spoiled &= ~lanes
-
-
 def writable(warp: Warp, op: MemoryOp, lanes: int, rest: int) -> bool:
     """Readies the region at hand for a write. If Python must do so, `rest` will try again."""
     launch, region = warp.launch, warp.launch.region
@@ -118,8 +114,6 @@ def writable(warp: Warp, op: MemoryOp, lanes: int, rest: int) -> bool:
         stop(warp, FIRST_WRITE)
         return False
     put32(warp.last_writes.address, lanes, op.site)
-    if warp.spoiled & lanes:
-        _report_spoiled(warp, op, warp.spoiled & lanes)
     return has_cells(launch, region, op.site)
 
 
@@ -187,6 +181,8 @@ def _store_strongly(warp: Warp, op: MemoryOp, lanes: int, is_atomic: bool) -> No
         if not has_room(warp, op, lane, is_atomic):
             continue
         offset = launch.offsets[lane]
+        if is_atomic and region.reads:
+            mark_read(warp, 1 << lane, size)
         store8(region.pages + (offset >> PAGE_SHIFT), 1)
         for index in range(offset >> region.shift, offset + size >> region.shift):
             check(warp, op, index, 1 << lane, own | rotation(site, lane, offset), False)

@@ -61,6 +61,7 @@ from refcheck.emulator.native.dialect import (
     free,
     inline,
     leading_zeros,
+    load8,
     rare,
     set_bits,
     store8,
@@ -459,10 +460,12 @@ def note_shared_reads(warp: Warp, op: Op, lanes: int, size: int) -> None:
 
 def before_shared_writes(warp: Warp, lanes: int, size: int) -> None:
     launch, block = warp.launch, warp.block
-    bounds = narrow_and_bound(launch.narrowed.address, launch.offsets.address, lanes)
-    pages, extent = pages_within(launch, bounds, size), launch.extent
-    extent.first_written = min(extent.first_written, bounds & 0xFFFFFFFF)
-    extent.end_written = max(extent.end_written, (bounds >> 32) + size)
+    pages, extent = pages_touched(launch, lanes, size, launch.narrowed.address), launch.extent
+    for lane in set_bits(lanes if extent.bit else 0):
+        for byte in range(size):
+            names = launch.writers + launch.offsets[lane] + byte
+            extent.overlaps |= load8(names)
+            store8(names, load8(names) | extent.bit)
     if pages & block.logged_pages:
         _replay(launch, block, pages)
     block.written_pages |= pages

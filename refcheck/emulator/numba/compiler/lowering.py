@@ -57,7 +57,7 @@ class NumbaLowering(Lowering):
         super().__init__(variables, module.functions[ENTRY], name, lambda path: (path, False), None)
         program = self.program
         program.parameter_memory.size = 8 * (layout.argument_words + len(layout.device_arrays))
-        program.marks_returns = True
+        program.marks_returns = program.marks_undefined = True
         program.lines.update(line for _, lines in layout.blocks for line in lines)
         for n, array in enumerate(program.shared):
             if (number := (array.name or "").removeprefix(SHARED_PREFIX)).isdigit():
@@ -72,6 +72,14 @@ class NumbaLowering(Lowering):
         outer, self._files = self._files, self._linked.get(frame.function, {})
         super()._body(frame)
         self._files = outer
+
+    def _routine(self, function: Function, label: form.Label) -> None:
+        """A stack overflow needs a line."""
+        items = function.body or ()
+        first = next((i for i in items if isinstance(i, Instruction) and i.opcode == "call"), None)
+        self.frame = Frame(function, None, Location())
+        self.location = self._locate(first) if first else self.location
+        super()._routine(function, label)
 
     @property
     def _is_numbas(self) -> bool:
@@ -176,10 +184,9 @@ class NumbaLowering(Lowering):
             memory.atomic(
                 self, update, m.type, place, site, flags, [given[0]], [self.resolved(given[2])]
             )
-        elif name in ("undefined", "take_absent"):
-            result = self.result(given[0], "b64" if name == "undefined" else "b32")
-            self.emit(getattr(language, name), [result], [result])
+        elif name == "undefined":
+            result = self.result(given[0], "b64")
+            self.emit(language.undefined, [result, given[1]], [result], site=self.site(name))
         else:
-            handler = language.raise_ if name == "raise" else getattr(language, name)
-            values = [self.value(operand, "b32") for operand in operands]
-            self.emit(handler, values, site=self.site("use"))
+            handler = language.raise_ if name == "raise" else language.note_return
+            self.emit(handler, site=self.site(name))

@@ -65,7 +65,8 @@ def rewrite(rewriter: Rewriter) -> bool:
     if origin_of(instruction).counts and isinstance(instruction, ir.LoadInstr | ir.StoreInstr):
         return False
     if isinstance(instruction, ir.LoadInstr) and not _is_compilers_own(operands[0]):
-        with rewriter.at_new_place():
+        # A record is loaded as bytes, of which some may be unwritten.
+        with rewriter.at_new_place("copy" * isinstance(instruction.type, ir.ArrayType)):
             source = typed(operands[0]) + _alignment(instruction)
             rewriter.define(f"load volatile {instruction.type}, {source}")
     elif isinstance(instruction, ir.StoreInstr) and not _is_compilers_own(operands[1]):

@@ -3,18 +3,19 @@
 import contextlib
 import linecache
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
 from numba.core import types
 
-from refcheck.emulator.engine.runtime.language import NEVER_ASSIGNED
-from refcheck.emulator.numba.compiler.markers import WORD, mark
+from refcheck.emulator.numba.compiler.markers import mark
 from refcheck.emulator.numba.compiler.origins import Origin
 
-_SHUFFLE = re.compile(r"shfl_\w*sync")
+_HEADING = re.compile(r"\s*(@|def\s.*:\s*$)")
+# What Numba puts before the variables of a function that it inlines.
+_INLINED = re.compile(r"^\w+_v\d+_")
 
 
 def _kind(node: Any) -> str:
@@ -65,28 +66,21 @@ def _counts(value: Any, typemap: Any) -> bool:
     )
 
 
-def _is_shuffle(statement: Any, typemap: Any) -> bool:
-    is_call = _operation(statement) == "call"
-    return is_call and bool(_SHUFFLE.search(str(typemap[statement.value.func.name])))
-
-
-def _doubtful(statements: list[Any], typemap: Any) -> set[str]:
-    """The variables that may be undefined: unassigned on some path, or from an absent lane."""
-    copies = defaultdict(list)
-    for statement in statements:
-        if _operation(statement) == "Var":
-            copies[statement.value.name].append(statement.target.name)
-    origins = (s for s in statements if _operation(s) == "null" or _is_shuffle(s, typemap))
-    return _closure((statement.target.name for statement in origins), copies)
+def _text_of(statement: Any) -> str:
+    return linecache.getline(statement.loc.filename, statement.loc.line)
 
 
 def _is_written(statement: Any, keyword: str) -> bool:
     """Python adds returns and jumps of its own. With no source, any may be the user's."""
-    text = linecache.getline(statement.loc.filename, statement.loc.line)
-    return not text or bool(re.search(rf"\b({keyword})\b", text.partition("#")[0]))
+    text = _text_of(statement)
+    return not text or bool(re.search(rf"(^|[:;])\s*({keyword})\b", text))
 
 
-def _own_statements(block: Any) -> list[Any]:
+def _indentation(text: str) -> int:
+    return len(text) - len(text.lstrip())
+
+
+def _own_statements(block: Any, merged: set[str]) -> list[Any]:
     """Without those that the compiler adds, which have some other statement's line."""
     body = [statement for statement in block.body if _kind(statement) != "Del"]
     if _kind(body[-1]) == "Return" and not _is_written(body[-1], "return"):
@@ -97,7 +91,8 @@ def _own_statements(block: Any) -> list[Any]:
         statement
         for statement in body
         if _operation(statement) not in ("Arg", "null")
-        and not (_operation(statement) == "Var" and statement.loc == statement.value.loc)
+        and not (_operation(statement) == "Var" and statement.target.name in merged)
+        and not _HEADING.match(_text_of(statement))
     ]
 
 
@@ -111,10 +106,12 @@ class NotingBuilder(ir.IRBuilder):
     refcheck_origin = Origin()
     _typemap: Any
     _tested: set[str]
-    # For each doubtful variable, a slot that is not 0 while its value is undefined.
-    _flags: dict[str, Any]
+    # The variables that stand for several others, where branches meet.
+    _merged: set[str]
     # The blocks by the id of their first statements.
     _starts: dict[int, Any]
+    # Of the statements that are in no branch or loop.
+    _outer_indentation: int
 
     @classmethod
     def adopt(cls, builder: Any, blocks: dict[int, Any], typemap: Any) -> None:
@@ -123,11 +120,10 @@ class NotingBuilder(ir.IRBuilder):
         statements = [statement for block in blocks.values() for statement in block.body]
         builder._typemap, builder._tested = typemap, _tested(statements, typemap)
         builder._starts = {id(block.body[0]): block for block in blocks.values()}
-        with builder.goto_entry_block():
-            names = sorted(_doubtful(statements, typemap))
-            builder._flags = {name: builder.alloca(WORD) for name in names}
-            for flag in builder._flags.values():
-                builder.store(WORD(0), flag)
+        targets = Counter(each.target.name for each in filter(_operation, statements))
+        builder._merged = {name for name, count in targets.items() if count > 1}
+        own = (s for _, block in sorted(blocks.items()) for s in _own_statements(block, set()))
+        builder._outer_indentation = next(map(_indentation, map(_text_of, own)), 0)
 
     @contextlib.contextmanager
     def lowering(
@@ -136,16 +132,39 @@ class NotingBuilder(ir.IRBuilder):
         is_own = is_users(statement.loc.filename)
         self._move_to(statement, is_own)
         if block := self._starts.get(id(statement)):
-            places = {(each.loc.filename, each.loc.line) for each in _own_statements(block)}
-            if lines := {place for place in places if is_users(place[0])}:
+            own = _own_statements(block, self._merged)
+            if lines := {(s.loc.filename, s.loc.line) for s in own if is_users(s.loc.filename)}:
                 mark(self, "lines", about=lines)
-        if _kind(statement) == "Return" and _is_written(statement, "return"):
+        if _kind(statement) == "Branch" and is_own:
+            mark(self, "branch")
+        if _kind(statement) == "Return" and self._returns_early(statement):
             mark(self, "return")
-        if is_own and _operation(statement) != "Var":
-            self._check_sources(statement)
         yield
-        if _operation(statement) and statement.target.name in self._flags:
-            self._note_target(lower, statement, is_own)
+        if _operation(statement) == "null" and is_users(lower.func_ir.loc.filename):
+            name = statement.target.name
+            kind, shown = self._typemap[name], _INLINED.sub("", _source_name(name) or "")
+            word = mark(self, "undefined", about=(shown, isinstance(kind, types.Number)))
+            lower.storevar(self._filled(lower.context.get_value_type(kind), word), name)
+
+    def _returns_early(self, statement: Any) -> bool:
+        text = _text_of(statement)
+        is_last = (
+            text.lstrip().startswith("return") and _indentation(text) == self._outer_indentation
+        )
+        return _is_written(statement, "return") and not is_last
+
+    def _filled(self, kind: Any, word: Any) -> Any:
+        """A value of any type, with every part made of `word`."""
+        if isinstance(kind, ir.Aggregate):
+            value = kind(None)
+            for number, part in enumerate(kind.elements):
+                value = self.insert_value(value, self._filled(part, word), number)
+            return value
+        if isinstance(kind, ir.PointerType):
+            return self.inttoptr(word, kind)
+        bits = getattr(kind, "width", None) or {"half": 16, "float": 32}.get(str(kind), 64)
+        resize = self.trunc if bits <= 64 else self.zext
+        return self.bitcast(resize(word, ir.IntType(bits)), kind)
 
     def _move_to(self, statement: Any, is_users: bool) -> None:
         # Library code that was inlined into the user's counts as the line that called it.
@@ -160,30 +179,6 @@ class NotingBuilder(ir.IRBuilder):
                 counts=_counts(statement.value, self._typemap),
             )
         self.refcheck_origin = origin
-
-    def _check_sources(self, statement: Any) -> None:
-        """To hand a value to a shuffle is no use of it, since no lane need take it."""
-        passes = _is_shuffle(statement, self._typemap)
-        for name in dict.fromkeys(_sources(statement)):
-            if name in self._flags and not passes:
-                flag = self.load(self._flags[name])
-                with self.if_then(self.icmp_unsigned("!=", flag, WORD(0))):
-                    mark(self, "use_undefined", flag, about=_source_name(name))
-
-    def _note_target(self, lower: Any, statement: Any, is_users: bool) -> None:
-        name, flag = statement.target.name, WORD(0)
-        if _operation(statement) == "Var" and statement.value.name in self._flags:
-            flag = self.load(self._flags[statement.value.name])
-        elif _is_shuffle(statement, self._typemap) and is_users:
-            flag = mark(self, "take_absent")
-        elif _operation(statement) == "null" and is_users:
-            flag, kind = WORD(NEVER_ASSIGNED), self._typemap[name]
-            if isinstance(kind, types.Integer | types.Float):
-                word, llvm = mark(self, "undefined"), lower.context.get_value_type(kind)
-                lower.storevar(
-                    self.bitcast(self.trunc(word, ir.IntType(kind.bitwidth)), llvm), name
-                )
-        self.store(flag, self._flags[name])
 
     def _insert(self, instruction: Any) -> None:
         instruction.refcheck_origin = self.refcheck_origin

@@ -174,14 +174,12 @@ class Translation:
                 f"refcheck.odd_index $0, {self._subscripts % STRAY_SLOTS}, {about:d}, {operands};"
             )
             rewriter.alias(rewriter.located(text, "i64", *words))
-        elif name == "use_undefined":
-            flag = f"i32 {rewriter.emit(f'trunc {words[0]} to i32')}"
-            rewriter.located("refcheck.use_undefined $0;", None, flag, what=about or "")
-        elif name == "take_absent":
-            flag = rewriter.assembly("refcheck.take_absent $0;", "i32")
-            rewriter.define(f"zext i32 {flag} to i64")
         elif name == "undefined":
-            rewriter.alias(rewriter.assembly("refcheck.undefined $0;", "i64"))
+            variable, is_number = about
+            text = f"refcheck.undefined $0, {is_number:d};"
+            rewriter.alias(rewriter.located(text, "i64", what=variable))
+        elif name == "branch":
+            rewriter.directive(rewriter.place())
         elif len(self._open) == 1:
             rewriter.assembly("refcheck.note_return;", None)
 

@@ -75,7 +75,7 @@ def _set(f: Form) -> Lanes:
 
 @meaning("selp")
 def _select(f: Form) -> Lanes:
-    f.handler.is_copy = True
+    f.handler.is_copy = f.handler.is_select = True
     return where(f.read(3, "pred"), f.read(1, f.type), f.read(2, f.type))
 
 
