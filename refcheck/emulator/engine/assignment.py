@@ -160,7 +160,8 @@ class _Flags:
                 origins = tuple(sorted(self._origins[register], key=lambda s: s.location.line or 0))
                 site = Site(op.site.action, op.site.location, origins=origins)
                 flag = self._flags[register]
-                yield Op(control.unassigned, [flag], (flag,), (), op.guard, op.is_negated, site)
+                guard = (None, False) if op.handler in STEERING else (op.guard, op.is_negated)
+                yield Op(control.unassigned, [flag], (flag,), (), *guard, site)
 
     def insert(self, starts_defined: bool, carriers: Collection[Op] = ()) -> None:
         start, copy = [Constant(int(starts_defined), 1)], _combining(1, True)
