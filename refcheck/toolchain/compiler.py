@@ -89,7 +89,9 @@ def _with_nvrtc(source: Source, name: str | None, target: str, options: list[str
     program = nvrtc.nvrtcCreateProgram(text, path, len(names), headers, names)[1]
     is_real = target.startswith("sm")
     # From the driver's own cache, machine code would come without the assembler's log.
-    options = [f"-arch={target}", *options, *["--ptxas-options=-v", "--no-cache"] * is_real]
+    has_cache = (toolkit.nvrtc_version() or ()) >= (12, 9)
+    logged = ["--ptxas-options=-v", *["--no-cache"] * has_cache]
+    options = [f"-arch={target}", *options, *logged * is_real]
     try:
         if name is not None:
             nvrtc.nvrtcAddNameExpression(program, name.encode())
