@@ -157,7 +157,7 @@ def test_a_worker_keeps_the_kernel_of_a_host_function(tmp_path):
             kernel(x, y)
             with open(log, "a") as file:
                 (compiled,) = sys.modules[name]._programs[kernel.dispatcher].values()
-                print(os.getpid(), compiled.entry, file=file)
+                print(os.getpid(), id(compiled), file=file)
 
         return refcheck.launcher(host), reference, inputs
 

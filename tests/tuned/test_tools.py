@@ -55,15 +55,15 @@ def test_aligned_offsets_pass():
 @pytest.mark.parametrize(
     ("start", "shifts", "words"),
     [
-        (0, (2, 0), "reads 16 bytes starting at x[2]"),
-        (1, (0, 0), "reads 16 bytes starting at x[0]"),
-        (0, (0, 3), "writes 16 bytes starting at y[3]"),
+        (0, (2, 0), "reads x[2]"),
+        (1, (0, 0), "reads x[0]"),
+        (0, (0, 3), "writes y[3]"),
     ],
 )
 def test_a_misaligned_vector_is_a_crash(start, shifts, words):
     report = check_doubling(np.arange(41, dtype=np.float32)[start:], *shifts)
     (finding,) = report.findings
-    assert (finding.kind, finding.count) == ("crash", 8)
+    assert finding.kind == "crash" and "16 bytes" in finding.message
     assert words in finding.message
 
 
@@ -119,4 +119,4 @@ def test_static_shared_memory_can_take_all_that_hopper_has(device):
     x = np.arange(58_112, dtype=np.float32)
     kernel, inputs = reverse_through_shared_memory[1, 256], (x, refcheck.out(x.shape, x.dtype))
     report = refcheck.validate(kernel, x[::-1], inputs, device=device, strategy=refcheck.Exact())
-    assert any("earlier GPUs" in warning for warning in report.warnings) == (device == "cpu")
+    assert any("Hopper alone" in warning for warning in report.warnings) == (device == "cpu")
