@@ -298,3 +298,18 @@ def test_one_signature_takes_integers_of_the_other_sign():
 
         kernel[1, 1](x)
     assert not session.findings and x[0] == 2**32 - 1
+
+
+def test_recompile_takes_in_a_changed_constant():
+    x, value = np.zeros(1), 1
+
+    @cuda.jit
+    def kernel(x):
+        x[0] = value
+
+    with Session().hosting():
+        kernel[1, 1](x)
+        value = 2
+        kernel.recompile()
+        kernel[1, 1](x)
+    assert x[0] == 2

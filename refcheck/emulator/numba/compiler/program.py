@@ -134,3 +134,8 @@ def program_for(dispatcher: Any, argument_types: tuple[Any, ...]) -> Program:
             if argument_types not in programs:
                 programs[argument_types] = Program(dispatcher, argument_types)
     return programs[argument_types]
+
+
+def forget(dispatcher: Any) -> None:
+    """The next launch sees the globals as they are then."""
+    _programs.pop(dispatcher, None)

@@ -109,6 +109,13 @@ def _launch(configured: Any, *arguments: Any) -> None:
                 copy.copy_to_host(host)
 
 
+def _recompile(dispatcher: Any) -> None:
+    # Host code that launches no Numba kernel need not load the compiler.
+    from refcheck.emulator.numba.compiler.program import forget
+
+    forget(dispatcher)
+
+
 def dispatcher_patches() -> Iterator[Patch]:
     configure, compile_for_gpu = Dispatcher.configure, Dispatcher.compile
 
@@ -126,4 +133,5 @@ def dispatcher_patches() -> Iterator[Patch]:
     yield ForAll, "__call__", _launch
     yield Dispatcher, "configure", configure_without_stream
     yield Dispatcher, "compile", compile_later
+    yield Dispatcher, "recompile", _recompile
     yield Dispatcher, "specialize", lambda self, *arguments: self
