@@ -366,3 +366,9 @@ def test_the_first_write_to_a_bit_field(place):
     sync = "__syncthreads();"
     report = check(f"struct B {{ int a : 12, b : 20; }}; {place} v.a = x[t]; {sync} y[t] = v.a;")
     assert report.passed, report
+
+
+@pytest.mark.parametrize("mask", ["0xffff", "-1"])
+def test_lanes_of_a_mask_that_go_around_its_shuffle(mask):
+    body = f"int v = x[t ^ (t % 32 < 16)]; if (t % 32 < 16) v = __shfl_xor_sync({mask}, v, 1);"
+    assert kinds(check(body + "y[t] = v;")) == ({"barrier"} if mask == "-1" else set())

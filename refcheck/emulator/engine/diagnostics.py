@@ -88,6 +88,8 @@ class Diagnosis:
     def of(self, fault: FaultRecord) -> Diagnostic | None:
         if fault.kind == state.EARLY_EXIT and fault.site.action == "barrier":
             return None  # A named barrier is meant for some threads only.
+        if fault.kind == state.MISSED_COLLECTIVE and fault.site.location.path is None:
+            return None  # PTX itself lets the others wait for that exit. Source languages do not.
         reserved = self._executable.program.reserved
         if reserved and self.names.target(fault.address_or_value).name == reserved.name:
             return None  # Only CUDA's own code goes there.
