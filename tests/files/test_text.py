@@ -1,6 +1,7 @@
 """Text as programs print it and spreadsheets save it."""
 
 import time
+import timeit
 
 import numpy as np
 import pytest
@@ -265,12 +266,17 @@ def test_any_text_is_read_or_refused(read, pieces, dtype):
     ids=repr,
 )
 def test_time_is_linear_and_messages_are_short(read, piece):
-    # Quadratic work on 30,000 pieces takes many seconds.
-    body = piece * 30_000
-    for text in (f"{body}\n1 2", f"1,2\n{body}x 3", f"tensor([1]{body}", f"[{body}]"):
-        start = time.process_time()
+    def attempt(text):
         try:
             read(text)
         except UsageError as error:
             assert len(str(error)) < 500
-        assert time.process_time() - start < 1.5, text[:20]
+
+    def seconds(text):
+        # timeit holds off the collector, whose pauses grow with what other tests left.
+        return timeit.timeit(lambda: attempt(text), timer=time.process_time, number=1)
+
+    for form in ("{}\n1 2", "1,2\n{}x 3", "tensor([1]{}", "[{}]"):
+        short, long = (form.format(piece * count) for count in (1_500, 30_000))
+        # Linear work takes 20 times as long, and quadratic work 400 times.
+        assert any(seconds(long) < 80 * seconds(short) + 0.2 for _ in range(3)), long[:20]
