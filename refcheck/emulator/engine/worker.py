@@ -27,6 +27,8 @@ class Shape:
     grid: Three
     block: Three
     dynamic_bytes: int = 0
+    # In blocks; None if the launch does not say.
+    cluster: Three | None = None
 
     @property
     def blocks(self) -> int:
