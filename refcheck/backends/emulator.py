@@ -1,5 +1,8 @@
 """Run a kernel, or the launches of host code, on the emulator."""
 
+import contextlib
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +14,18 @@ from refcheck.backends.redzones import Buffer
 from refcheck.findings import Cause
 from refcheck.gpu.numba_target import Launch
 from refcheck.kernels.base import Inputs, Pausable
+from refcheck.precision import TRITON_DOT
 
 _UNFINISHED = ("compile", "launch", "crash", "timeout")
+
+
+@contextlib.contextmanager
+def _paused(clock: Pausable) -> Iterator[None]:
+    clock.pause()
+    try:
+        yield
+    finally:
+        clock.resume()
 
 
 class _TimedSession(emulator.Session):
@@ -20,14 +33,11 @@ class _TimedSession(emulator.Session):
 
     def __init__(self, clock: Pausable) -> None:
         super().__init__()
-        self._clock = clock
+        self.compiling = partial(_paused, clock)
 
     def _prepared(self, launch: Launch, args: Inputs) -> Any:
-        self._clock.pause()
-        try:
+        with self.compiling():
             return super()._prepared(launch, args)
-        finally:
-            self._clock.resume()
 
 
 class EmulatorBackend(LocalBackend):
@@ -61,6 +71,7 @@ class EmulatorBackend(LocalBackend):
             warnings=list(session.warnings),
             tracked=tracked,
             kernels=session.kernels,
+            switches=TRITON_DOT if session.triton.has_tf32_dot else (),
             is_deterministic=not (job.kernel.has_host_code or session.depends_on_order),
             depends_on_order=session.depends_on_order,
             coverage=session.coverage,

@@ -29,5 +29,5 @@ def hosting_session() -> Any:
 
 
 def is_hosting() -> bool:
-    """Whether `numba.cuda` is running on the emulator just now."""
+    """Whether host code launches its kernels on the emulator just now."""
     return hosting_session() is not None

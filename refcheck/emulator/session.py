@@ -10,7 +10,9 @@ import numpy as np
 
 from refcheck.compiling import without_collections
 from refcheck.coverage import Coverage, SourceText, add_coverage
+from refcheck.emulator.hosting import hosted
 from refcheck.emulator.memory import Memory
+from refcheck.emulator.triton.run import TritonRun
 from refcheck.findings import Cause, Finding
 from refcheck.gpu.numba_target import Launch
 from refcheck.wording import first_true, subscript
@@ -44,6 +46,12 @@ class Session:
         # Whether atomics, blocks and warps go in the second order; and whether that can matter.
         self.is_reordered = False
         self.depends_on_order = False
+        # If not, the host code may be plain PyTorch, and a tensor's `device` stays the CPU.
+        self.is_gpu_code = True
+        self.triton = TritonRun()
+        # Entered while a front end compiles, which a `timeout` does not count.
+        self.compiling: Callable[[], contextlib.AbstractContextManager[object]]
+        self.compiling = contextlib.nullcontext
         self._address_space: AddressSpace | None = None
         self._on_fault = on_fault
         self._tracked: list[np.ndarray] = []
@@ -138,8 +146,6 @@ class Session:
 
     @contextlib.contextmanager
     def hosting(self) -> Iterator[None]:
-        """Inside the block, host code that uses `numba.cuda` runs on this session."""
-        from refcheck.emulator.numba.host.activation import hosted
-
+        """Inside the block, host code that launches kernels runs them on this session."""
         with hosted(self):
             yield

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from refcheck.arrays.reading import NUMBA
@@ -15,6 +15,7 @@ from refcheck.cpp import module as cpp
 from refcheck.emulator import Session
 from refcheck.errors import UsageError
 from refcheck.gpu import numba_target
+from refcheck.kernels import triton
 from refcheck.kernels.base import (
     Inputs,
     Kernel,
@@ -25,6 +26,7 @@ from refcheck.kernels.base import (
     signature_of,
 )
 from refcheck.kernels.cuda_cpp import with_raw_kernels_replaced
+from refcheck.kernels.gpu_code import codes_in, is_gpu_code
 from refcheck.plan.arguments import Argument, Arguments
 from refcheck.precision import Switch, framework_switches
 
@@ -42,13 +44,6 @@ def _body_of(function: Any) -> Any:
     return function_of(function.forward if is_module else type(function).__call__)
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
-
-
 def _named_by(function: Any, seen: set[object]) -> Iterator[Any]:
     """A function, what it names, and so on through the user's other functions."""
     function = getattr(function, "__func__", function)
@@ -57,7 +52,7 @@ def _named_by(function: Any, seen: set[object]) -> Iterator[Any]:
     seen.add(function)
     yield function
     named = [
-        function.__globals__.get(n) for code in _codes(function.__code__) for n in code.co_names
+        function.__globals__.get(n) for code in codes_in(function.__code__) for n in code.co_names
     ]
     for cell in function.__closure__ or ():
         # A cell is empty until its variable is assigned.
@@ -71,7 +66,7 @@ def _named_by(function: Any, seen: set[object]) -> Iterator[Any]:
 
 
 def _import_ahead(function: FunctionType) -> None:
-    for code in _codes(function.__code__):
+    for code in codes_in(function.__code__):
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname == "IMPORT_NAME":
@@ -100,7 +95,13 @@ class CallableKernel(Kernel):
     @property
     def runs_on_emulator(self) -> bool:
         # Until the target is loaded no Numba kernel exists, and to load it takes over a second.
-        return numba_target.is_loaded() or cpp.is_in_use() or self._names_raw_kernel
+        is_any_in_use = numba_target.is_loaded() or cpp.is_in_use() or triton.is_in_use()
+        is_for_tensors = "torch" in sys.modules and self._is_gpu_code
+        return is_any_in_use or is_for_tensors or self._names_raw_kernel
+
+    @functools.cached_property
+    def _is_gpu_code(self) -> bool:
+        return is_gpu_code(self.given)
 
     def signature(self) -> inspect.Signature | None:
         return signature_of(inspect.unwrap(self.given))
@@ -124,6 +125,7 @@ class CallableKernel(Kernel):
     @contextlib.contextmanager
     def emulated(self, session: Session) -> Iterator[Callable[[Inputs, Keywords], Any]]:
         given = with_raw_kernels_replaced(self.given) if self._names_raw_kernel else self.given
+        session.is_gpu_code = "torch" not in sys.modules or self._is_gpu_code
         with session.hosting():
             yield lambda inputs, kwargs: given(*inputs, **kwargs)
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import gc
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
+from refcheck.emulator.triton.run import TF32_DOT
 from refcheck.errors import UsageError
 from refcheck.kernels.base import Inputs, Kernel, Keywords, Pausable, Recipe, modules_of
 
@@ -17,8 +17,6 @@ _JIT_OPTIONS = (
     *("do_not_specialize", "do_not_specialize_on_alignment"),
     *("debug", "noinline", "launch_metadata"),
 )
-# Triton marks every dot so by default, but only float32 operands lose bits.
-_TF32_DOT = re.compile(r"tt\.dot .*inputPrecision = tf32\b.*xf32> \*")
 # By the name and the driver's handle of a compiled kernel.
 _has_tf32_dot: dict[tuple[str, int], bool] = {}
 
@@ -33,6 +31,26 @@ def _parts(given: Any) -> dict[str, Any]:
         return {}
     values = (cell.cell_contents for cell in given.__closure__)
     return dict(zip(given.__code__.co_freevars, values, strict=True))
+
+
+def _kinds_of(kind: Any) -> list[type]:
+    return [kind, *(each for inner in kind.__subclasses__() for each in _kinds_of(inner))]
+
+
+def is_in_use() -> bool:
+    """Whether a kernel exists that is not Triton's or PyTorch's own. PyTorch imports Triton too."""
+    if (jit := sys.modules.get(_JIT)) is None:
+        return False
+    kinds = tuple(_kinds_of(jit.KernelInterface))
+    # Triton keeps no list of its kernels, but each one refers to its class.
+    return _has_users_kernel(kinds, sum(map(sys.getrefcount, kinds)))
+
+
+@lru_cache(maxsize=1)
+def _has_users_kernel(kinds: tuple[type, ...], references: int) -> bool:
+    kernels = (each for each in gc.get_referrers(*kinds) if type(each) in kinds)
+    modules = (getattr(getattr(each, "fn", None), "__module__", "triton") for each in kernels)
+    return any(str(module).partition(".")[0] not in ("triton", "torch") for module in modules)
 
 
 def _runtime_knobs() -> Any:
@@ -55,6 +73,10 @@ class TritonKernel(Kernel):
     @classmethod
     def accepts(cls, given: object) -> bool:
         return _is_a(_parts(given).get("self", given), "KernelInterface")
+
+    @property
+    def runs_on_emulator(self) -> bool:
+        return True
 
     def compile(self, inputs: Inputs, kwargs: Keywords) -> None:
         parts = _parts(self.given)
@@ -135,7 +157,7 @@ def watching_tf32() -> Iterator[Callable[[], bool]]:
                 # If the block itself imported Triton, it had no hook, and all kernels are its own.
                 if (key := (kernel.name, kernel.function)) in launched or knobs is None:
                     launched.add(key)
-                    _has_tf32_dot[key] = bool(_TF32_DOT.search(kernel.asm.get("ttir", "")))
+                    _has_tf32_dot[key] = bool(TF32_DOT.search(kernel.asm.get("ttir", "")))
         return any(_has_tf32_dot.get(key) for key in launched)
 
     with contextlib.ExitStack() as stack:

@@ -6,7 +6,6 @@ import pytest
 
 import refcheck
 from refcheck import check, out
-from refcheck.gpu.driver import why_no_gpu
 from refcheck.kernels import adapt
 from tests.support import kinds
 
@@ -79,12 +78,13 @@ def test_the_allocator_reaches_the_worker():
     assert kinds(check(allocated, 16, (), isolate=True)) == {"crash"}
 
 
-@pytest.mark.skipif(why_no_gpu() is None, reason="this machine has a GPU")
 @pytest.mark.parametrize("timeout", [None, 30])
-def test_with_no_gpu_a_launch_is_no_crash(timeout):
+def test_a_launch_runs_on_the_emulator(timeout):
     inputs = torch.ones(8), out(8, "f4")
-    with pytest.raises(refcheck.UnsupportedError, match="needs a GPU"):
-        check(twice[(1,)], lambda x: 2 * x, inputs, kwargs=KWARGS, timeout=timeout)
+    report = check(
+        twice[(1,)], lambda x: 2 * x, inputs, kwargs=KWARGS, timeout=timeout, device="cpu"
+    )
+    assert report and report.ran_on == "on the emulator"
 
 
 @pytest.mark.gpu

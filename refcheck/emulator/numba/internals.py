@@ -27,7 +27,7 @@ from refcheck.emulator.numba.arrays import SimulatedArray
 from refcheck.emulator.numba.compiler import markers
 from refcheck.emulator.numba.compiler.origins import Captured, Declaration, origin_of
 from refcheck.emulator.numba.compiler.statements import NotingBuilder
-from refcheck.emulator.numba.patching import Patch, patched
+from refcheck.emulator.patching import Patch, patched
 from refcheck.errors import UnsupportedError
 from refcheck.gpu.numba_target import finish_loading
 

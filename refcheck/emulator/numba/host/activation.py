@@ -1,11 +1,7 @@
-"""Turns `numba.cuda` over to the emulator for as long as any session is hosting."""
+"""Turns `numba.cuda` over to the emulator until `undo` closes."""
 
 import contextlib
-import threading
-from collections.abc import Iterator
-from typing import Any
 
-from refcheck.emulator import current
 from refcheck.emulator.numba.arrays import SimulatedArray
 from refcheck.emulator.numba.host import kernels
 from refcheck.emulator.numba.host.api import (
@@ -16,10 +12,7 @@ from refcheck.emulator.numba.host.api import (
 )
 from refcheck.emulator.numba.host.devices import GPUS
 from refcheck.emulator.numba.internals import UfuncMechanism, cuda
-from refcheck.emulator.numba.patching import copy_of, patched, redirected
-
-_lock = threading.Lock()
-_undo = contextlib.ExitStack()
+from refcheck.emulator.patching import copy_of, patched, redirected
 
 
 class _Constructor(type):
@@ -32,7 +25,7 @@ class _Constructor(type):
         return isinstance(value, (SimulatedArray, cls.real))
 
 
-def _take_over(undo: contextlib.ExitStack) -> None:
+def take_over(undo: contextlib.ExitStack) -> None:
     replacements = {**REPLACEMENTS, "jit": kernels.lazy_jit(copy_of(cuda.jit))}
     for name, replacement in replacements.items():
         if hasattr(cuda, name):
@@ -46,23 +39,3 @@ def _take_over(undo: contextlib.ExitStack) -> None:
     own = UfuncMechanism.broadcast_device
     undo.enter_context(patched([(UfuncMechanism, "broadcast_device", broadcasting(own))]))
     undo.callback(kernels.remove_stand_ins)
-
-
-@contextlib.contextmanager
-def hosted(session: Any) -> Iterator[None]:
-    global _undo
-    with _lock:
-        if not current.is_hosting():
-            with contextlib.ExitStack() as undo:
-                _take_over(undo)
-                _undo = undo.pop_all()
-        if (outer := current.own_session()) and not session.memory.spans:
-            session.memory = outer.memory  # What an inner block writes stays written.
-        current.push(session)
-    try:
-        yield
-    finally:
-        with _lock:
-            current.pop()
-            if not current.is_hosting():
-                _undo.close()

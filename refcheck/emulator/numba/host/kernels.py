@@ -12,7 +12,7 @@ from refcheck.emulator.numba import internals
 from refcheck.emulator.numba.host.api import MappedArray, to_device, warn_if_scattered
 from refcheck.emulator.numba.host.devices import Stream
 from refcheck.emulator.numba.internals import Dispatcher, ForAll, LaunchConfiguration, cuda
-from refcheck.emulator.numba.patching import Patch
+from refcheck.emulator.patching import Patch
 from refcheck.errors import UnsupportedError
 from refcheck.gpu.numba_target import launch_of
 

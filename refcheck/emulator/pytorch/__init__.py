@@ -1,0 +1,1 @@
+"""CPU tensors as CUDA ones. Importing a module here imports PyTorch."""

@@ -1,0 +1,142 @@
+"""The memory of tensors: where it is said to be, its bounds, and what has been written."""
+
+import enum
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from refcheck.emulator.current import hosting_session
+from refcheck.emulator.memory import WRITTEN, Memory
+from refcheck.errors import UnsupportedError
+
+# By whether the type is floating, then for the first run and the second. 0xFF makes NaN.
+_POISON = {True: (0xFF, 0x7B), False: (0xA5, 0x5A)}
+
+
+class Side(enum.IntEnum):
+    """An operation's result is on the greatest side of its operands."""
+
+    # A plain CPU tensor. It passes for a CUDA one, and `.cuda()` copies it.
+    PLAIN = 0
+    # Copied back from the device, so it no longer passes.
+    HOST = 1
+    # An argument of the check, which is on both sides: no move copies it.
+    GIVEN = 2
+    DEVICE = 3
+
+
+@dataclass
+class _Record:
+    side: Side = Side.PLAIN
+    # Its bytes. Each `Memory` that knows them forgets them when this array goes.
+    bytes: np.ndarray | None = None
+    known_to: "weakref.WeakSet[Memory]" = field(default_factory=weakref.WeakSet)
+    has_unwritten: bool = False
+
+
+_records: "weakref.WeakKeyDictionary[Any, _Record]" = weakref.WeakKeyDictionary()
+
+
+class _Interface:
+    def __init__(self, address: int, shape: Any, strides: Any, itemsize: int) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": tuple(shape),
+            "strides": tuple(step * itemsize for step in strides),
+            "typestr": f"V{itemsize}",
+        }
+
+
+def _view(tensor: Any) -> np.ndarray:
+    if not tensor.numel():
+        return np.empty(tuple(tensor.shape), f"V{tensor.itemsize}")
+    return np.asarray(_Interface(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize))
+
+
+def storage_of(value: object) -> Any:
+    """None for all but a tensor that has values in the CPU's memory."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or not torch._C._has_storage(value):
+        return None
+    tensor: Any = value
+    is_wrapper = torch._is_functional_tensor(tensor) or tensor.is_nested
+    return tensor.untyped_storage() if tensor.is_cpu and not is_wrapper else None
+
+
+def _spans_in(storage: Any) -> list[Any]:
+    start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    return [s for s in hosting_session().memory.spans if s.start < end and start < s.end]
+
+
+def side_of(storage: Any) -> Side:
+    if (record := _records.get(storage)) is not None:
+        return record.side
+    is_given = any(array.name for span in _spans_in(storage) for array in span.arrays)
+    return _records.setdefault(storage, _Record(Side.GIVEN if is_given else Side.PLAIN)).side
+
+
+def place(storage: Any, side: Side) -> None:
+    """Of a storage that an operation has just made; any other stays where it is."""
+    _records.setdefault(storage, _Record(side))
+
+
+def _register(storage: Any, poison: int | None = None) -> None:
+    side_of(storage)
+    record, memory = _records[storage], hosting_session().memory
+    extent = storage.data_ptr(), storage.nbytes()
+    if record.bytes is None or (record.bytes.ctypes.data, record.bytes.size) != extent:
+        record.bytes = np.asarray(_Interface(extent[0], extent[1:], (1,), 1)).view(np.uint8)
+        record.known_to.clear()
+    # An argument of a check has bounds already, and its storage holds its redzones too.
+    if memory in record.known_to or _spans_in(storage):
+        return
+    if poison is not None:
+        record.bytes.fill(poison)
+        record.has_unwritten = True
+    record.known_to.add(memory)
+    memory.add_while_alive(None, record.bytes, written=poison is None, watch=True)
+
+
+def expose(tensor: Any) -> None:
+    """Lets kernels reach all of a tensor's storage, by a parameter or by an address in memory."""
+    if (storage := storage_of(tensor)) is not None and storage.nbytes():
+        _register(storage)
+
+
+def start_unwritten(tensor: Any) -> None:
+    """For what `torch.empty` has just made."""
+    if (storage := storage_of(tensor)) is not None and storage.nbytes():
+        is_floating = tensor.is_floating_point() or tensor.is_complex()
+        _register(storage, _POISON[is_floating][hosting_session().is_reordered])
+
+
+def note_resize(tensor: Any) -> None:
+    """Its old bytes may be handed out again."""
+    if (storage := storage_of(tensor)) is not None and (record := _records.get(storage)):
+        record.bytes = None
+
+
+def note_write(tensor: Any, index: Any = ...) -> None:
+    """PyTorch wrote `tensor[index]`. A write that goes unnoted counts if it changes the value."""
+    storage = storage_of(tensor)
+    if storage is None or not (record := _records.get(storage)) or not record.has_unwritten:
+        return
+    if (span := hosting_session().memory.span_of(view := _view(tensor))) is not None:
+        written = torch.zeros(tensor.shape, dtype=torch.bool, device="cpu")
+        written[index] = True
+        span.marks_of(view)[written.numpy()] = WRITTEN
+
+
+def device_array(tensor: Any, name: str) -> np.ndarray:
+    """A tensor's memory, as untyped elements for a launch. `name` is the parameter's."""
+    with torch._C.DisableTorchFunction():
+        if not tensor.is_cpu:
+            raise UnsupportedError(
+                f"the emulator cannot reach {name}, which is on {tensor.device}; "
+                "make it inside the check, or give a tensor on the CPU"
+            )
+        expose(tensor.as_subclass(torch.Tensor))
+        return _view(tensor)

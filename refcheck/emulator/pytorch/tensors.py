@@ -1,0 +1,168 @@
+"""Makes CPU tensors pass for CUDA ones, in each thread that asks.
+
+Every tensor stays on the CPU. Only the user's code is told otherwise: PyTorch's own Python and
+refcheck's choose their paths by the device, and must find the true one.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from refcheck.emulator.current import hosting_session, is_hosting
+from refcheck.emulator.pytorch import storages
+from refcheck.emulator.pytorch.storages import Side
+
+CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
+_Tensor = torch.Tensor
+_ANSWERS = {
+    _Tensor.device.__get__: CUDA,
+    _Tensor.is_cuda.__get__: True,
+    _Tensor.is_cpu.__get__: False,
+    _Tensor.get_device: 0,
+}
+_UNWRITTEN = {
+    *(torch.empty, torch.empty_like, torch.empty_strided, torch.empty_permuted),
+    *(_Tensor.new_empty, _Tensor.new_empty_strided),
+}
+# In-place operations that write no element.
+_OF_METADATA = {
+    *("as_strided_", "detach_", "rename_", "requires_grad_", "share_memory_", "squeeze_"),
+    *("swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"),
+}
+_RESIZING = {"resize_", "resize_as_", "set_"}
+
+
+def is_for_user(frame: Any) -> bool:
+    """Whether code in this frame is to see the stand-in."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package not in ("torch", "refcheck") and is_hosting()
+
+
+def is_cuda(device: object) -> bool:
+    if isinstance(device, str | torch.device):
+        return str(device).partition(":")[0] == "cuda"
+    return type(device) is int
+
+
+def _tensors(values: Any) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, _Tensor):
+            yield value
+        elif isinstance(value, list | tuple) and value and isinstance(value[0], _Tensor):
+            yield from _tensors(value)
+
+
+def _side(tensor: Any) -> Side:
+    storage = storages.storage_of(tensor)
+    return Side.PLAIN if storage is None else storages.side_of(storage)
+
+
+def _passes_for_cuda(question: Any, tensor: Any) -> bool:
+    if storages.storage_of(tensor) is None or (side := _side(tensor)) == Side.HOST:
+        return False
+    # Only code for a GPU asks `is_cuda`, or has put a tensor there.
+    is_sure = side == Side.DEVICE or question == _Tensor.is_cuda.__get__
+    return bool(is_sure or hosting_session().is_gpu_code)
+
+
+def _placed(result: Any, side: Side) -> Any:
+    for tensor in _tensors([result]):
+        if (storage := storages.storage_of(tensor)) is not None:
+            storages.place(storage, side)
+    return result
+
+
+def _to(tensor: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
+    """A move between the sides copies, or a kernel would also change the host's tensor."""
+    side = was = _side(tensor)
+    target = kwargs.get("device", args[0] if args else None)
+    if isinstance(target, _Tensor):
+        side = _side(target)
+    elif is_cuda(target):
+        side = Side.DEVICE
+        args, kwargs = (args, kwargs | {"device": CPU}) if not args else ((CPU, *args[1:]), kwargs)
+    elif isinstance(target, str | torch.device) and was == Side.DEVICE:
+        side = Side.HOST
+    is_move = was != Side.GIVEN and (side >= Side.GIVEN) != (was == Side.DEVICE)
+    is_move &= storages.storage_of(tensor) is not None
+    return _placed(tensor.to(*args, **kwargs, **({"copy": True} if copy or is_move else {})), side)
+
+
+def _cuda(tensor: Any, device: object = None, non_blocking: bool = False, **kwargs: Any) -> Any:
+    return _to(tensor, CUDA, **kwargs)
+
+
+_METHODS: dict[Any, Callable[..., Any]] = {
+    _Tensor.to: _to,
+    _Tensor.cuda: _cuda,
+    _Tensor.cpu: lambda tensor, **kwargs: _to(tensor, CPU, **kwargs),
+    _Tensor.pin_memory: lambda tensor, device=None: tensor.clone(),
+    _Tensor.record_stream: lambda tensor, stream: None,
+}
+
+
+def _default_device(function: Any) -> Any:
+    """`with torch.device(...)` is a mode too, and the last to see a call."""
+    devices = sys.modules.get("torch.utils._device")
+    is_set = devices and devices.CURRENT_DEVICE and function in devices._device_constructors()
+    return devices.CURRENT_DEVICE if devices and is_set else None
+
+
+def _note_writes(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    # `torch.nn.init` passes its tensor by name.
+    first = [*args, *kwargs.values()][:1]
+    if name == "__setitem__":
+        storages.note_write(*args[:2])
+    elif name in _RESIZING:
+        storages.note_resize(*first)
+    elif name.endswith("_") and not name.endswith("__") and name not in _OF_METADATA:
+        for tensor in _tensors(first):
+            storages.note_write(tensor)
+    for tensor in _tensors([kwargs.get("out")]):
+        storages.note_write(tensor)
+
+
+class _StandIn(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "").partition(".")[0]
+        if not is_hosting() or name == "_parse_to":
+            return function(*args, **kwargs)
+        if function in _ANSWERS:
+            is_told = _passes_for_cuda(function, args[0]) and is_for_user(sys._getframe(1))
+            return _ANSWERS[function] if is_told else function(*args, **kwargs)
+        if function in _METHODS:
+            return _METHODS[function](*args, **kwargs)
+        if function is _Tensor.data_ptr and is_for_user(sys._getframe(1)):
+            storages.expose(args[0])
+        side = max(map(_side, _tensors([*args, *kwargs.values()])), default=Side.PLAIN)
+        if is_cuda(device := kwargs.get("device", _default_device(function))):
+            side, kwargs = Side.DEVICE, kwargs | {"device": CPU}
+            if function in (torch.as_tensor, torch.asarray):
+                return _cuda(function(*args, **kwargs))
+        elif device is not None:
+            side = Side.PLAIN
+        if kwargs.get("pin_memory"):
+            kwargs = kwargs | {"pin_memory": False}
+        result = function(*args, **kwargs)
+        if side != Side.PLAIN:
+            _placed(result, side)
+        if function not in _UNWRITTEN:
+            _note_writes(name, args, kwargs)
+        elif "out" not in kwargs and is_for_user(sys._getframe(1)):
+            storages.start_unwritten(result)
+        return result
+
+
+@contextlib.contextmanager
+def standing_in() -> Iterator[None]:
+    """For this thread. PyTorch turns a mode off while it serves a call, so callbacks ask again."""
+    is_on = any(isinstance(mode, _StandIn) for mode in _get_current_function_mode_stack())
+    with contextlib.nullcontext() if is_on else _StandIn():
+        yield

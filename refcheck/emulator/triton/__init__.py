@@ -1,0 +1,1 @@
+"""Triton's own compiler makes the PTX; a stand-in driver runs it on the emulator."""

@@ -1,0 +1,90 @@
+"""Runs a kernel that Triton compiled, in place of the launcher that Triton would build."""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import triton
+from triton.runtime import _allocation
+from triton.runtime.errors import OutOfResources
+
+from refcheck.emulator.current import hosting_session
+from refcheck.emulator.engine import limits
+from refcheck.emulator.engine.address_space import ALIGNMENT
+from refcheck.emulator.engine.assembler import Executable
+from refcheck.emulator.engine.worker import Shape, Three
+from refcheck.emulator.ptx.execution import PtxLaunch
+from refcheck.emulator.ptx.module import PtxModule
+from refcheck.emulator.triton.arguments import Arguments
+from refcheck.emulator.triton.diagnostics import TritonDiagnosis, naming_configuration
+from refcheck.emulator.triton.run import TF32_DOT
+
+_TRITON = os.path.dirname(triton.__file__)
+_LIBRARY = tuple(os.path.join(_TRITON, part, "") for part in ("language", "experimental"))
+# The attribute EIATTR_REGCOUNT of a cubin: its tag and size, the kernel's symbol, and the count.
+_REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00..\0\0(.)\0\0\0", re.DOTALL)
+
+
+@lru_cache(maxsize=128)
+def _executable(ptx: str, name: str) -> Executable:
+    module = PtxModule(ptx, name_file=lambda path: (path, path.startswith(_LIBRARY)))
+    return module.executable(name, name)
+
+
+def load(kernel: Any) -> None:
+    """Checks what a GPU does on loading. It sets no handle, so a real driver can still load it."""
+    threads = 32 * kernel.metadata.num_warps
+    if kernel.metadata.shared > limits.MAX_SHARED_BYTES:
+        raise OutOfResources(kernel.metadata.shared, limits.MAX_SHARED_BYTES, "shared memory")
+    if threads > limits.MAX_THREADS:
+        raise OutOfResources(threads, limits.MAX_THREADS, "threads")
+    if not hasattr(kernel, "n_regs"):
+        counts = [count[0] for count in _REGISTER_COUNT.findall(kernel.kernel)]
+        kernel.n_regs, kernel.n_spills = max(counts, default=1), 0
+        kernel.n_max_threads = limits.MAX_THREADS
+
+
+def _scratch(metadata: Any, blocks: int) -> np.ndarray | None:
+    """The user's allocator must serve it, but on the CPU that cannot align it as a GPU does."""
+    if not (size := blocks * metadata.global_scratch_size):
+        return None
+    _allocation._allocator.get()(size, metadata.global_scratch_align, 0)
+    memory = np.zeros(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size]
+
+
+def _run(kernel: Any, grid: Three, values: Sequence[Any]) -> None:
+    session, metadata = hosting_session(), kernel.metadata
+    with session.compiling():
+        executable = _executable(kernel.asm["ptx"], kernel.name)
+    blocks = (grid[0] * metadata.num_ctas, *grid[1:])
+    shape = Shape(blocks, (32 * metadata.num_warps, 1, 1), metadata.shared)
+    arguments = Arguments(executable.program, session.memory)
+    arguments.add_all(kernel, values)
+    arguments.add_pointer("the scratch memory", _scratch(metadata, shape.blocks))
+    launch = PtxLaunch(
+        executable,
+        shape,
+        bytes(arguments.words),
+        arguments.pointers,
+        is_cooperative=metadata.launch_cooperative_grid,
+        diagnosis=partial(TritonDiagnosis, metadata.num_ctas),
+    )
+    run = session.triton
+    run.has_tf32_dot = run.has_tf32_dot or bool(TF32_DOT.search(kernel.asm.get("ttir", "")))
+    found = session.run_ptx(launch)
+    session.note_launch([naming_configuration(each, run.configuration) for each in found])
+
+
+def launch(kernel: Any, x: int, y: int, z: int, *rest: Any) -> None:
+    """Takes what `CompiledKernel.run` does."""
+    _stream, _function, _packed, launch_metadata, on_enter, on_exit, *values = rest
+    if on_enter is not None:
+        on_enter(launch_metadata)
+    if x * y * z > 0:
+        _run(kernel, (int(x), int(y), int(z)), values)
+    if on_exit is not None:
+        on_exit(launch_metadata)
