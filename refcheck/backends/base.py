@@ -70,6 +70,9 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     # Whether the emulator followed the accesses of the kernels.
     tracked: bool = False
+    # How many configurations the emulator has for an autotuned kernel, and those of this run.
+    configurations: int = 1
+    configured: tuple[str, ...] = ()
     # The full names of the Numba kernels that were launched.
     kernels: set[str] = field(default_factory=set)
     # The lower precisions that the caller chose for the libraries that the kernel may have used.

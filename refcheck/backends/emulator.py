@@ -47,7 +47,9 @@ class EmulatorBackend(LocalBackend):
     def execute(self, buffers: dict[int, Buffer], fill: FillPatterns) -> tuple[Outcome, Any]:
         job = self.job
         session = emulator.Session() if self.clock is None else _TimedSession(self.clock)
-        session.is_repeat, session.is_reordered, self._has_run = self._has_run, fill == SECOND, True
+        session.is_repeat, self._has_run = self._has_run, True
+        session.is_reordered = fill._replace(configuration=0) == SECOND
+        session.triton.choice = fill.configuration
         for number, buffer in buffers.items():
             written = job.arguments.arrays[number].has_values
             session.track(job.names[number], job.view(number, buffer).numpy(), written=written)
@@ -70,6 +72,8 @@ class EmulatorBackend(LocalBackend):
             findings=findings,
             warnings=list(session.warnings),
             tracked=tracked,
+            configurations=session.triton.choices,
+            configured=tuple(session.triton.chosen),
             kernels=session.kernels,
             switches=TRITON_DOT if session.triton.has_tf32_dot else (),
             is_deterministic=not (job.kernel.has_host_code or session.depends_on_order),

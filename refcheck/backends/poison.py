@@ -28,6 +28,8 @@ class FillPatterns(NamedTuple):
     # The end of the arrays that lies at a page's edge, and which of them have a fence there.
     side: Side | None = None
     fenced: int = 0
+    # Which configuration an autotuned kernel takes on the emulator.
+    configuration: int = 0
 
 
 FIRST, SECOND = FillPatterns(0, 0), FillPatterns(-1, -1)

@@ -1,5 +1,6 @@
 """The memory of tensors: where it is said to be, its bounds, and what has been written."""
 
+import contextlib
 import enum
 import weakref
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from refcheck.dtypes import as_dtype
 from refcheck.emulator.current import hosting_session
 from refcheck.emulator.memory import WRITTEN, Memory
 from refcheck.errors import UnsupportedError
@@ -131,7 +133,7 @@ def note_write(tensor: Any, index: Any = ...) -> None:
 
 
 def device_array(tensor: Any, name: str) -> np.ndarray:
-    """A tensor's memory, as untyped elements for a launch. `name` is the parameter's."""
+    """A tensor's memory, for a launch. `name` is the parameter's."""
     with torch._C.DisableTorchFunction():
         if not tensor.is_cpu:
             raise UnsupportedError(
@@ -139,4 +141,8 @@ def device_array(tensor: Any, name: str) -> np.ndarray:
                 "make it inside the check, or give a tensor on the CPU"
             )
         expose(tensor.as_subclass(torch.Tensor))
-        return _view(tensor)
+        array = _view(tensor)
+        # Packed types have no counterpart in NumPy.
+        with contextlib.suppress(TypeError, ValueError):
+            return array.view(as_dtype(tensor.dtype))
+        return array

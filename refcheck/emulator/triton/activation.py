@@ -16,7 +16,7 @@ from refcheck.emulator.current import is_hosting
 from refcheck.emulator.engine import limits
 from refcheck.emulator.patching import Patch, patched
 from refcheck.emulator.triton import launching
-from refcheck.emulator.triton.autotuning import run_autotuned
+from refcheck.emulator.triton.autotuning import emulated_run
 
 
 class _Utilities:
@@ -104,8 +104,7 @@ def _patches() -> Iterator[Patch]:
     yield JITFunction, "device_caches", property(_own_caches, _set_real_caches)
     yield CompiledKernel, "_init_handles", launching.load
     yield CompiledKernel, "run", property(_launcher)
-    real = Autotuner.run
-    yield Autotuner, "run", lambda *args, **kwargs: run_autotuned(real, *args, **kwargs)
+    yield Autotuner, "run", emulated_run(Autotuner.run)
 
 
 def take_over(undo: contextlib.ExitStack) -> None:

@@ -7,13 +7,14 @@ from refcheck.emulator.engine.diagnostics import Caution, Diagnosis, Diagnostic
 from refcheck.emulator.engine.launch import Result
 from refcheck.emulator.engine.naming import Names
 from refcheck.emulator.engine.worker import FaultRecord
+from refcheck.emulator.triton.run import Trial
 from refcheck.findings import Finding
 
 
-def naming_configuration(diagnostic: Diagnostic, configuration: str | None) -> Diagnostic:
-    if configuration is None or not isinstance(diagnostic, Finding):
+def naming_trial(diagnostic: Diagnostic, trial: Trial | None) -> Diagnostic:
+    if trial is None or not isinstance(diagnostic, Finding):
         return diagnostic
-    return replace(diagnostic, message=f"{diagnostic.message} This is {configuration}.")
+    return replace(diagnostic, message=f"{diagnostic.message} This is {trial.name}.")
 
 
 class TritonDiagnosis(Diagnosis):

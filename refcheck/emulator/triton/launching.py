@@ -1,8 +1,10 @@
 """Runs a kernel that Triton compiled, in place of the launcher that Triton would build."""
 
+import contextlib
+import copy
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -16,12 +18,14 @@ from refcheck.emulator.engine import limits
 from refcheck.emulator.engine.address_space import ALIGNMENT
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.worker import Shape, Three
-from refcheck.emulator.ptx.execution import PtxLaunch
+from refcheck.emulator.memory import Memory
+from refcheck.emulator.ptx.execution import Pointer, PtxLaunch
 from refcheck.emulator.ptx.module import PtxModule
 from refcheck.emulator.triton.arguments import Arguments
-from refcheck.emulator.triton.diagnostics import TritonDiagnosis, naming_configuration
-from refcheck.emulator.triton.run import TF32_DOT
+from refcheck.emulator.triton.diagnostics import TritonDiagnosis, naming_trial
+from refcheck.emulator.triton.run import TF32_DOT, Trial
 
+_SCRATCH = "the scratch memory"
 _TRITON = os.path.dirname(triton.__file__)
 _LIBRARY = tuple(os.path.join(_TRITON, part, "") for part in ("language", "experimental"))
 # The attribute EIATTR_REGCOUNT of a cubin: its tag and size, the kernel's symbol, and the count.
@@ -56,6 +60,23 @@ def _scratch(metadata: Any, blocks: int) -> np.ndarray | None:
     return memory[-memory.ctypes.data % ALIGNMENT :][:size]
 
 
+@contextlib.contextmanager
+def _recorded(trial: Trial | None, pointers: list[Pointer], memory: Memory) -> Iterator[None]:
+    if trial is None or trial.changed is None:
+        yield
+        return
+    arrays = {name: array for _, name, array in pointers if name and name != _SCRATCH}
+    spans = {span for array in arrays.values() if (span := memory.span_of(array))}
+    saved = [(span, span.bytes().copy(), copy.copy(span.marks)) for span in spans]
+    before = {name: array.tobytes() for name, array in arrays.items()}
+    yield
+    trial.changed |= {
+        n: array.copy() for n, array in arrays.items() if array.tobytes() != before[n]
+    }
+    for span, data, marks in saved if trial.is_undone else ():
+        span.bytes()[:], span.marks = data, marks
+
+
 def _run(kernel: Any, grid: Three, values: Sequence[Any]) -> None:
     session, metadata = hosting_session(), kernel.metadata
     with session.compiling():
@@ -64,7 +85,7 @@ def _run(kernel: Any, grid: Three, values: Sequence[Any]) -> None:
     shape = Shape(blocks, (32 * metadata.num_warps, 1, 1), metadata.shared)
     arguments = Arguments(executable.program, session.memory)
     arguments.add_all(kernel, values)
-    arguments.add_pointer("the scratch memory", _scratch(metadata, shape.blocks))
+    arguments.add_pointer(_SCRATCH, _scratch(metadata, shape.blocks))
     launch = PtxLaunch(
         executable,
         shape,
@@ -75,8 +96,9 @@ def _run(kernel: Any, grid: Three, values: Sequence[Any]) -> None:
     )
     run = session.triton
     run.has_tf32_dot = run.has_tf32_dot or bool(TF32_DOT.search(kernel.asm.get("ttir", "")))
-    found = session.run_ptx(launch)
-    session.note_launch([naming_configuration(each, run.configuration) for each in found])
+    with _recorded(run.trial, arguments.pointers, session.memory):
+        found = session.run_ptx(launch)
+    session.note_launch([naming_trial(each, run.trial) for each in found])
 
 
 def launch(kernel: Any, x: int, y: int, z: int, *rest: Any) -> None:

@@ -3,8 +3,22 @@
 import re
 from dataclasses import dataclass, field
 
+import numpy as np
+
 # Triton marks every dot so by default, but only float32 operands lose bits.
 TF32_DOT = re.compile(r"tt\.dot .*inputPrecision = tf32\b.*xf32> \*")
+
+
+@dataclass
+class Trial:
+    """One launch of an autotuned kernel."""
+
+    # The kernel and its configuration, in words.
+    name: str
+    # Whether memory is put back afterwards.
+    is_undone: bool = False
+    # What it left in each parameter that it changed, if anyone wants to know.
+    changed: dict[str, np.ndarray] | None = None
 
 
 @dataclass
@@ -14,9 +28,9 @@ class TritonRun:
     choice: int | None = None
     # The length of the longest such list.
     choices: int = 1
-    # Each autotuned kernel that was launched, with its configuration, in words.
+    # The names of the configurations that were chosen.
     chosen: dict[str, None] = field(default_factory=dict)
-    # The one that is being launched.
-    configuration: str | None = None
+    trial: Trial | None = None
+    # The calls of autotuners that need no more trials.
     tried: set[object] = field(default_factory=set)
     has_tf32_dot: bool = False
