@@ -162,8 +162,8 @@ def test_printf_prints_once_and_assert_fails_with_its_text(capsys):
 
 
 def test_an_instruction_that_the_emulator_lacks_is_named_even_if_it_never_runs():
-    body = 'if (x[0]) asm volatile("wgmma.fence.sync.aligned;"); y[t] = t;'
-    with pytest.raises(UnsupportedError, match=r"wgmma.fence.sync.aligned, at line 3"):
+    body = 'if (x[0]) asm volatile("discard.global.L2 [%0], 128;" :: "l"(y)); y[t] = t;'
+    with pytest.raises(UnsupportedError, match=r"discard.global.L2, at line 3"):
         check(body)
 
 

@@ -20,13 +20,16 @@ from refcheck.emulator.engine.form import (
     Register,
     Site,
     Value,
+    Word,
 )
 from refcheck.emulator.engine.lanes import Lanewise
 from refcheck.emulator.engine.library import load_handlers, runtime
+from refcheck.emulator.engine.ownership import check_ownership
 from refcheck.emulator.engine.runtime import barriers, control
 from refcheck.emulator.engine.state import (
     ALL_LANES,
     LANES,
+    NEEDS_NO_FENCE,
     OBSERVES,
     PENDING,
     POLLS,
@@ -42,10 +45,11 @@ from refcheck.errors import UnsupportedError
 
 # The runtime fills these in, in this order.
 THREAD_REGISTERS = ("%tid.x", "%tid.y", "%tid.z", "%warpid")
-BLOCK_REGISTERS = ("%ctaid.x", "%ctaid.y", "%ctaid.z")
+BLOCK_REGISTERS = (
+    *(f"{name}.{axis}" for name in ("%ctaid", "%clusterid") for axis in "xyz"),
+    "%cluster_ctarank",
+)
 _HEADER_WORDS = 4
-# A product loads a whole vector from any lane of a register on.
-_OVERREAD = 64
 _TRUE = Constant(1, 1)
 
 
@@ -66,6 +70,8 @@ class Executable:
         dataflow.classify_loads(flows)
         if program.checks_assignment:
             check_assignment(flows[0], set(program.presets.values()), program.local[0].size > 0)
+        else:
+            check_ownership(flows[0])
         if program.marks_undefined:
             check_marked(flows[0])
         dataflow.choose_quick_loads(flows)
@@ -125,7 +131,7 @@ class Executable:
                     self.slots[register] = pool.pop() if pool else self._slot(register.width)
             for register in (r for each in (op, *op.inner) for r in freed_by.get(each, ())):
                 free[register.width].append(self.slots[register])
-        self.template = np.zeros(self._end + _OVERREAD - REGISTERS_START, np.uint8)
+        self.template = np.zeros(self._end - REGISTERS_START, np.uint8)
         for constant in constants:
             self.put(
                 self.template, constant, -constant.bits if constant.width == 1 else constant.bits
@@ -164,21 +170,21 @@ class Executable:
             raise UnsupportedError(f"{self.program.name} has too many accesses for the emulator")
 
     def _words(self, op: Op, following: int, numbers: dict[Site, int]) -> list[int]:
-        handler, site = op.handler, 0
-        if op.site is not None:
-            site = _site_word(op.site, numbers.setdefault(op.site, len(numbers) + 1))
+        handler = op.handler
         return [
             handler.address if isinstance(handler, Lanewise) else runtime().addresses[handler],
             following,
             self.slots[op.guard or _TRUE] | ALL_LANES * op.is_negated << 32,
-            site | op.flags << 32,
-            *map(self._word, op.operands),
+            self._word(op.site or 0, numbers) | op.flags << 32,
+            *(self._word(word, numbers) for word in op.operands),
         ]
 
-    def _word(self, word: Value | Label | int) -> int:
+    def _word(self, word: Word, numbers: dict[Site, int]) -> int:
         if isinstance(word, Label):
             assert isinstance(word, Block)
             return self._address_of(word)
+        if isinstance(word, Site):
+            return _site_word(word, numbers.setdefault(word, len(numbers) + 1))
         return word % 2**64 if isinstance(word, int) else self.slots[word]
 
     @cached_property
@@ -258,4 +264,5 @@ def _site_word(site: Site, number: int) -> int:
     role = WRITES * (site.action in ("write", "atomic")) | site.scope << SCOPE_SHIFT
     role |= VOLATILE * site.is_volatile
     word = role << ROLE_SHIFT | OBSERVES * site.observes | PENDING * site.is_asynchronous
+    word |= NEEDS_NO_FENCE * (site.is_asynchronous and not site.operation)
     return number << SITE_SHIFT | (site.size.bit_length() - 1) << SIZE_SHIFT | word

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from refcheck.emulator.engine import state
+from refcheck.emulator.engine import async_faults, state
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.form import Location, Site
 from refcheck.emulator.engine.launch import Result, Stuck
 from refcheck.emulator.engine.naming import Names, Target
 from refcheck.emulator.engine.worker import FaultRecord
 from refcheck.emulator.native.dialect import set_bits
+from refcheck.errors import UnsupportedError
 from refcheck.findings import Access, Finding, Kind
 from refcheck.wording import count_of, listing
 
@@ -42,6 +43,11 @@ def _lines(fault: FaultRecord) -> set[tuple[object, ...]]:
     return {site.location[:2] for site in (fault.site, fault.other_site) if site}
 
 
+def _is_at_barrier(stuck: Stuck) -> bool:
+    action = stuck.site.action if stuck.site else ""
+    return stuck.mbarrier is not None or action in ("cluster barrier", "wgmma.wait_group")
+
+
 class Diagnosis:
     """In the words of CUDA C++. Another language gives its own."""
 
@@ -63,8 +69,10 @@ class Diagnosis:
             state.DIVERGENT_BARRIER: self._divergent_barrier,
             state.BAD_BARRIER: self._bad_barrier,
             state.BAD_ARRIVAL: lambda fault: self._crash(
-                fault, "arrives at an mbarrier {at}, more often than its phase counts on."
+                fault, "arrives at a barrier {at}, more often than its phase counts on."
             ),
+            state.BAD_COPY: self._bad_copy,
+            **dict.fromkeys(async_faults.TEMPLATES, self._asynchronous),
             state.EARLY_EXIT: self._early_exit,
             state.MISSED_COLLECTIVE: self._went_around,
             state.OUTSIDE_MASK: self._outside_mask,
@@ -104,18 +112,22 @@ class Diagnosis:
             yield finding_of(
                 "crash", f"{self.names.thread(access)} {problem} {at_line(access)}.", access
             )
-        if result.is_hang:
+        if result.is_hang and not any(map(_is_at_barrier, result.stuck)):
             yield self._hang(result.stuck[0])
         elif result.stuck:
             yield self._deadlock(result.stuck)
 
     def _own(self, fault: FaultRecord) -> tuple[Access, str]:
         access = self.names.access(fault.site, fault.thread)
-        return access, self.names.thread(access)
+        return access, self._actor(fault.site, access)
 
     def _other(self, fault: FaultRecord) -> tuple[Access, str]:
         access = self.names.access(fault.other_site or Site("exit", Location()), fault.other_thread)
-        return access, self.names.thread(access)
+        return access, self._actor(fault.other_site, access)
+
+    def _actor(self, site: Site | None, access: Access) -> str:
+        thread = self.names.thread(access)
+        return f"the {site.operation[0]} of {thread}" if site and site.operation else thread
 
     def _of_memory(self, kind: Kind, fault: FaultRecord, text: str, target: Target) -> Finding:
         access, thread = self._own(fault)
@@ -149,7 +161,7 @@ class Diagnosis:
             text = f", but its length is {array.shape[0]}."
         else:
             text = f", but its shape is {array.shape}." if array.shape else ", outside it."
-        if array is not None and size > array.itemsize > 1:
+        if array is not None and size > array.itemsize > 1 and not fault.site.operation:
             text += f" The access is a vector of {size} bytes."
         kind: Kind = "out-of-bounds-read" if fault.site.action == "read" else "out-of-bounds-write"
         return self._of_memory(kind, fault, text, first if target.is_inside else target)
@@ -196,11 +208,8 @@ class Diagnosis:
     def _remedy(self, race: FaultRecord, target: Target) -> str:
         assert race.other_site is not None
         sites = race.site, race.other_site
-        if race.other_site.is_asynchronous:
-            return (
-                "That copy is asynchronous: the thread that issued it must wait for its group, "
-                "and others then need a barrier."
-            )
+        if advice := async_faults.race_advice(race.other_site, race.site):
+            return advice
         if all(site.is_volatile for site in sites) and race.thread >> 5 == race.other_thread >> 5:
             return "`volatile` does not keep a warp's lanes in step; put __syncwarp() between them."
         if all(site.scope for site in sites) and not any(site.is_volatile for site in sites):
@@ -212,6 +221,8 @@ class Diagnosis:
                 "between blocks, order takes a new launch, a grid sync, or an atomic flag that is "
                 f"released and acquired at device scope, as with a {self.FENCE} on each side."
             )
+        elif race.variant == state.OTHER_BLOCK:
+            order = "between the blocks of a cluster, its barrier or an mbarrier gives an order."
         elif barrier := self._executable.barrier_in_round(early, late):
             return (
                 f"The {barrier.action} at line {barrier.location.line} does not part them, since "
@@ -290,6 +301,34 @@ class Diagnosis:
         )
         accesses = self._own(fault)[0], self._other(fault)[0]
         return finding_of("race", text, *accesses, target=target, count=fault.count)
+
+    def _asynchronous(self, fault: FaultRecord) -> Diagnostic:
+        (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
+        kind, template = async_faults.TEMPLATES[fault.kind]
+        target = self.names.target(fault.address_or_value)
+        text = template.format(
+            thread=thread,
+            verb=VERBS.get(access.action),
+            element=target.element,
+            at=at_line(access),
+            other_thread=other_thread,
+            other_block=other_thread.rpartition(" of ")[2],
+            other_at=at_line(other, access),
+            value=fault.address_or_value,
+            ending=async_faults.ending_advice(fault.site),
+        )
+        if kind is None:
+            return Caution((fault.kind, self._executable.program.name), sentence(text))
+        accesses = (access, other) if fault.other_site else (access,)
+        named = target if "{element}" in template else None
+        return finding_of(kind, text, *accesses, target=named, count=fault.count)
+
+    def _bad_copy(self, fault: FaultRecord) -> Finding:
+        if fault.address_or_value not in async_faults.COPY_PROBLEMS:
+            place = at_line(self._own(fault)[0])
+            raise UnsupportedError(f"the emulator lacks {async_faults.UNKNOWN_LAYOUT}, as {place}")
+        problem = async_faults.COPY_PROBLEMS[fault.address_or_value]
+        return self._crash(fault, f"{{at}} {problem}. A GPU faults.")
 
     def _same_value(self, fault: FaultRecord) -> Caution | None:
         target = self.names.target(fault.address_or_value)
@@ -373,7 +412,10 @@ class Diagnosis:
         groups: dict[Site | None, list[Stuck]] = {}
         for each in stuck:
             groups.setdefault(each.site, []).append(each)
-        firsts = sorted((group[0] for group in groups.values()), key=lambda s: s.members is None)
+        firsts = sorted(
+            (group[0] for group in groups.values()),
+            key=lambda s: s.members is None and not s.mbarrier,
+        )
         accesses, parts = [self._access_of(first) for first in firsts[:_MOST_PLACES]], []
         for first, access in zip(firsts, accesses, strict=False):
             others = sum(each.lanes.bit_count() for each in groups[first.site]) - 1
@@ -386,8 +428,15 @@ class Diagnosis:
             )
             if first.members is not None and (missing := set_bits(first.members & ~first.lanes)):
                 part += f" for lane{'s' * (len(missing) > 1)} {listing(missing)}"
+            if first.mbarrier:
+                place, word = self.names.target(first.mbarrier[0]).element, first.mbarrier[1]
+                part = (
+                    f"{who} wait{'s' * (not others)} {at_line(access, accesses[0])} for the "
+                    f"mbarrier in {place}, {async_faults.mbarrier_state(word)}"
+                )
             parts.append(part)
-        text = "; ".join(parts) + (", and no other thread is left to come" * (len(groups) == 1))
+        is_alone = len(groups) == 1 and not firsts[0].mbarrier
+        text = "; ".join(parts) + ", and no other thread is left to come" * is_alone
         return finding_of("barrier", text + ". A GPU would hang.", *accesses)
 
     def _hang(self, stuck: Stuck) -> Finding:

@@ -39,7 +39,12 @@ def record(launch: Launch, kind: int, site: int, other_site: int, key: int) -> F
 @rare
 def report(warp: Warp, op: Op, lane: int, kind: int, value: int) -> None:
     """A fault of one thread."""
-    fault = record(warp.launch, kind, op.site, 0, 0)
+    report_at(warp, op.site, lane, kind, value)
+
+
+@rare
+def report_at(warp: Warp, site: int, lane: int, kind: int, value: int) -> None:
+    fault = record(warp.launch, kind, site, 0, 0)
     if fault.count == 1:
         fault.thread, fault.address_or_value = thread_of(warp, lane), value
 

@@ -52,6 +52,8 @@ class Site(NamedTuple):
     # Whether the program can learn from it which write came before.
     observes: bool = False
     is_asynchronous: bool = False
+    # Of an access in the async proxy: the instruction, and the wait that ends it.
+    operation: tuple[str, str] | None = None
     # Whether an optimiser may have moved it out of a branch, as it can a load from a fixed place.
     may_be_hoisted: bool = False
     # Whether some of what it loads is only masked, or stored again in shared memory, as padding is.
@@ -61,7 +63,7 @@ class Site(NamedTuple):
 
 
 Value = Register | Constant
-Word = Value | Label | int
+Word = Value | Label | Site | int
 
 
 @dataclass(eq=False)
@@ -82,6 +84,7 @@ class Op:
     expected: tuple[Register, ...] = ()
     # Operations that the handler runs itself, as an atomic does its arithmetic.
     inner: "tuple[Op, ...]" = ()
+    location: Location = Location()  # noqa: RUF009
 
     @property
     def inputs(self) -> tuple[Register, ...]:
@@ -155,3 +158,4 @@ class Program:
     lines: set[tuple[str | None, int]] = field(default_factory=set)
     max_threads: int | None = None
     required_block: tuple[int, ...] | None = None
+    required_cluster: tuple[int, ...] | None = None

@@ -44,6 +44,7 @@ _HARMLESS = (
     state.NEGATIVE_INDEX,
     state.MISSED_COLLECTIVE,
     state.RAISED,
+    state.UNFENCED_HOST_MAP,
 )
 
 
@@ -56,12 +57,14 @@ class Stuck:
     site: Site | None
     # The lanes that a collective's mask names.
     members: int | None = None
+    # The address and the state of the one that they wait for.
+    mbarrier: tuple[int, int] | None = None
 
 
 @dataclass
 class Result:
     faults: list[FaultRecord] = field(default_factory=list)
-    # In a deadlock, all of one block; in a hang, those that spin.
+    # In a deadlock, all of one block; in a hang, all of the first cluster that spins, those first.
     stuck: list[Stuck] = field(default_factory=list)
     is_hang: bool = False
     unstarted_blocks: int = 0
@@ -227,6 +230,7 @@ class _Attempt:
 
     def _run_in_parallel(self, blocks: range) -> None:
         step = -(-len(blocks) // (self._cores * _CHUNKS_PER_CORE))
+        step += -step % self._plan.shape.cluster_size
         chunks = iter([blocks[at : at + step] for at in range(0, len(blocks), step)])
         self.workers[0].launch.last = blocks.start
         for _ in range(min(self._cores - 1, len(blocks))):
@@ -293,9 +297,7 @@ class _Attempt:
                 result.is_hang = reason == state.PAUSED
                 result.unstarted_blocks = launch.last - launch.started
                 if reason in (state.PAUSED, state.DEADLOCKED):
-                    result.stuck = list(
-                        self._stuck(worker, watch.latches if result.is_hang else ())
-                    )
+                    result.stuck = self._stuck(worker, watch.latches if result.is_hang else ())
                 return
 
     def _written(self) -> Iterator[Span]:
@@ -313,21 +315,26 @@ class _Attempt:
                 self._saved[span] = _Saved(span)
         region.status = state.TRACKED
 
-    def _stuck(self, worker: Worker, latches: Iterable[Op]) -> Iterator[Stuck]:
-        executable = self._plan.executable
+    def _stuck(self, worker: Worker, latches: Iterable[Op]) -> list[Stuck]:
+        executable, spinning, waiting = self._plan.executable, list[Stuck](), list[Stuck]()
         loops = sorted((executable.loops[latch] for latch in latches), key=len)
         for block in worker.blocks() if loops else [worker.launch.current]:
+            if block.cluster.address == block.address:
+                if spinning:
+                    break
+                waiting.clear()
             for first, lanes, address, warp in worker.positions(block):
-                op = executable.ops[address]
-                if not loops:
-                    members = None
-                    if op.handler is _collective:
-                        masks = worker.lanes_of(warp, CollectiveOp.at(address).members, 32)
-                        members = int(masks[set_bits(lanes)[0]]) & warp.live
-                    yield Stuck(first, lanes, op.site, members)
-                elif body := next((body for body in loops if any(op in b.ops for b in body)), None):
-                    yield Stuck(first, lanes, executable.telling_site(body))
-                    return
+                op, members = executable.ops[address], None
+                body = next((body for body in loops if any(op in b.ops for b in body)), None)
+                if body and not lanes & warp.waiting:
+                    site = executable.telling_site(body)
+                    spinning.append(Stuck(first, lanes, site, None, worker.awaited(warp)))
+                    continue
+                if op.handler is _collective:
+                    masks = worker.lanes_of(warp, CollectiveOp.at(address).members, 32)
+                    members = int(masks[set_bits(lanes)[0]]) & warp.live
+                waiting.append(Stuck(first, lanes, op.site, members))
+        return spinning + waiting
 
     def _serve(self, worker: Worker) -> bool:
         """Returns whether the launch goes on."""

@@ -10,6 +10,8 @@ from refcheck.emulator.engine.lanes import Lanewise
 from refcheck.emulator.engine.runtime import (
     asynchronous,
     barriers,
+    bulk_copies,
+    clusters,
     collectives,
     control,
     language,
@@ -18,6 +20,7 @@ from refcheck.emulator.engine.runtime import (
     scheduler,
     stores,
     tensor_cores,
+    warpgroups,
 )
 from refcheck.emulator.engine.sanitizer import clocks, heap
 from refcheck.emulator.native.emitter import Unit, symbol_of
@@ -29,7 +32,14 @@ _EXPORTED: tuple[Callable[..., Any], ...] = (
     asynchronous.wait_for_groups,
     barriers.barrier,
     barriers.exit_,
+    bulk_copies.acquire_map,
+    bulk_copies.bulk_copy,
+    bulk_copies.commit_group,
+    bulk_copies.wait_for_groups,
     clocks.fence,
+    clocks.proxy_fence,
+    clusters.arrive,
+    clusters.try_wait,
     collectives.collective,
     control.active_mask,
     control.branch,
@@ -57,6 +67,11 @@ _EXPORTED: tuple[Callable[..., Any], ...] = (
     loads.load_shared_words,
     stores.store,
     tensor_cores.dot_products,
+    warpgroups.check_owner,
+    warpgroups.commit_group,
+    warpgroups.fence,
+    warpgroups.multiply,
+    warpgroups.try_wait,
     heap.overlap,
     scheduler.dispose,
     scheduler.resume,
@@ -85,7 +100,8 @@ def _compile_runtime() -> bytes:
 def runtime() -> Runtime:
     if not _runtimes:
         emulator = Path(__file__).parents[1]
-        sources = sorted([*emulator.glob("engine/**/*.py"), *emulator.glob("native/*.py")])
+        patterns = "engine/**/*.py", "native/*.py", "tensor_maps.py"
+        sources = sorted(path for pattern in patterns for path in emulator.glob(pattern))
         digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
         code = NativeCode(cached_object((digest, processor()), _compile_runtime))
         _loaded.append(code)

@@ -10,6 +10,8 @@ PORTABLE_SHARED_BYTES = 48 * 1024
 MAX_SHARED_BYTES = 227 * 1024
 MAX_LOCAL_BYTES = 512 * 1024
 MAX_CONSTANT_BYTES = 64 * 1024
+# More than 8 take an opt-in.
+MAX_CLUSTER_BLOCKS = 16
 MULTIPROCESSORS = 132
 THREADS_PER_MULTIPROCESSOR = 2048
 _BLOCKS_PER_MULTIPROCESSOR = 32
@@ -49,6 +51,13 @@ def check_shape(grid: tuple[int, ...], block: tuple[int, ...], registers: int = 
             f"a block has {threads} threads, but with {registers} registers each only "
             f"{most_threads} fit; use smaller blocks, or __launch_bounds__({threads})"
         )
+
+
+def check_cluster(grid: tuple[int, ...], cluster: tuple[int, ...]) -> None:
+    if not 1 <= math.prod(cluster) <= MAX_CLUSTER_BLOCKS:
+        raise LaunchError(f"a cluster is {cluster}; it must have 1 to {MAX_CLUSTER_BLOCKS} blocks")
+    if any(length % size for length, size in zip(grid, cluster, strict=True)):
+        raise LaunchError(f"the grid {grid} is no whole number of clusters {cluster}")
 
 
 def check_cooperative(blocks: int, fitting: int) -> None:

@@ -102,7 +102,7 @@ class Names:
     def access(self, site: Site, thread: int) -> Access:
         own, block = (
             _unravel(thread % 1024, self.shape.block),
-            _unravel(thread >> 10, self.shape.grid),
+            self.shape.block_at(thread >> 10),
         )
         return Access(site.action, own, block, site.location.line, site.location.file)
 
@@ -119,6 +119,8 @@ class Names:
         address %= 2**64
         if address >> state.TAG_SHIFT == state.SHARED_TAG:
             inside = address - state.SHARED_WINDOW
+            if self.shape.cluster_size > 1 and 0 <= inside < state.MAX_CLUSTER << state.RANK_SHIFT:
+                inside %= 1 << state.RANK_SHIFT
             return self._in_window(address, inside, state.SHARED_ARRAY_SHIFT, self.program.shared)
         if address >> state.TAG_SHIFT == state.LOCAL_TAG:
             inside = address - state.LOCAL_WINDOW

@@ -27,7 +27,10 @@ _PER_LANE = {
 def special_value(name: str, shape: Shape, program: Program, workspace: int) -> int | np.ndarray:
     """Zero for one that the runtime sets, or that says nothing here, as a performance counter."""
     family, _, axis = name.partition(".")
-    sizes = {"%ntid": shape.block, "%nctaid": shape.grid, "%cluster_nctaid": (1, 1, 1)}
+    cluster = shape.cluster or (1, 1, 1)
+    clusters = tuple(length // size for length, size in zip(shape.grid, cluster, strict=True))
+    sizes: dict[str, tuple[int, ...]] = {"%ntid": shape.block, "%nctaid": shape.grid}
+    sizes |= {"%cluster_nctaid": cluster, "%nclusterid": clusters}
     if family in sizes:
         return (*sizes[family], 0)["xyzw".index(axis or "x")]
     shared = program.shared[0].offset - RESERVED_SHARED_BYTES + shape.dynamic_bytes
@@ -39,7 +42,8 @@ def special_value(name: str, shape: Shape, program: Program, workspace: int) -> 
         "%nwarpid": THREADS_PER_MULTIPROCESSOR // LANES,
         "%nsmid": MULTIPROCESSORS,
         "%gridid": 1,
-        "%cluster_nctarank": 1,
+        "%cluster_nctarank": shape.cluster_size,
+        "%is_explicit_cluster": ALL_LANES * bool(shape.cluster),
         "%dynamic_smem_size": shape.dynamic_bytes,
         "%total_smem_size": -(-shared // 128) * 128,
         "%aggr_smem_size": shared + RESERVED_SHARED_BYTES,

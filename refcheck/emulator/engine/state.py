@@ -8,6 +8,8 @@ LANES = 32
 ALL_LANES = 2**LANES - 1
 MAX_WARPS = 32
 BARRIERS = 16
+WARPGROUP = 4
+MAX_CLUSTER = 16
 
 # The top bits of a generic address name its allocation, which starts near the middle of a range
 # of its own. So no overrun reaches another one. Smaller tags are the host's own addresses.
@@ -19,6 +21,8 @@ SHARED_WINDOW = SHARED_TAG << TAG_SHIFT | CENTRE
 LOCAL_WINDOW = LOCAL_TAG << TAG_SHIFT | CENTRE
 # Likewise a 32-bit address in shared or local memory has its array's number above the offset.
 SHARED_ARRAY_SHIFT, MAX_SHARED_ARRAYS = 19, 256
+# Above that is the rank of the block that has it, xor the rank of the block at hand.
+RANK_SHIFT = 27
 LOCAL_ARRAY_SHIFT, MAX_LOCAL_ARRAYS = 21, 1024
 # An index outside its axis leads here, past every shared array, and by way of one of a few slots.
 STRAY_ZONE, STRAY_SHIFT, STRAY_SLOTS = SHARED_WINDOW + 2**30, 24, 16
@@ -36,11 +40,13 @@ WEAK, BLOCK_SCOPE, CLUSTER_SCOPE, GPU_SCOPE = range(4)
 VOLATILE = UPDATE = 8
 # A site's word: the warp, the role, two flags, log2 of the size, and the site's number.
 ROLE_SHIFT = 5
-OBSERVES = 1 << 9
-# An asynchronous write that no wait has observed.
+# The second is of `cp.async`, whose writes the async proxy sees with no fence.
+OBSERVES = NEEDS_NO_FENCE = 1 << 9
+# An asynchronous access that no wait has observed.
 PENDING = 1 << 10
-# Such a write has this bit in its time, above its number among all copies.
-COPY_TIME = 2**31
+# Its time is later than any barrier. That of a `cp.async` has its number among all copies added,
+# and that of an operation in the async proxy the number of its group or phase.
+COPY_TIME, OPERATION_TIME, MAX_COPIES = 2**31, 2**31 + 2**30, 2**30
 SIZE_SHIFT = 11
 SITE_SHIFT = 14
 
@@ -96,7 +102,17 @@ SAME_WARP, SAME_BLOCK, OTHER_BLOCK = range(3)
     NEGATIVE_INDEX,
     RAISED,
     MISSED_COLLECTIVE,
-) = range(21)
+    UNFENCED_PROXY,
+    UNFENCED_MAP,
+    UNFENCED_HOST_MAP,
+    UNFENCED_REGISTER,
+    OWNED_REGISTER,
+    PARTIAL_WARPGROUP,
+    BAD_COPY,
+    BAD_RANK,
+    BEFORE_START,
+    AFTER_END,
+) = range(31)
 
 # How a region's accesses are followed. Reads are not, until something writes there.
 UNTOUCHED, ONLY_READ, TRACKED, CONSTANT = range(4)
@@ -150,6 +166,9 @@ class Region(Struct):
     original: int
     status: int
     is_shared: int
+    # Of shared memory: its block, and whether that block's barrier settles every access here.
+    owner: "Block"
+    is_settled_by_barriers: int
     # A cell stands for 2**shift bytes: the smallest access so far.
     shift: int
     cells: Array[u32]
@@ -239,6 +258,32 @@ class PhaseClocks(Struct):
     offset: int
     gathering: int
     completed: int
+    phase: int
+    # Whether a bulk copy is part of this phase; and the warps that have yet to see the last one
+    # unfinished, if it had one.
+    has_copies: int
+    early_warps: int
+
+
+class Visit(Struct):
+    """An access to a block's shared memory that the block could end before. It starts as an
+    `Access` does."""
+
+    time: u32
+    block: u32
+    lanes: u32
+    site: u32
+    place: int
+
+
+class Memo(Struct):
+    """What an operation last made of a cell, whichever lanes had been there."""
+
+    access: int
+    cell: int
+    others: int
+    new_cell: int
+    new_others: int
 
 
 class Block(Struct):
@@ -264,6 +309,17 @@ class Block(Struct):
     handed_over_pages: int
     log: Array[LoggedRead]
     logged: int
+    rank: int
+    # The block that has the cluster's state: its blocks by rank, and its barrier.
+    cluster: "Block"
+    members: Annotated[Array[int], MAX_CLUSTER]
+    cluster_gathering: int
+    cluster_completed: int
+    cluster_phase: int
+    visits: Array[Visit]
+    visit_count: int
+    # All that its threads knew as they exited.
+    last_clock: int
 
 
 class Launch(Struct):
@@ -277,13 +333,22 @@ class Launch(Struct):
     staged: Annotated[Array[int], 4]
     region: Region
     extent: Extent
+    # The array at hand: its address, its bytes, and its offset in the region.
+    array_start: int
+    array_size: int
+    array_offset: int
+    # A `Memo` for reads, and one for writes.
+    memos: Annotated[Array[int], 2 * Memo.BYTES // 8]
 
     entry: Op
     # The C library's `FE_DFL_ENV`.
     default_environment: int
-    grid_x: int
-    grid_y: int
-    grid_z: int
+    grid: Annotated[Array[int], 3]
+    # Blocks are numbered cluster by cluster.
+    cluster: Annotated[Array[int], 3]
+    cluster_size: int
+    # Whether the kernel asks for its rank. If not, an address with one is merely far out.
+    maps_ranks: int
     block_x: int
     block_y: int
     threads: int
@@ -303,7 +368,7 @@ class Launch(Struct):
     poisoned_start: int
     poisoned_bytes: int
     thread_slots: Annotated[Array[int], 4]
-    block_slots: Annotated[Array[int], 3]
+    block_slots: Annotated[Array[int], 7]
     regions: Array[Region]
     region_count: int
     shared_arrays: Array[Extent]
@@ -369,6 +434,7 @@ class Warp(Struct):
     released_near: PerLane
     # The groups of copies that each lane has committed.
     groups: PerLane
+    bulk_groups: PerLane
     # The lanes that came to a `return` statement.
     returned: int
     limit: int
@@ -395,6 +461,17 @@ class Warp(Struct):
     local_marks: int
     pending: Array[PendingCopy]
     pending_count: int
+    # The lanes that have issued a bulk copy for a group.
+    bulk_lanes: int
+    # The groups of `wgmma` that it has committed and waited for, and where it stands with fences.
+    product_groups: int
+    finished_products: int
+    product_fence: int
+    # The lanes that came to the cluster's barrier in this phase, and those that may leave it.
+    cluster_arrived: int
+    cluster_released: int
+    # The `mbarrier` that it last tested in vain, if it has passed none since.
+    awaited: int
 
 
 REGISTERS_START = -(-Warp.BYTES // 64) * 64

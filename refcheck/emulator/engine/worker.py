@@ -1,6 +1,7 @@
 """One thread's share of a launch: its native state, and what Python reads there."""
 
 import ctypes
+import math
 import mmap
 import sys
 from collections.abc import Iterator
@@ -37,6 +38,18 @@ class Shape:
     @property
     def threads(self) -> int:
         return self.block[0] * self.block[1] * self.block[2]
+
+    @property
+    def cluster_size(self) -> int:
+        return math.prod(self.cluster or ())
+
+    def block_at(self, number: int) -> Three:
+        """Blocks are numbered cluster by cluster."""
+        (number, rank), position = divmod(number, self.cluster_size), []
+        for length, size in zip(self.grid, self.cluster or (1, 1, 1), strict=True):
+            (number, cluster), (rank, own) = divmod(number, length // size), divmod(rank, size)
+            position.append(cluster * size + own)
+        return position[0], position[1], position[2]
 
 
 class FaultRecord(NamedTuple):
@@ -90,7 +103,10 @@ class Worker:
         launch, program = self.launch, executable.program
         launch.entry = Op.at(executable.entry)
         launch.default_environment = _default_environment()
-        launch.grid_x, launch.grid_y, launch.grid_z = shape.grid
+        words_at(launch.grid.address, 3)[:] = shape.grid
+        words_at(launch.cluster.address, 3)[:] = shape.cluster or 1
+        launch.cluster_size = shape.cluster_size
+        launch.maps_ranks = "%cluster_ctarank" in executable.used_registers
         launch.block_x, launch.block_y, _ = shape.block
         launch.threads, launch.blocks = shape.threads, shape.blocks
         launch.template, launch.register_bytes = template.ctypes.data, template.size
@@ -188,6 +204,13 @@ class Worker:
             for op, lanes in places.items():
                 first = block.number << 10 | warp.index * LANES + set_bits(lanes)[0]
                 yield Waiter(first, lanes, op, warp)
+
+    def awaited(self, warp: Warp) -> tuple[int, int] | None:
+        """The address and the state of the `mbarrier` that a warp polls."""
+        if not warp.awaited:
+            return None
+        offset = warp.awaited % (1 << state.SHARED_ARRAY_SHIFT) - state.RESERVED_SHARED_BYTES
+        return warp.awaited, int(words_at(warp.block.shared.host + offset, 1)[0])
 
     def lanes_of(self, warp: Warp, slot: int, width: int) -> np.ndarray:
         kind = ctypes.c_uint64 if width == 8 * WORD else ctypes.c_uint32

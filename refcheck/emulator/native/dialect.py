@@ -186,3 +186,4 @@ copy = instructions(
     None,
 )
 malloc, calloc, free = external("malloc"), external("calloc"), external("free", None)
+reallocate, compare_bytes = external("realloc"), external("memcmp")

@@ -1,4 +1,4 @@
-"""Lowers asynchronous copies, and the barriers in shared memory that track them."""
+"""Lowers `cp.async`, and the barriers in shared memory that track asynchronous copies."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,19 +9,13 @@ from refcheck.emulator.engine.runtime import asynchronous, control, loads, mbarr
 from refcheck.emulator.engine.runtime.mbarriers import COUNT_BITS
 from refcheck.emulator.ptx.context import WINDOWS, Context, Place, Source
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
-from refcheck.emulator.ptx.memory import Operands, counted, space_of, without_cache_hints
+from refcheck.emulator.ptx.memory import Operands, counted, literal, space_of, without_cache_hints
 from refcheck.emulator.ptx.syntax import Operand
 
 _ZERO, _ONE = Constant(0, 32), Constant(1, 32)
 
 
-def _literal(operand: Operand) -> int:
-    if not isinstance(operand, int):
-        raise Malformed("it needs a number there")
-    return operand
-
-
-def _copy(c: Context, m: Modifiers, operands: Operands) -> None:
+def copy(c: Context, m: Modifiers, operands: Operands) -> None:
     """`cp.async`: a load now, and a write that stays pending."""
     m.one_of("async")
     if m.has("mbarrier") and m.has("arrive"):
@@ -33,14 +27,14 @@ def _copy(c: Context, m: Modifiers, operands: Operands) -> None:
     if step in ("commit_group", "wait_all"):
         c.emit(asynchronous.commit_group)
     if step in ("wait_group", "wait_all"):
-        c.emit(asynchronous.wait_for_groups, [_literal(*counted(operands, 1)) if operands else 0])
+        c.emit(asynchronous.wait_for_groups, [literal(*counted(operands, 1)) if operands else 0])
     if step:
         return
     if not (m.choice("ca", "cg") and m.choice("shared", "shared::cta") and m.has("global")):
         raise NotEmulated
     operands = without_cache_hints(m, operands)
-    target, source, literal, *limit = counted(operands, 4 if len(operands) > 3 else 3)
-    if (size := _literal(literal)) not in (4, 8, 16):
+    target, source, given, *limit = counted(operands, 4 if len(operands) > 3 else 3)
+    if (size := literal(given)) not in (4, 8, 16):
         raise Malformed("it copies 4, 8 or 16 bytes")
     origin, words = c.place(source, "global"), [c.compute("mov.b32", 0) for _ in range(size // 4)]
     length: Source = limit[0] if limit else size
@@ -71,10 +65,10 @@ def _barrier(c: Context, m: Modifiers, address: Operand) -> Place:
     return c.place(address, space_of(m))
 
 
-def _read(c: Context, place: Place) -> Register:
+def read_barrier(c: Context, place: Place) -> Register:
     """As any other access, it must come after the barrier's `init`."""
     word = Register(64)
-    c.access(loads.load, place, "b64", [word], c.site("read", scope=state.BLOCK_SCOPE))
+    c.access(loads.load, place, "b64", [word], c.site("read", scope=state.CLUSTER_SCOPE))
     return word
 
 
@@ -109,7 +103,7 @@ def _update(
     after_copies: bool = False,
 ) -> None:
     # The comparison is a use of the word, so that a barrier that nothing set up is found.
-    c.compute("setp.eq.u64", _read(c, place), 0)
+    c.compute("setp.eq.u64", read_barrier(c, place), 0)
     counts = c.exactly(arrivals, "u32"), drops, c.exactly(more_bytes, "u32"), after_copies
     _emit(c, mbarriers.arrive, place, [c.result(result, "b64"), *counts], flags)
 
@@ -118,7 +112,7 @@ def _test(c: Context, m: Modifiers, operands: Operands) -> None:
     result, address, phase = counted(operands[:3], 3)
     place = _barrier(c, m, address)
     awaited = c.compute("and.b32", phase, 1) if m.has("parity") else c.compute("shr.u64", phase, 63)
-    has_ended = c.compute("setp.ne.u32", c.compute("shr.u64", _read(c, place), 63), awaited)
+    has_ended = c.compute("setp.ne.u32", c.compute("shr.u64", read_barrier(c, place), 63), awaited)
     acquires = m.choice("acquire", "relaxed") != "relaxed"
     _emit(c, mbarriers.after_test, place, [has_ended], state.ACQUIRES * acquires)
     c.assign("mov.pred", result, has_ended)
@@ -137,7 +131,7 @@ def _mbarrier(c: Context, m: Modifiers, operands: Operands) -> None:
         address, count = counted(operands, 2) if name == "init" else (*counted(operands, 1), 0)
         word = c.compute("mul.lo.u64", c.compute("cvt.u64.u32", count), 1 + 2**COUNT_BITS)
         # libcu++ ends a barrier's life with no order after the other threads' last looks at it.
-        site = c.site("write", scope=state.BLOCK_SCOPE * (name == "inval"))
+        site = c.site("write", scope=state.CLUSTER_SCOPE * (name == "inval"))
         c.access(stores.store, _barrier(c, m, address), "b64", [word], site)
     elif name.endswith("_tx"):
         m.has("relaxed")
@@ -152,4 +146,4 @@ def _mbarrier(c: Context, m: Modifiers, operands: Operands) -> None:
         _update(c, _barrier(c, m, address), result, *counts, flags=flags, drops=name != "arrive")
 
 
-LOWERINGS = {"cp": _copy, "mbarrier": _mbarrier}
+LOWERINGS = {"mbarrier": _mbarrier}

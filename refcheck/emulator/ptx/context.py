@@ -1,7 +1,7 @@
 """The state of lowering a function, and the operations that instructions are made of."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from refcheck.emulator.engine.form import (
     Word,
 )
 from refcheck.emulator.engine.runtime import control, loads, stores
-from refcheck.emulator.engine.state import LOCAL_WINDOW, SHARED_WINDOW
+from refcheck.emulator.engine.state import LOCAL_WINDOW, POLLS, SHARED_WINDOW
 from refcheck.emulator.ptx import syntax
 from refcheck.emulator.ptx.instructions import conversion, floating, integer, selection, video
 from refcheck.emulator.ptx.instructions.form import (
@@ -38,8 +38,6 @@ _FAMILIES = conversion, floating, integer, selection, video
 WINDOWS = {"shared": SHARED_WINDOW, "local": LOCAL_WINDOW}
 _CLOCKS = {"%clock": 0, "%clock64": 0, "%clock_hi": 32}
 _CLOCKS |= {"%globaltimer": 0, "%globaltimer_lo": 0, "%globaltimer_hi": 32}
-# Until clusters are emulated, each block is a cluster.
-_SAME_AS = {"%clusterid": "%ctaid", "%nclusterid": "%nctaid"}
 
 Source = Operand | Value
 
@@ -106,6 +104,8 @@ class Context:
         self.guard: tuple[form.Register | None, bool] = None, False
         self.count = 0
         self._carry = form.Register(1)
+        # What instructions of one form have in common, and need only once.
+        self.common: dict[Hashable, Any] = {}
 
     def emit(
         self,
@@ -121,7 +121,7 @@ class Context:
         return self.add(Op(handler, list(operands), tuple(reads), tuple(writes), **details))
 
     def add(self, op: Op) -> Op:
-        op.guard, op.is_negated = self.guard
+        (op.guard, op.is_negated), op.location = self.guard, self.location
         self.routine.append(op)
         self.count += 1
         return op
@@ -178,8 +178,12 @@ class Context:
         return self.compute(f"add.u{base.width}", base, offset) if offset else base
 
     def _special(self, name: str) -> form.Register:
-        family, dot, axis = name.partition(".")
-        name = _SAME_AS.get(family, family) + dot + axis
+        family, _, axis = name.partition(".")
+        if family == "%cluster_ctaid":
+            rank = self._special("%cluster_ctarank")
+            for inner in "xyz"[: "xyzw".index(axis or "x")]:
+                rank = self.compute("div.u32", rank, self._special(f"%cluster_nctaid.{inner}"))
+            return self.compute("rem.u32", rank, self._special(f"%cluster_nctaid.{axis or 'x'}"))
         if name in _CLOCKS:
             ticks = form.Register(64)
             only_paces = self.location.is_in_library and name == "%globaltimer"
@@ -214,6 +218,30 @@ class Context:
         if base.width == 1 or (base.width == 32 and space not in WINDOWS):
             raise Malformed("its address needs a 64-bit register")
         return Place(base, self.frame.tagged(operand.base, operand.offset), space)
+
+    def generic(self, place: Place) -> form.Register:
+        address = self.compute(f"add.u{place.base.width}", place.base, place.displacement)
+        if place.space not in WINDOWS:
+            return address
+        return self.compute("add.u64", self.compute("cvt.s64.s32", address), WINDOWS[place.space])
+
+    def until_done(self, handler: Callable[..., Any], words: Sequence[Word], action: str) -> None:
+        """Repeats a test, whose first word is a predicate for the lanes that must try again."""
+        again, start = form.Register(1), form.Label()
+        self.routine.append(start)
+        self.emit(handler, [again, *words], [again], site=self.site(action), flags=POLLS)
+        with self.only_if(again):
+            self.emit(control.branch, [start])
+
+    @contextlib.contextmanager
+    def inner_operations(self) -> Iterator[list[Op]]:
+        """What is lowered here is for a handler to run itself, on registers of its own."""
+        saved, ops = (self.routine, self.guard), list[Any]()
+        self.routine, self.guard = ops, (None, False)
+        yield ops
+        self.routine, self.guard = saved
+        for register in (r for op in ops for r in (*op.reads, *op.writes)):
+            register.is_pinned = True
 
     def value(self, operand: Source, kind: str | None = None) -> Value:
         """Of any width that holds `kind`; but for addresses, which may be narrow."""

@@ -15,7 +15,7 @@ from refcheck.emulator.engine.diagnostics import Caution, Diagnosis, Diagnostic
 from refcheck.emulator.engine.form import Program
 from refcheck.emulator.engine.limits import LaunchError
 from refcheck.emulator.engine.naming import Names
-from refcheck.emulator.engine.worker import FaultRecord, Shape
+from refcheck.emulator.engine.worker import FaultRecord, Shape, Three
 from refcheck.emulator.memory import Memory, Span, Tracked
 from refcheck.findings import Cause, Finding
 
@@ -57,6 +57,11 @@ class Outcome:
     causes: list[Cause] = field(default_factory=list)
 
 
+def _required_cluster(program: Program) -> Three | None:
+    x, y, z = (*(program.required_cluster or ()), 1, 1, 1)[:3]
+    return (x, y, z) if program.required_cluster else None
+
+
 def _resident_blocks(given: PtxLaunch) -> int:
     program, shape = given.executable.program, given.shape
     limits.check_shape(shape.grid, shape.block, given.registers)
@@ -67,6 +72,12 @@ def _resident_blocks(given: PtxLaunch) -> int:
         )
     if program.required_block and (*program.required_block, 1, 1)[:3] != shape.block:
         raise LaunchError(f"the block is {shape.block}, but it must be {program.required_block}")
+    if shape.cluster:
+        limits.check_cluster(shape.grid, shape.cluster)
+        if _required_cluster(program) not in (None, shape.cluster):
+            raise LaunchError(
+                f"the cluster is {shape.cluster}, but it must be {_required_cluster(program)}"
+            )
     shared = program.static_shared_bytes + shape.dynamic_bytes
     if shape.dynamic_bytes < 0 or shared > limits.MAX_SHARED_BYTES:
         raise LaunchError(
@@ -77,7 +88,7 @@ def _resident_blocks(given: PtxLaunch) -> int:
     fitting = limits.resident_blocks(shape.threads, shared, given.registers)
     if given.is_cooperative:
         limits.check_cooperative(shape.blocks, fitting)
-    return fitting
+    return fitting - fitting % shape.cluster_size
 
 
 def _static_warning(program: Program) -> list[Diagnostic]:
@@ -93,9 +104,10 @@ def _static_warning(program: Program) -> list[Diagnostic]:
 def execute(
     given: PtxLaunch, memory: Memory, space: AddressSpace, *, is_reordered: bool = False
 ) -> Outcome:
-    program, shape = given.executable.program, given.shape
+    program = given.executable.program
+    shape = replace(given.shape, cluster=given.shape.cluster or _required_cluster(program))
     try:
-        resident = _resident_blocks(given)
+        resident = _resident_blocks(replace(given, shape=shape))
     except LaunchError as error:
         return Outcome(
             [Finding("launch", f"A GPU would refuse to launch {program.name}: {error}.")]
@@ -127,7 +139,8 @@ def execute(
     def sample(blocks: list[range], pauses: int | None) -> None:
         with contextlib.suppress(launch.OutOfMemory):
             if given.unoptimised is not None:
-                debug = replace(plan, executable=given.unoptimised, sample=(blocks, pauses))
+                sampled = _whole_clusters(blocks, shape.cluster_size), pauses
+                debug = replace(plan, executable=given.unoptimised, sample=sampled)
                 samples.append(diagnosed(debug))
 
     first = min(shape.blocks, math.ceil(_SAMPLED_THREADS / shape.threads))
@@ -166,6 +179,14 @@ def execute(
     lines = _lines_run(result, samples[0][0], shape) if samples else result.lines_run
     explained = causes(given.executable, shape, result)
     return Outcome(diagnostics, result.printed, result.depends_on_order, lines, explained)
+
+
+def _whole_clusters(ranges: list[range], size: int) -> list[range]:
+    whole = [range(0)]
+    for blocks in ranges:
+        start = max(blocks.start - blocks.start % size, whole[-1].stop)
+        whole.append(range(start, max(start, blocks.stop + -blocks.stop % size)))
+    return whole[1:]
 
 
 def _lines_run(optimised: launch.Result, debug: launch.Result, shape: Shape) -> LinesRun:

@@ -2,27 +2,39 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from refcheck.emulator.engine import form
 from refcheck.emulator.engine.form import Allocation, Location, Parameter, Program
 from refcheck.emulator.engine.runtime import barriers, control
-from refcheck.emulator.ptx import asynchronous, matrices, memory, synchronization, syntax
+from refcheck.emulator.ptx import (
+    asynchronous,
+    bulk_copies,
+    matrices,
+    memory,
+    synchronization,
+    syntax,
+    wgmma,
+    wmma,
+)
 from refcheck.emulator.ptx.calls import Calls, aligned
 from refcheck.emulator.ptx.context import Frame
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
 from refcheck.emulator.ptx.memory import Operands, counted
 from refcheck.emulator.ptx.syntax import Function, Instruction, Variable
 from refcheck.emulator.ptx.variables import Reach, Variables, lay_out_shared
-from refcheck.errors import UnsupportedError
 
 MAX_PARAMETER_BYTES = 32764
 # What recursion may use, beyond the kernel's own frame. Registers are kept there too.
 _STACK_BYTES = 64 * 1024
-_LOWERINGS: dict[str, Callable[..., None]] = {
+_LOWERINGS: dict[Any, Callable[..., None]] = {
     **asynchronous.LOWERINGS,
+    **bulk_copies.LOWERINGS,
     **matrices.LOWERINGS,
     **memory.LOWERINGS,
     **synchronization.LOWERINGS,
+    **wgmma.LOWERINGS,
+    **wmma.LOWERINGS,
 }
 
 # The path that findings give a file of the PTX, and whether it is a library's.
@@ -66,8 +78,7 @@ class Lowering(Calls):
         if "maxntid" in entry.directives:
             program.max_threads = math.prod(entry.directives["maxntid"])
         program.required_block = entry.directives.get("reqntid")
-        if any(size != 1 for size in entry.directives.get("reqnctapercluster", ())):
-            raise UnsupportedError(f"the emulator does not run clusters, as {name} has")
+        program.required_cluster = entry.directives.get("reqnctapercluster")
         self._kernel(entry)
         lowered = 0
         while lowered < len(self._routines):
@@ -155,7 +166,11 @@ class Lowering(Calls):
                 if not isinstance(register, form.Register):
                     raise Malformed("a guard is a register")
                 self.guard = register, is_negated
-            if lowering := _LOWERINGS.get(opcode) or getattr(type(self), f"_lower_{opcode}", None):
+            if (
+                lowering := _LOWERINGS.get((opcode, *words[:1]))
+                or _LOWERINGS.get(opcode)
+                or getattr(type(self), f"_lower_{opcode}", None)
+            ):
                 modifiers = Modifiers(words)
                 lowering(self, modifiers, operands)
                 modifiers.require_all_read()

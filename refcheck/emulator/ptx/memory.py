@@ -4,11 +4,11 @@ from typing import Any
 
 from refcheck.emulator.engine import state
 from refcheck.emulator.engine.form import Constant, Op, Register, Site
-from refcheck.emulator.engine.runtime import loads, stores
+from refcheck.emulator.engine.runtime import bulk_copies, loads, stores
 from refcheck.emulator.engine.sanitizer import clocks
 from refcheck.emulator.ptx.context import WINDOWS, Context, Place, Source
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated, slot_width
-from refcheck.emulator.ptx.syntax import TYPE_BITS, Address, Operand, Symbol
+from refcheck.emulator.ptx.syntax import TYPE_BITS, Address, Operand, Special, Symbol
 
 Operands = tuple[Operand, ...]
 
@@ -36,6 +36,12 @@ def space_of(m: Modifiers) -> str | None:
 
 def _scope(m: Modifiers) -> int:
     return _SCOPES[m.choice(*_SCOPES) or "gpu"]
+
+
+def literal(operand: Operand) -> int:
+    if not isinstance(operand, int):
+        raise Malformed("it needs a number there")
+    return operand
 
 
 def counted(operands: Operands, count: int) -> Operands:
@@ -148,8 +154,22 @@ def atomic(
         c.assign(f"mov.b{TYPE_BITS[kind]}", result, value)
 
 
+def _proxy_fence(c: Context, m: Modifiers, operands: Operands) -> None:
+    """No two addresses are aliases here."""
+    kind = m.one_of("alias", "async", "async::generic", "tensormap::generic")
+    m.ignore("release", "sync_restrict::", "global", "shared", *_SCOPES)
+    if m.has("acquire") and kind == "tensormap::generic":
+        c.emit(bulk_copies.acquire_map, [c.generic(c.place(counted(operands, 2)[0], None))])
+    if kind != "alias":
+        c.emit(clocks.proxy_fence)
+
+
 def _fence(c: Context, m: Modifiers, operands: Operands, default: str) -> None:
+    if m.has("proxy"):
+        _proxy_fence(c, m, operands)
+        return
     counted(operands, 0)
+    m.ignore("mbarrier_init", "sync_restrict::")
     flags = _ORDERINGS[m.choice(*_ORDERINGS) or default]
     c.emit(clocks.fence, site=c.site("fence", scope=_SCOPES[m.one_of(*_SCOPES)]), flags=flags)
 
@@ -165,11 +185,40 @@ def _convert_address(c: Context, m: Modifiers, operands: Operands) -> None:
         c.assign("sub.u64", result, source, window)
 
 
+def in_block(c: Context, address: Register, rank: Source) -> Register:
+    """The same place in the shared memory of another block of the cluster."""
+    bounded = c.compute("min.u32", rank, state.MAX_CLUSTER - 1)
+    distance = c.compute("xor.b32", bounded, Special("%cluster_ctarank"))
+    kind, bits = f"b{address.width}", state.MAX_CLUSTER.bit_length() - 1
+    distance = c.compute("cvt.u64.u32", distance) if address.width == 64 else distance
+    return c.compute(f"bfi.{kind}", distance, address, state.RANK_SHIFT, bits)
+
+
+def _map_address(c: Context, m: Modifiers, operands: Operands) -> None:
+    result, source, rank = counted(operands, 3)
+    m.has("shared::cluster")
+    c.assign(f"mov.{m.type}", result, in_block(c, c.compute(f"mov.{m.type}", source), rank))
+
+
+def _rank_of(c: Context, address: Source) -> Register:
+    """Xor the block's own."""
+    low = c.compute("cvt.u32.u32", address)
+    return c.compute("bfe.u32", low, state.RANK_SHIFT, state.MAX_CLUSTER.bit_length() - 1)
+
+
+def _get_rank(c: Context, m: Modifiers, operands: Operands) -> None:
+    result, source = counted(operands, 2)
+    m.has("shared::cluster")
+    c.assign("xor.b32", result, _rank_of(c, source), Special("%cluster_ctarank"))
+
+
 def _is_in_space(c: Context, m: Modifiers, operands: Operands) -> None:
     result, source = counted(operands, 2)
+    is_own = "shared" in m.unread or "shared::cta" in m.unread
     space, tag = space_of(m), c.compute("shr.u64", source, state.TAG_SHIFT)
     if space in WINDOWS:
-        c.assign("setp.eq.u64", result, tag, WINDOWS[space] >> state.TAG_SHIFT)
+        is_near = c.compute("setp.eq.u32", _rank_of(c, source), 0) if is_own else 1
+        c.assign("setp.eq.and.u64", result, tag, WINDOWS[space] >> state.TAG_SHIFT, is_near)
         return
     if space is None:
         raise Malformed("it needs a space")
@@ -206,6 +255,8 @@ LOWERINGS = {
     "fence": lambda c, m, operands: _fence(c, m, operands, "acq_rel"),
     "membar": lambda c, m, operands: _fence(c, m, operands, "sc"),
     "cvta": _convert_address,
+    "mapa": _map_address,
+    "getctarank": _get_rank,
     "isspacep": _is_in_space,
     "createpolicy": _create_policy,
     **dict.fromkeys(("prefetch", "prefetchu", "applypriority"), _hint),

@@ -1,8 +1,8 @@
 """Lowers barriers and warp collectives."""
 
 from refcheck.emulator.engine.form import Constant, Value
-from refcheck.emulator.engine.runtime import barriers, collectives, control
-from refcheck.emulator.engine.state import ALL_LANES
+from refcheck.emulator.engine.runtime import barriers, clusters, collectives, control
+from refcheck.emulator.engine.state import ALL_LANES, RELEASES
 from refcheck.emulator.ptx.context import Context
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
 from refcheck.emulator.ptx.memory import Operands, counted
@@ -52,6 +52,11 @@ def _collective(
 def converge(c: Context, action: str) -> None:
     """Waits for the whole warp, as `.sync.aligned` says."""
     _collective(c, action, collectives.CONVERGE, ALL_LANES)
+
+
+def synchronize_warp(c: Context, action: str) -> None:
+    """As `converge`, for an instruction whose accesses are the whole warp's."""
+    _collective(c, action, collectives.SYNC, ALL_LANES)
 
 
 def _with_members(
@@ -110,7 +115,20 @@ def _active_mask(c: Context, m: Modifiers, operands: Operands) -> None:
     c.emit(control.active_mask, [result], [result])
 
 
+def _cluster_barrier(c: Context, m: Modifiers) -> None:
+    m.ignore("aligned", "acquire", "release")
+    converge(c, "cluster barrier")
+    if m.one_of("arrive", "wait") == "wait":
+        c.until_done(clusters.try_wait, [], "cluster barrier")
+    else:
+        flags = 0 if m.has("relaxed") else RELEASES
+        c.emit(clusters.arrive, site=c.site("cluster barrier"), flags=flags)
+
+
 def _barrier(c: Context, m: Modifiers, operands: Operands, is_aligned: bool) -> None:
+    if m.has("cluster"):
+        _cluster_barrier(c, m)
+        return
     m.has("cta")
     is_aligned, name = m.has("aligned") or is_aligned, m.one_of("sync", "arrive", "red")
     if m.has("warp"):
@@ -138,8 +156,8 @@ def _sleep(c: Context, m: Modifiers, operands: Operands) -> None:
 
 
 def _no_effect(c: Context, m: Modifiers, operands: Operands) -> None:
-    """Launches run one after another here, and no profiler listens."""
-    m.ignore("launch_dependents", "wait", "mask")
+    """Launches run one after another here, registers are plenty, and no profiler listens."""
+    m.ignore("launch_dependents", "wait", "mask", "inc", "dec", "sync", "aligned")
 
 
 LOWERINGS = {
@@ -152,5 +170,5 @@ LOWERINGS = {
     "bar": lambda c, m, operands: _barrier(c, m, operands, True),
     "barrier": lambda c, m, operands: _barrier(c, m, operands, False),
     "nanosleep": _sleep,
-    **dict.fromkeys(("griddepcontrol", "pmevent"), _no_effect),
+    **dict.fromkeys(("griddepcontrol", "pmevent", "setmaxnreg"), _no_effect),
 }

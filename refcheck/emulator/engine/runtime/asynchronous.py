@@ -11,6 +11,7 @@ from refcheck.emulator.engine.sanitizer.memcheck import claim, form_addresses
 from refcheck.emulator.engine.sanitizer.racecheck import access_node, pages_touched
 from refcheck.emulator.engine.state import (
     COPY_TIME,
+    MAX_COPIES,
     OUT_OF_MEMORY,
     PENDING,
     MemoryOp,
@@ -20,15 +21,13 @@ from refcheck.emulator.engine.state import (
     Warp,
 )
 from refcheck.emulator.engine.vectors import executing
-from refcheck.emulator.native.dialect import Array, copy, external, set_bits
-
-_reallocate = external("realloc")
+from refcheck.emulator.native.dialect import Array, copy, reallocate, set_bits
 
 
 def _add_pending(warp: Warp, node: int, lane: int, pages: int) -> None:
     count = warp.pending_count
     if not count & count - 1:
-        grown = _reallocate(warp.pending.address, max(2 * count, 64) * PendingCopy.BYTES)
+        grown = reallocate(warp.pending.address, max(2 * count, 64) * PendingCopy.BYTES)
         if not grown:
             stop(warp, OUT_OF_MEMORY)
             return
@@ -49,7 +48,7 @@ def copy_to_shared(warp: Warp, op: MemoryOp) -> Op:
                 own = access_node(
                     launch,
                     warp.block,
-                    COPY_TIME | launch.copies % COPY_TIME,
+                    COPY_TIME | launch.copies % MAX_COPIES,
                     op.site | warp.index,
                     1,
                 )

@@ -187,6 +187,8 @@ def exit_(warp: Warp, op: Op) -> Op:
     warp.newly_exited |= lanes
     block.has_new_exits, launch.has_progressed = True, True
     launch.exits += 1
+    for lane in set_bits(lanes if block.visit_count else 0):
+        block.last_clock = join(launch, block.last_clock, warp.clocks[lane])
     if warp.waiting:
         complete_collectives(warp)
         if warp.at_barrier == warp.live:

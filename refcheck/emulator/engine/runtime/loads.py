@@ -5,6 +5,7 @@ from refcheck.emulator.engine.runtime.collectives import set_predicate
 from refcheck.emulator.engine.runtime.control import end_turn, poll
 from refcheck.emulator.engine.sanitizer.clocks import observe, scope_of
 from refcheck.emulator.engine.sanitizer.heap import others_in, releases_of
+from refcheck.emulator.engine.sanitizer.lifetimes import visit_lanes
 from refcheck.emulator.engine.sanitizer.memcheck import (
     check_marks,
     claim,
@@ -241,6 +242,7 @@ def load(warp: Warp, op: MemoryOp) -> Op:
             continue
         suspects = _fill_registers(warp, op, lanes, region.host)
         if region.is_shared:
+            visit_lanes(warp, op, lanes)
             if suspects:
                 readable(warp, op, suspects)
             if not op.flags & NO_RACES:

@@ -5,8 +5,18 @@ this phase released, and what those of the last did. A wait acquires only the la
 """
 
 from refcheck.emulator.engine.faults import crash
+from refcheck.emulator.engine.runtime.collectives import set_predicate
 from refcheck.emulator.engine.runtime.control import poll
-from refcheck.emulator.engine.sanitizer.clocks import join, snapshot, tick, with_copies
+from refcheck.emulator.engine.sanitizer.clocks import (
+    MBARRIERS,
+    join,
+    known_time,
+    snapshot,
+    tick,
+    with_copies,
+    with_key,
+    with_reads,
+)
 from refcheck.emulator.engine.sanitizer.memcheck import claim, form_addresses
 from refcheck.emulator.engine.state import (
     ACQUIRES,
@@ -19,7 +29,7 @@ from refcheck.emulator.engine.state import (
     PhaseClocks,
     Warp,
 )
-from refcheck.emulator.engine.vectors import executing
+from refcheck.emulator.engine.vectors import equal64, executing
 from refcheck.emulator.native.dialect import (
     calloc,
     copy,
@@ -36,7 +46,7 @@ _COUNT, _BYTES_SHIFT, _BYTES = 2**COUNT_BITS - 1, 2 * COUNT_BITS, 2**23 - 1
 _STATE, _ARRIVALS, _DROPS, _MORE_BYTES, _AFTER_COPIES = range(5)
 
 
-def _clocks_of(block: Block, offset: int) -> PhaseClocks:
+def clocks_of(block: Block, offset: int) -> PhaseClocks:
     clocks = block.phases
     while clocks and clocks.offset != offset:
         clocks = clocks.next
@@ -59,29 +69,47 @@ def _hand_over_copies(warp: Warp, lane: int, clocks: PhaseClocks) -> None:
     warp.pending_count = kept
 
 
+def decoded(state: int) -> tuple[int, int, int, int]:
+    """For Python: the parity, the arrivals to come, those of each phase, and the bytes to come."""
+    count = ((state >> _BYTES_SHIFT) + _BYTES // 2 & _BYTES) - _BYTES // 2
+    return state >> 63 & 1, state & _COUNT, state >> COUNT_BITS & _COUNT, count
+
+
+def advance(warp: Warp, owner: Block, offset: int, arrivals: int, drops: int, size: int) -> None:
+    """Counts arrivals, and `size` more bytes to come. That may end the phase."""
+    launch, address, clocks = warp.launch, owner.shared.host + offset, clocks_of(owner, offset)
+    state = load64(address)
+    pending, expected = (state & _COUNT) - arrivals, (state >> COUNT_BITS & _COUNT) - drops
+    count, parity = (state >> _BYTES_SHIFT) + size & _BYTES, state >> 63
+    if not pending and not count:
+        pending, parity, clocks.phase = expected, parity ^ 1, clocks.phase + 1
+        if clocks.has_copies:
+            actor = MBARRIERS + offset // 8
+            clocks.gathering = with_key(launch, clocks.gathering, owner.number, actor, clocks.phase)
+        clocks.completed, clocks.early_warps = clocks.gathering, -clocks.has_copies
+        clocks.has_copies = False
+    store64(address, parity << 63 | count << _BYTES_SHIFT | expected << COUNT_BITS | pending)
+    launch.has_progressed = True
+
+
 def _update(warp: Warp, op: MemoryOp, lane: int) -> None:
-    launch, offset = warp.launch, warp.launch.offsets[lane]
-    address, clocks = launch.region.host + offset, _clocks_of(warp.block, offset)
-    state, arrivals = load64(address), load32(warp.address + op.values[_ARRIVALS] + 4 * lane)
+    launch, offset, owner = warp.launch, warp.launch.offsets[lane], warp.launch.region.owner
+    state, clocks = load64(launch.region.host + offset), clocks_of(owner, offset)
+    arrivals = load32(warp.address + op.values[_ARRIVALS] + 4 * lane)
     store64(warp.address + op.values[_STATE] + 8 * lane, state)
-    pending, expected = (state & _COUNT) - arrivals, state >> COUNT_BITS & _COUNT
-    count = (state >> _BYTES_SHIFT) + load32(
-        warp.address + op.values[_MORE_BYTES] + 4 * lane
-    ) & _BYTES
-    if pending < 0:
+    if state & _COUNT < arrivals:
         crash(warp, op, lane, BAD_ARRIVAL, launch.addresses[lane])
         return
     if op.values[_AFTER_COPIES]:
         _hand_over_copies(warp, lane, clocks)
     elif op.flags & RELEASES:
         clocks.gathering = join(launch, clocks.gathering, snapshot(warp, lane))
-    else:
-        clocks.gathering = join(launch, clocks.gathering, warp.released_near[lane])
-    expected, parity = expected - arrivals * op.values[_DROPS], state >> 63
-    if not pending and not count:
-        pending, parity, clocks.completed = expected, parity ^ 1, clocks.gathering
-    store64(address, parity << 63 | count << _BYTES_SHIFT | expected << COUNT_BITS | pending)
-    launch.has_progressed = True
+    elif arrivals:
+        clocks.gathering = with_reads(
+            warp, join(launch, clocks.gathering, warp.released_near[lane])
+        )
+    size = load32(warp.address + op.values[_MORE_BYTES] + 4 * lane)
+    advance(warp, owner, offset, arrivals, arrivals * op.values[_DROPS], size)
 
 
 def arrive(warp: Warp, op: MemoryOp) -> Op:
@@ -91,31 +119,40 @@ def arrive(warp: Warp, op: MemoryOp) -> Op:
     tick(warp)
     while rest:
         lanes = claim(warp, op, rest)
-        for lane in set_bits(
-            lanes if warp.launch.region.address == warp.block.shared.address else 0
-        ):
+        for lane in set_bits(lanes if warp.launch.region and warp.launch.region.is_shared else 0):
             _update(warp, op, lane)
         rest &= ~lanes if lanes else rest - 1
     return op.next
 
 
+def _fail_once(warp: Warp, op: MemoryOp, lane: int, lanes: int, clocks: PhaseClocks) -> None:
+    """A copy takes time on a GPU, so a test that is not repeated does not wait for it."""
+    launch, actor = warp.launch, MBARRIERS + clocks.offset // 8
+    clocks.early_warps &= ~(1 << warp.index)
+    if known_time(launch, warp.clocks[lane], launch.region.owner.number, actor) < clocks.phase:
+        alike = lanes & equal64(launch.offsets.address, clocks.offset)
+        set_predicate(warp, op.values[0], alike, False)
+
+
 def after_test(warp: Warp, op: MemoryOp) -> Op:
     """Its word is the predicate that says whether the phase has ended."""
-    launch, lanes = warp.launch, executing(warp, op)
-    rest = lanes & load32(warp.address + op.values[0])
-    if rest != lanes:
-        poll(warp)
+    launch, rest, predicate = warp.launch, executing(warp, op), warp.address + op.values[0]
     form_addresses(warp, op)
     while rest:
         lanes = claim(warp, op, rest)
-        for lane in set_bits(lanes):
-            completed, warp.block.has_clocks = (
-                _clocks_of(warp.block, launch.offsets[lane]).completed,
-                True,
-            )
+        for lane in set_bits(lanes if launch.region and launch.region.is_shared else 0):
+            clocks = clocks_of(launch.region.owner, launch.offsets[lane])
+            if load32(predicate) >> lane & 1 and clocks.early_warps >> warp.index & 1:
+                _fail_once(warp, op, lane, lanes, clocks)
+            warp.awaited = 0 if load32(predicate) >> lane & 1 else launch.addresses[lane]
+            if warp.awaited:
+                continue
+            warp.block.has_clocks = True
             if op.flags & ACQUIRES:
-                warp.clocks[lane] = join(launch, warp.clocks[lane], completed)
+                warp.clocks[lane] = join(launch, warp.clocks[lane], clocks.completed)
             else:
-                warp.observed_near[lane] = join(launch, warp.observed_near[lane], completed)
+                warp.observed_near[lane] = join(launch, warp.observed_near[lane], clocks.completed)
         rest &= ~lanes if lanes else rest - 1
+    if executing(warp, op) & ~load32(predicate):
+        poll(warp)
     return op.next

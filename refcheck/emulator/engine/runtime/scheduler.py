@@ -1,11 +1,12 @@
 """Starts blocks and gives their warps turns.
 
-Blocks run one after another, and more start only while those that run wait for something. In the
+Clusters run one after another, and more start only while those that run wait for something. In the
 second order, blocks, warps and lanes go backward, and several blocks take turns at every atomic.
 """
 
 from refcheck.emulator.engine.runtime.control import QUANTUM
 from refcheck.emulator.engine.sanitizer.heap import clear_cells, collect, free_shadows
+from refcheck.emulator.engine.sanitizer.lifetimes import check_visits
 from refcheck.emulator.engine.sanitizer.racecheck import LOG_LENGTH
 from refcheck.emulator.engine.state import (
     ALL_LANES,
@@ -25,6 +26,7 @@ from refcheck.emulator.engine.state import (
     LoggedRead,
     Op,
     Region,
+    Visit,
     Warp,
 )
 from refcheck.emulator.engine.vectors import equal64, least64, put32, put64
@@ -74,6 +76,7 @@ def _new_block(launch: Launch) -> Block:
     region = Region.at(block.address + Block.BYTES)
     block.shared, block.barriers = region, Array[Barrier].at(region.address + Region.BYTES)
     region.host, region.size = _rounded(block.address + records), launch.shared_bytes
+    region.owner = block
     region.marks, region.is_shared, region.status = region.host + shared, True, TRACKED
     for index in range(_warp_count(launch)):
         address = region.marks + shared + index * per_warp
@@ -90,23 +93,47 @@ def _new_block(launch: Launch) -> Block:
     return block
 
 
-def _start_block(launch: Launch, block: Block) -> None:
+def _place(launch: Launch, warp: Warp) -> None:
+    """Its block's position in the grid, its cluster's, and its rank."""
+    number, rank, slots = (
+        warp.block.number // launch.cluster_size,
+        warp.block.rank,
+        launch.block_slots,
+    )
+    put32(warp.address + slots[6], ALL_LANES, rank)
+    for axis in range(3):
+        size = launch.cluster[axis]
+        clusters = launch.grid[axis] // size
+        put32(warp.address + slots[axis], ALL_LANES, number % clusters * size + rank % size)
+        put32(warp.address + slots[3 + axis], ALL_LANES, number % clusters)
+        number, rank = number // clusters, rank // size
+
+
+def _start_block(launch: Launch, block: Block, cluster: Block) -> None:
     number = launch.started
     launch.started += 1
     if launch.is_reordered:
         wave = min(_WAVE, launch.resident_limit)
+        wave -= wave % launch.cluster_size
         first = number - number % wave
         number = min(first + wave, launch.blocks) - 1 - number % wave
     block.number, block.live_warps, block.turn = number, _warp_count(launch), 0
     block.time, block.synced, block.last_release, block.has_clocks = 0, 0, 0, False
-    block.has_new_exits, block.written_pages, block.logged_pages, block.logged = False, 0, 0, 0
+    block.has_new_exits, block.logged_pages, block.logged = False, 0, 0
+    block.cluster, block.rank = cluster, number % launch.cluster_size
+    cluster.members[block.rank] = block.address
+    block.cluster_gathering, block.cluster_completed, block.cluster_phase = 0, 0, 0
+    block.visit_count, block.last_clock = 0, 0
+    # The other blocks of a cluster do not take this one's barriers.
+    block.shared.is_settled_by_barriers = launch.cluster_size == 1
+    block.handed_over_pages = 0 if launch.cluster_size == 1 else -1
+    block.written_pages = block.handed_over_pages
     fill(block.barriers.address, 0, BARRIERS * Barrier.BYTES)
     fill(block.shared.host, POISON_BYTE, launch.shared_bytes)
     fill(block.shared.marks, UNWRITTEN, launch.shared_bytes)
     fill(block.shared.host, 0, launch.zeroed_bytes)
     fill(block.shared.marks, WRITTEN, launch.zeroed_bytes)
     clear_cells(block.shared)
-    row = number // launch.grid_x
     for index in range(_warp_count(launch)):
         warp = Warp.at(block.warps[index])
         fill(warp.address, 0, Warp.BYTES)
@@ -117,9 +144,7 @@ def _start_block(launch: Launch, block: Block) -> None:
         warp.live = ALL_LANES >> max(0, (index + 1) * LANES - launch.threads)
         warp.ready = warp.live
         put64(warp.pcs.address, ALL_LANES, launch.entry.address)
-        put32(warp.address + launch.block_slots[0], ALL_LANES, number % launch.grid_x)
-        put32(warp.address + launch.block_slots[1], ALL_LANES, row % launch.grid_y)
-        put32(warp.address + launch.block_slots[2], ALL_LANES, row // launch.grid_y)
+        _place(launch, warp)
 
 
 def _admit(launch: Launch) -> None:
@@ -134,7 +159,8 @@ def _admit(launch: Launch) -> None:
     end = Array[int].at(launch.address + _RESIDENT)
     while end[0]:
         end = Array[int].at(end[0])
-    while (
+    cluster = Block.at(0)
+    while launch.started % launch.cluster_size or (
         launch.resident_count < min(wanted, launch.resident_limit) and launch.started < launch.last
     ):
         block = launch.spare
@@ -145,7 +171,8 @@ def _admit(launch: Launch) -> None:
             if not block:
                 launch.stop = OUT_OF_MEMORY
                 return
-        _start_block(launch, block)
+        cluster = cluster if launch.started % launch.cluster_size else block
+        _start_block(launch, block, cluster)
         end[0], block.next = block.address, Block.at(0)
         end, launch.resident_count = Array[int].at(block.address), launch.resident_count + 1
 
@@ -162,8 +189,19 @@ def _retire(launch: Launch, block: Block) -> None:
     while block.phases:
         phases, block.phases = block.phases, block.phases.next
         free(phases.address)
-    block.handed_over_pages = 0
+    free(block.visits.address)
+    block.visits = Array[Visit].at(0)
     launch.horizons[block.number] = block.last_release + 1
+
+
+def _retire_cluster(launch: Launch, cluster: Block) -> None:
+    """If all its blocks have ended."""
+    for rank in range(launch.cluster_size):
+        if Block.at(cluster.members[rank]).live_warps:
+            return
+    for rank in range(launch.cluster_size):
+        check_visits(launch, Block.at(cluster.members[rank]))
+        _retire(launch, Block.at(cluster.members[rank]))
 
 
 def _run_warp(warp: Warp) -> None:
@@ -217,8 +255,8 @@ def _run(launch: Launch) -> int:
         if block.live_warps and not can_go_on:
             return DEADLOCKED
         launch.current = block.next
-        if not block.live_warps:
-            _retire(launch, block)
+        if not block.next or block.next.cluster.address != block.cluster.address:
+            _retire_cluster(launch, block.cluster)
 
 
 def resume(launch: Launch) -> int:

@@ -11,6 +11,7 @@ from refcheck.emulator.engine.runtime.loads import (
 )
 from refcheck.emulator.engine.sanitizer.clocks import release, scope_of, tick
 from refcheck.emulator.engine.sanitizer.heap import PAGE_SHIFT, WRITER, others_in, releases_of
+from refcheck.emulator.engine.sanitizer.lifetimes import visit_lanes
 from refcheck.emulator.engine.sanitizer.memcheck import (
     claim,
     deposit,
@@ -58,8 +59,8 @@ from refcheck.emulator.engine.vectors import (
 from refcheck.emulator.memory import GAP, UNWRITTEN, WRITTEN
 from refcheck.emulator.native.dialect import (
     call_with_two,
+    compare_bytes,
     copy,
-    external,
     fill,
     inline,
     load32,
@@ -70,8 +71,6 @@ from refcheck.emulator.native.dialect import (
     store64,
     trailing_zeros,
 )
-
-_compare_bytes = external("memcmp")
 
 
 @inline
@@ -97,13 +96,14 @@ def move_bytes(target: int, source: int, size: int) -> None:
 
 @inline
 def _is_same(a: int, b: int, size: int) -> bool:
-    return fetch(a, size) == fetch(b, size) and (size <= 8 or not _compare_bytes(a, b, size) << 32)
+    return fetch(a, size) == fetch(b, size) and (size <= 8 or not compare_bytes(a, b, size) << 32)
 
 
 def writable(warp: Warp, op: MemoryOp, lanes: int, rest: int) -> bool:
     """Readies the region at hand for a write. If Python must do so, `rest` will try again."""
     launch, region = warp.launch, warp.launch.region
     if region.is_shared:
+        visit_lanes(warp, op, lanes)
         before_shared_writes(warp, lanes, op.size)
     elif region.status == CONSTANT:
         lane = trailing_zeros(lanes)

@@ -1,118 +1,122 @@
 """A warp's matrix product, with the rounding of an H100's tensor cores.
 
-All elements come as float64. In a fragment the four lanes of a group hold parts of one row of A,
-or one column of B, and a lane's results are in the row of its group.
+All elements come as float64. The four lanes of a group hold one row of the results, two columns
+each. A vector of factors has four terms: of A, eight rows for each; of B, for each the four even
+columns and then the odd ones. Beside it is a vector of their exponents' powers of two.
 """
 
-from refcheck.emulator.engine.state import LANES, Op, Trailing, Warp
-from refcheck.emulator.engine.vectors import vector
-from refcheck.emulator.native.dialect import copy
+from typing import Annotated
 
-# Terms are cut to a grid and summed exactly, or joined by fused multiply-adds.
-ALIGNED, FUSED = range(2)
-_FRACTION_BITS = 25
+from refcheck.emulator.engine.state import LANES, Op, Warp
+from refcheck.emulator.engine.vectors import vector
+from refcheck.emulator.native.dialect import Array, Struct, copy
+
+_TERMS = range(4)
+
+
+class Factors(Struct):
+    # Values and powers: of A's first eight rows, of its next eight, and of B.
+    a: Annotated[Array[int], 4]
+    b: Annotated[Array[int], 2]
 
 
 class ProductOp(Op):
-    mode: int
-    # The least power of two that the operands' type has for an exponent, and the accumulator's.
-    least_power: int
-    least_accumulator_power: int
-    accumulator: int
-    result: int
+    """`Factors` follow it."""
+
+    # Terms are cut to a grid this far below the largest, and summed exactly. If it is 0, they are
+    # joined by fused multiply-adds.
+    steps: int
+    results: int
+    # For each result: the accumulator, its power, and the sum.
+    registers: Annotated[Array[int], 12]
     count: int
-    # For each term: the register of A, its lane in a group, and the same for B.
-    terms: Trailing
 
 
-def _doubles(name: str, argument: int, lanes: list[int] | None = None) -> str:
-    order = ", ".join(f"i32 {lane}" for lane in lanes or range(LANES))
-    return (
-        f"${name}.p = inttoptr i64 #{argument} to ptr\n${name}.all = load VD, ptr ${name}.p, "
-        "align 8\n"
-        f"${name} = shufflevector VD ${name}.all, VD poison, V32 <{order}>"
-    )
+def _doubles(name: str, argument: int) -> str:
+    return f"${name}.p = inttoptr i64 #{argument} to ptr\n${name} = load VD, ptr ${name}.p, align 8"
 
 
-def _power(name: str, least: int) -> str:
-    """The power of two of a number's exponent field; zero for zero."""
+def _spread(name: str, argument: int, term: int, sources: list[int]) -> str:
+    part, order = f"<{max(sources) + 1} x double>", ", ".join(f"i32 {n}" for n in sources)
     return "\n".join([
-        f"${name}.b = bitcast VD ${name} to V64",
-        f"${name}.e = and V64 ${name}.b, splat (i64 {0x7FF << 52})",
-        f"${name}.i = insertelement V64 poison, i64 #{least}, i32 0",
-        f"${name}.l = shufflevector V64 ${name}.i, V64 poison, V32 zeroinitializer",
-        f"${name}.m = call V64 @llvm.umax(V64 ${name}.e, V64 ${name}.l)",
-        f"${name}.f = call V64 @llvm.umin(V64 ${name}.m, V64 splat (i64 {1023 + 128 << 52}))",
-        f"${name}.z = icmp eq V64 ${name}.e, zeroinitializer",
-        f"${name}.s = select V1 ${name}.z, V64 zeroinitializer, V64 ${name}.f",
-        f"${name}.power = bitcast V64 ${name}.s to VD",
+        f"${name}.n = add i64 #{argument}, {64 * term}",
+        f"${name}.p = inttoptr i64 ${name}.n to ptr",
+        f"${name}.v = load {part}, ptr ${name}.p, align 8",
+        f"${name} = shufflevector {part} ${name}.v, {part} poison, V32 <{order}>",
     ])  # fmt: skip
 
 
-_FACTORS = (
-    _doubles("a", 1, [lane & ~3 for lane in range(LANES)]),
-    _doubles("b", 2, [8 * (lane % 4) for lane in range(LANES)]),
-    _doubles("c", 0),
-)
-_STORE = "store VD $d, ptr $c.p, align 8"
-_start = vector(
-    _doubles("c", 0),
-    _doubles("a", 1),
-    _power("a", 2),
-    "$d = call VD @llvm.maxnum(VD $a.power, VD splat (double 0x2000000000000000))",
-    _STORE,
-)
-"""(top, accumulator, least power)"""
+def _fold(*lines: str) -> list[str]:
+    """Over four terms: `lines` make `$new` of `$old`, `$a` and `$b`. `$t@` is a term's own."""
+    text = [_doubles("c0", 0)]
+    for n in _TERMS:
+        text += [
+            _spread(f"a{n}", 1, n, [lane // 4 for lane in range(LANES)]),
+            _spread(f"b{n}", 2, n, [lane % 4 for lane in range(LANES)]),
+        ]
+        for line in lines:
+            line = line.replace("$old", f"$c{n}").replace("$new", f"$c{n + 1}")
+            text.append(line.replace("@,", f"{n},").replace("@ ", f"{n} ").replace("@)", f"{n})"))
+    return [*text, f"store VD $c{len(_TERMS)}, ptr $c0.p, align 8"]
+
+
 _raise_top = vector(
-    *_FACTORS,
-    _power("a", 3),
-    _power("b", 3),
-    "$both = fmul VD $a.power, $b.power",
-    "$is = fcmp ogt VD $both, $c",
-    "$d = select V1 $is, VD $both, VD $c",
-    _STORE,
+    *_fold(
+        "$t@ = fmul VD $a@, $b@ ",
+        "$u@ = fcmp ogt VD $t@, $old",
+        "$new = select V1 $u@, VD $t@, VD $old",
+    )
 )
-"""(top, a, b, least power)"""
+"""(top, powers of a, powers of b)"""
 _scale = vector(
     _doubles("c", 0),
     _doubles("top", 1),
-    f"$scale = fdiv VD splat (double {2.0**_FRACTION_BITS}), $top",
+    "$n = sitofp i64 #2 to double",
+    "$one = insertelement VD poison, double $n, i32 0",
+    "$steps = shufflevector VD $one, VD poison, V32 zeroinitializer",
+    "$scale = fdiv VD $steps, $top",
     "store VD $scale, ptr $top.p, align 8",
     "$scaled = fmul VD $c, $scale",
     "$d = call VD @llvm.trunc(VD $scaled)",
-    _STORE,
+    "store VD $d, ptr $c.p, align 8",
 )
-"""(sum, top): the top becomes the scale that makes the grid's step 1."""
+"""(sum, top, steps): the top becomes the scale that makes the grid's step 1."""
 _add_cut = vector(
-    *_FACTORS,
     _doubles("scale", 3),
-    "$product = fmul VD $a, $b",
-    "$scaled = fmul VD $product, $scale",
-    "$cut = call VD @llvm.trunc(VD $scaled)",
-    "$d = fadd VD $c, $cut",
-    _STORE,
+    *_fold(
+        "$t@ = fmul VD $a@, $b@ ",
+        "$u@ = fmul VD $t@, $scale",
+        "$w@ = call VD @llvm.trunc(VD $u@)",
+        "$new = fadd VD $old, $w@ ",
+    ),
 )
 """(sum, a, b, scale)"""
-_unscale = vector(_doubles("c", 0), _doubles("scale", 1), "$d = fdiv VD $c, $scale", _STORE)
-_add_fused = vector(*_FACTORS, "$d = call VD @llvm.fma(VD $a, VD $b, VD $c)", _STORE)
+_unscale = vector(
+    _doubles("c", 0),
+    _doubles("scale", 1),
+    "$d = fdiv VD $c, $scale",
+    "store VD $d, ptr $c.p, align 8",
+)
+_add_fused = vector(*_fold("$new = call VD @llvm.fma(VD $a@, VD $b@, VD $old)"))
 
 
 def dot_products(warp: Warp, op: ProductOp) -> Op:
-    """One result for each lane. The whole warp is here."""
-    total, top, terms = warp.address + op.result, warp.launch.addresses.address, op.terms
-    copy(total, warp.address + op.accumulator, 8 * LANES)
-    if op.mode == ALIGNED:
-        _start(top, total, op.least_accumulator_power)
+    """The whole warp is here."""
+    top, base = warp.launch.addresses.address, warp.address
+    factors = Array[Factors].at(op.address + ProductOp.BYTES)
+    for result in range(op.results):
+        half, column = result & 2, base + 32 * (result & 1)
+        total = base + op.registers[3 * result + 2]
+        copy(total, base + op.registers[3 * result], 8 * LANES)
+        if not op.steps:
+            for n in range(op.count):
+                _add_fused(total, base + factors[n].a[half], column + factors[n].b[0])
+            continue
+        copy(top, base + op.registers[3 * result + 1], 8 * LANES)
         for n in range(op.count):
-            a, b = terms[4 * n] + 8 * terms[4 * n + 1], terms[4 * n + 2] + 8 * terms[4 * n + 3]
-            _raise_top(top, warp.address + a, warp.address + b, op.least_power)
-        _scale(total, top)
-    for n in range(op.count):
-        a, b = terms[4 * n] + 8 * terms[4 * n + 1], terms[4 * n + 2] + 8 * terms[4 * n + 3]
-        if op.mode == ALIGNED:
-            _add_cut(total, warp.address + a, warp.address + b, top)
-        else:
-            _add_fused(total, warp.address + a, warp.address + b)
-    if op.mode == ALIGNED:
+            _raise_top(top, base + factors[n].a[half + 1], column + factors[n].b[1])
+        _scale(total, top, op.steps)
+        for n in range(op.count):
+            _add_cut(total, base + factors[n].a[half], column + factors[n].b[0], top)
         _unscale(total, top)
     return op.next

@@ -8,9 +8,14 @@ whole barriers need only the `synced` times.
 from refcheck.emulator.engine.sanitizer.heap import Access, Clock, Release, at, node
 from refcheck.emulator.engine.state import (
     ACQUIRES,
+    CLUSTER_SCOPE,
     COPY_TIME,
     GPU_SCOPE,
     LANES,
+    MAX_CLUSTER,
+    MAX_COPIES,
+    MAX_WARPS,
+    OPERATION_TIME,
     PENDING,
     RELEASES,
     ROLE_SHIFT,
@@ -25,9 +30,19 @@ from refcheck.emulator.engine.vectors import executing, put32
 from refcheck.emulator.native.dialect import inline, leading_zeros, set_bits, trailing_zeros
 
 EVERYONE = -1
-_BLOCK_SHIFT = 12
-# Within a block, the keys after its threads: its warps, itself, and each thread's copies.
+_BLOCK_SHIFT = 16
+# Within a block, the keys after its threads: its warps, itself, and each thread's `cp.async`.
 _WARPS, _WHOLE_BLOCK, _COPIES = 1024, 2047, 2048
+# The reads alone of each warp, and after those of the block.
+_READS = _WARPS + MAX_WARPS
+# The fences that acquire tensor maps, by the map's address.
+MAP_FENCES, MAP_FENCE_KEYS = 1536, 256
+# The actors of the async proxy: each warpgroup's products, the reads and the writes of each
+# thread's bulk groups, and each `mbarrier` by its place. Their times count groups or phases.
+PRODUCTS, BULK_READS, BULK_WRITES, MBARRIERS = 1280, 3072, 4096, 8192
+_ACTOR_SHIFT, _ACTOR_BLOCK_SHIFT = 5, 5 + _BLOCK_SHIFT
+# A root with this key has a second clock on its right: what has passed a proxy fence.
+_FENCED = 2**60
 # A barrier hands on `clocks` and the arrays after it: also the fences of those who came.
 _SHARED_CLOCKS = 5
 
@@ -60,37 +75,77 @@ def join(launch: Launch, a: int, b: int) -> int:
     return a if left == x.left_or_time and right == x.right else _branch(launch, x.key, left, right)
 
 
-def _known_time(launch: Launch, clock: int, block: int, part: int) -> int:
+def known_time(launch: Launch, clock: int, block: int, part: int) -> int:
+    if not clock:
+        return 0
     key, entry = 2 * (block << _BLOCK_SHIFT | part) + 1, Clock.at(at(launch, clock))
     while not entry.key & 1:
         entry = Clock.at(at(launch, entry.left_or_time if key < entry.key else entry.right))
     return entry.left_or_time if entry.key == key else 0
 
 
+def with_key(launch: Launch, clock: int, block: int, part: int, time: int) -> int:
+    return join(launch, clock, node(launch, 2 * (block << _BLOCK_SHIFT | part) + 1, time))
+
+
+@inline
 def _with_time(warp: Warp, clock: int, part: int, time: int) -> int:
-    key = 2 * (warp.block.number << _BLOCK_SHIFT | part) + 1
-    return join(warp.launch, clock, node(warp.launch, key, time))
+    return with_key(warp.launch, clock, warp.block.number, part, time)
+
+
+def learn(warp: Warp, lane: int, part: int, time: int) -> None:
+    warp.clocks[lane], warp.block.has_clocks = _with_time(warp, warp.clocks[lane], part, time), True
 
 
 def with_copies(warp: Warp, lane: int, clock: int) -> int:
     """Adds the asynchronous copies that a lane has issued so far."""
-    time = COPY_TIME | warp.launch.copies % COPY_TIME + 1
+    time = COPY_TIME | warp.launch.copies % MAX_COPIES + 1
     return _with_time(warp, clock, _COPIES + warp.index * LANES + lane, time)
+
+
+def with_reads(warp: Warp, clock: int) -> int:
+    """Adds the reads that a warp has made or seen settled. The caller has ticked."""
+    clock = _with_time(warp, clock, _READS + MAX_WARPS, warp.block.synced)
+    warp.block.last_release = warp.block.time
+    return _with_time(warp, clock, _READS + warp.index, warp.time)
+
+
+@inline
+def actor_word(warp: Warp, lane: int, block: int, actor: int) -> int:
+    """For an access's `lanes`. The actor's block is in the warp's cluster."""
+    distance = block - warp.block.number + MAX_CLUSTER
+    return lane | actor << _ACTOR_SHIFT | distance << _ACTOR_BLOCK_SHIFT
+
+
+def covers(launch: Launch, clock: int, access: Access) -> bool:
+    """Whether a clock has an access, whichever lanes made it."""
+    block, warp, time = access.block, access.site & 31, access.time
+    if time >= OPERATION_TIME:
+        block += (access.lanes >> _ACTOR_BLOCK_SHIFT) - MAX_CLUSTER
+        actor = access.lanes >> _ACTOR_SHIFT & (1 << _BLOCK_SHIFT) - 1
+        return known_time(launch, clock, block, actor) > time - OPERATION_TIME
+    return (
+        known_time(launch, clock, block, _WHOLE_BLOCK) > time
+        or known_time(launch, clock, block, _WARPS + warp) > time
+        or (
+            not access.site >> ROLE_SHIFT & WRITES
+            and (
+                known_time(launch, clock, block, _READS + warp) > time
+                or known_time(launch, clock, block, _READS + MAX_WARPS) > time
+            )
+        )
+    )
 
 
 def unknown(launch: Launch, clock: int, access: Access, lanes: int) -> int:
     """Those lanes of an access that a clock does not cover."""
     if not clock or not lanes:
         return lanes
-    block, warp = access.block, access.site & 31
-    if (
-        _known_time(launch, clock, block, _WHOLE_BLOCK) > access.time
-        or _known_time(launch, clock, block, _WARPS + warp) > access.time
-    ):
+    if covers(launch, clock, access):
         return 0
-    first = warp * LANES + (_COPIES if access.site & PENDING else 0)
-    for lane in set_bits(lanes):
-        if _known_time(launch, clock, block, first + lane) > access.time:
+    first = (access.site & 31) * LANES + (_COPIES if access.site & PENDING else 0)
+    for lane in set_bits(lanes if access.time < OPERATION_TIME else 0):
+        if known_time(launch, clock, access.block, first + lane) > access.time:
             lanes &= ~(1 << lane)
     return lanes
 
@@ -123,6 +178,13 @@ def tick(warp: Warp) -> int:
 @inline
 def scope_of(site: int) -> int:
     return site >> ROLE_SHIFT + SCOPE_SHIFT & 3
+
+
+@inline
+def is_wide(launch: Launch, scope: int) -> bool:
+    """Whether it takes in other blocks. That they are of the cluster is a matter for the race
+    between the two strong accesses."""
+    return scope == GPU_SCOPE or (scope == CLUSTER_SCOPE and launch.cluster_size > 1)
 
 
 def share_clocks(warp: Warp, lanes: int, source: Warp) -> None:
@@ -194,7 +256,7 @@ def release(warp: Warp, lane: int, op: Op, releases: int) -> int:
     near, wide = warp.released_near[lane], warp.released[lane]
     if op.flags & RELEASES:
         near = snapshot(warp, lane)
-        wide = near if scope_of(op.site) == GPU_SCOPE else wide
+        wide = near if is_wide(warp.launch, scope_of(op.site)) else wide
     releases = _released_to(warp.launch, releases, EVERYONE, wide)
     return _released_to(warp.launch, releases, warp.block.number, near)
 
@@ -205,28 +267,54 @@ def observe(warp: Warp, lane: int, releases: int, scope: int) -> None:
     while releases:
         entry = Release.at(at(launch, releases))
         releases, warp.block.has_clocks = entry.next, True
-        is_wide = entry.audience == EVERYONE
-        if is_wide or entry.audience == warp.block.number:
-            if scope == GPU_SCOPE or (scope and not is_wide):
+        is_for_all = entry.audience == EVERYONE
+        if is_for_all or entry.audience == warp.block.number:
+            if is_wide(launch, scope) or (scope and not is_for_all):
                 warp.clocks[lane] = join(launch, warp.clocks[lane], entry.clock)
-            elif is_wide:
+            elif is_for_all:
                 warp.observed[lane] = join(launch, warp.observed[lane], entry.clock)
             else:
                 warp.observed_near[lane] = join(launch, warp.observed_near[lane], entry.clock)
 
 
 def fence(warp: Warp, op: Op) -> Op:
-    launch, lanes, is_wide = warp.launch, executing(warp, op), scope_of(op.site) == GPU_SCOPE
+    launch, lanes = warp.launch, executing(warp, op)
+    is_for_all = is_wide(launch, scope_of(op.site))
     tick(warp)
     for lane in set_bits(lanes):
         if op.flags & ACQUIRES:
             warp.clocks[lane] = join(launch, warp.clocks[lane], warp.observed_near[lane])
-            if is_wide:
+            if is_for_all:
                 warp.clocks[lane] = join(launch, warp.clocks[lane], warp.observed[lane])
         if op.flags & RELEASES:
             warp.released_near[lane] = snapshot(warp, lane)
-            if is_wide:
+            if is_for_all:
                 warp.released[lane] = warp.released_near[lane]
     if op.flags & SEQUENTIAL:
         warp.fenced |= lanes
+    return op.next
+
+
+def fenced_part(launch: Launch, clock: int) -> int:
+    root = Clock.at(at(launch, clock))
+    return root.right if clock and root.key == _FENCED else 0
+
+
+def proxy_fence(warp: Warp, op: Op) -> Op:
+    """What a lane knows now is visible to the async proxy, for all who come to know of this."""
+    launch, lanes, last, result = warp.launch, executing(warp, op), -1, 0
+    now, nothing = tick(warp), _with_time(warp, 0, _WHOLE_BLOCK, 0)
+    settled = _with_time(warp, 0, _WHOLE_BLOCK, warp.block.synced)
+    is_whole = lanes == warp.live
+    settled = _with_time(warp, settled, _WARPS + warp.index, now if is_whole else warp.synced)
+    for lane in set_bits(lanes):
+        clock = warp.clocks[lane]
+        if clock != last or not is_whole:
+            is_split = fenced_part(launch, clock)
+            known = Clock.at(at(launch, clock)).left_or_time if is_split else clock
+            known = join(launch, known, settled)
+            if not is_whole:
+                known = _with_time(warp, known, warp.index * LANES + lane, now)
+            last, result = clock, join(launch, clock, _branch(launch, _FENCED, nothing, known))
+        warp.clocks[lane], warp.block.has_clocks = result, True
     return op.next

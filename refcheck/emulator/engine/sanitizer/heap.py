@@ -16,7 +16,9 @@ from refcheck.emulator.engine.state import (
     BARRIERS,
     LANES,
     OBSERVES,
+    OPERATION_TIME,
     OUT_OF_MEMORY,
+    PENDING,
     ROLE_SHIFT,
     SIZE_SHIFT,
     Launch,
@@ -47,12 +49,13 @@ PAGE_SHIFT = 12
 _RESERVE = 2**22
 LEAST_GARBAGE = 2**17
 # Accesses that agree in these conflict with the same others.
-KIND_BITS = 15 << ROLE_SHIFT | OBSERVES
+KIND_BITS = 15 << ROLE_SHIFT | OBSERVES | PENDING
 
 
 class Access(Struct):
     time: u32
     block: u32
+    # Of an operation in the async proxy: the one lane that issued it, and above that its actor.
     lanes: u32
     site: u32
 
@@ -103,6 +106,8 @@ def role_of(access: Access) -> int:
 
 @inline
 def lanes_at(access: Access, cell: int, offset: int) -> int:
+    if access.time >= OPERATION_TIME:
+        return 1 << (access.lanes & 31)
     return rotated(access.lanes, (offset >> (access.site >> SIZE_SHIFT & 7)) + (cell >> 2))
 
 
@@ -147,6 +152,8 @@ def set_others(region: Region, index: int, others: int) -> None:
 def is_final(launch: Launch, access: Access) -> bool:
     """Its block has ended and never released it, so nothing that comes can be ordered after it."""
     horizon = launch.horizons[access.block]
+    if access.time >= OPERATION_TIME:
+        return horizon != 0 and not launch.has_communicated
     return horizon != 0 and access.time + 1 >= horizon
 
 
@@ -265,6 +272,9 @@ def collect(launch: Launch) -> None:
             _mark_clock(launch, phases.gathering)
             _mark_clock(launch, phases.completed)
             phases = phases.next
+        _mark_clock(launch, block.cluster_gathering)
+        _mark_clock(launch, block.cluster_completed)
+        _mark_clock(launch, block.last_clock)
         for number in range(BARRIERS):
             _mark_clock(launch, block.barriers[number].clock)
         for number in range((launch.threads + LANES - 1) // LANES):

@@ -3,11 +3,13 @@
 from refcheck.emulator.engine.faults import crash, report, report_subscript
 from refcheck.emulator.engine.state import (
     ALL_LANES,
+    BAD_RANK,
     FIRST_GLOBAL_TAG,
     LANES,
     LOCAL_ARRAY_SHIFT,
     LOCAL_TAG,
     LOCAL_WINDOW,
+    MAX_CLUSTER,
     MAX_LOCAL_ARRAYS,
     MAX_SHARED_ARRAYS,
     MISALIGNED,
@@ -22,6 +24,7 @@ from refcheck.emulator.engine.state import (
     STRAY_ZONE,
     TAG_SHIFT,
     UNWRITTEN_READ,
+    Block,
     Launch,
     MemoryOp,
     Region,
@@ -37,6 +40,7 @@ from refcheck.emulator.engine.vectors import (
 from refcheck.emulator.memory import GAP, UNWRITTEN
 from refcheck.emulator.native.dialect import (
     below,
+    compare_bytes,
     inline,
     load8,
     load16,
@@ -118,28 +122,37 @@ def _refuse(warp: Warp, op: MemoryOp, lane: int) -> None:
         if subscript.rank:
             report_subscript(warp, op, lane, OUT_OF_BOUNDS, subscript)
             return
-    if address & op.size - 1:
+    number = _shared_array(address)
+    rank = warp.block.rank ^ number // MAX_SHARED_ARRAYS
+    is_mapped = warp.launch.maps_ranks and below(number, MAX_SHARED_ARRAYS * MAX_CLUSTER)
+    if is_mapped and rank >= warp.launch.cluster_size:
+        crash(warp, op, lane, BAD_RANK, rank)
+    elif address & op.size - 1:
         crash(warp, op, lane, MISALIGNED, address)
     else:
         report(warp, op, lane, OUT_OF_BOUNDS, address)
 
 
-def claim(warp: Warp, op: MemoryOp, lanes: int) -> int:
-    """The lanes that lie well inside the lowest one's array; none if that one does not.
+@inline
+def _shared_array(address: int) -> int:
+    """Its number, with the bits for the rank above."""
+    return address - SHARED_WINDOW + (1 << SHARED_ARRAY_SHIFT - 2) >> SHARED_ARRAY_SHIFT
 
-    Sets the launch's `region`, which is null for local memory, and the `offsets` in it.
-    """
-    launch, lane = warp.launch, trailing_zeros(lanes)
-    address, start, size, bias = launch.addresses[lane], 0, 0, 0
+
+@inline
+def locate(warp: Warp, address: int) -> None:
+    """Sets the launch's array, and its `region`, which is null for local memory."""
+    launch, start, size, bias = warp.launch, 0, 0, 0
     tag = address >> TAG_SHIFT
     if tag == SHARED_TAG:
-        number = address - SHARED_WINDOW + (1 << SHARED_ARRAY_SHIFT - 2) >> SHARED_ARRAY_SHIFT
-        if below(number, MAX_SHARED_ARRAYS):
-            extent = launch.shared_arrays[number]
-            launch.extent = extent
+        number, owner = _shared_array(address), warp.block
+        rank = owner.rank ^ number // MAX_SHARED_ARRAYS
+        if below(number, MAX_SHARED_ARRAYS * MAX_CLUSTER) and rank < launch.cluster_size:
+            extent = launch.shared_arrays[number % MAX_SHARED_ARRAYS]
+            launch.extent, owner = extent, Block.at(owner.cluster.members[rank])
             start = SHARED_WINDOW + (number << SHARED_ARRAY_SHIFT) + extent.offset
             size, bias = extent.size, extent.offset - RESERVED_SHARED_BYTES
-        launch.region = warp.block.shared
+        launch.region = owner.shared
     elif tag == LOCAL_TAG:
         number = address - LOCAL_WINDOW + (1 << LOCAL_ARRAY_SHIFT - 2) >> LOCAL_ARRAY_SHIFT
         if below(number, MAX_LOCAL_ARRAYS):
@@ -156,14 +169,45 @@ def claim(warp: Warp, op: MemoryOp, lanes: int) -> int:
             size, bias = region.size, region.start & 31
             start = region.start if is_tagged else region.host + bias
         launch.region = region
-    inside = 0
-    if size >= op.size:
-        addresses, offsets = launch.addresses.address, launch.offsets.address
-        inside = lanes & within(offsets, addresses, start, size - op.size, op.size - 1, bias)
+    launch.array_start, launch.array_size, launch.array_offset = start, size, bias
+
+
+def claim(warp: Warp, op: MemoryOp, lanes: int) -> int:
+    """The lanes that lie well inside the lowest one's array; none if that one does not.
+
+    Sets the launch's `offsets` in the region.
+    """
+    launch, lane, inside = warp.launch, trailing_zeros(lanes), 0
+    locate(warp, launch.addresses[lane])
+    if launch.array_size >= op.size:
+        inside = lanes & within(
+            launch.offsets.address,
+            launch.addresses.address,
+            launch.array_start,
+            launch.array_size - op.size,
+            op.size - 1,
+            launch.array_offset,
+        )
     if inside >> lane & 1:
         return inside
     _refuse(warp, op, lane)
     return 0
+
+
+@inline
+def _is_original(region: Region, offset: int, size: int) -> bool:
+    """Where the host may have written unmarked bytes, whether it has not."""
+    return (
+        not region.original
+        or not compare_bytes(region.original + offset, region.host + offset, size) << 32
+    )
+
+
+def is_blank(region: Region, offset: int, size: int) -> bool:
+    for byte in range(size):
+        if load8(region.marks + offset + byte) != UNWRITTEN:
+            return False
+    return _is_original(region, offset, size)
 
 
 @rare
@@ -185,12 +229,7 @@ def check_marks(warp: Warp, op: MemoryOp, lane: int, marks: int, reads: bool) ->
         is_partly = blank and blank < op.element_bytes and op.flags & NEEDS_ALL_BYTES
         if is_partly or (
             blank == op.element_bytes
-            and (
-                not region
-                or not region.original
-                or fetch(region.original + offset, op.element_bytes)
-                == fetch(region.host + offset, op.element_bytes)
-            )
+            and (not region or _is_original(region, offset, op.element_bytes))
         ):
             report(warp, op, lane, UNWRITTEN_READ, launch.addresses[lane] + start)
             break

@@ -30,11 +30,13 @@ from refcheck.emulator.engine.sanitizer.heap import (
 from refcheck.emulator.engine.state import (
     ALL_LANES,
     CARRIES_FLAGS,
+    CLUSTER_SCOPE,
     GPU_SCOPE,
     LANES,
     NEEDS_ALL_BYTES,
     NONCOHERENT,
     OBSERVES,
+    OPERATION_TIME,
     PENDING,
     RACE,
     ROLE_SHIFT,
@@ -92,8 +94,8 @@ def has_cells(launch: Launch, region: Region, site: int) -> bool:
 
 @inline
 def stamp(warp: Warp, region: Region, site: int) -> int:
-    """A site's word for this warp. In shared memory every scope takes in all who can come."""
-    if region.is_shared and scope_of(site):
+    """A site's word for this warp. In a lone block's shared memory, every scope takes in all."""
+    if region.is_shared and scope_of(site) and warp.launch.cluster_size == 1:
         site |= GPU_SCOPE << ROLE_SHIFT + SCOPE_SHIFT
     return site | warp.index
 
@@ -139,7 +141,9 @@ def _unordered_pair(warp: Warp, lanes: int, cell: int, offset: int, is_volatile:
 
 
 @rare
-def _report(warp: Warp, kind: int, site: int, earlier: Access, pair: int, offset: int) -> None:
+def report_conflict(
+    warp: Warp, kind: int, site: int, earlier: Access, pair: int, offset: int
+) -> None:
     launch, lane = warp.launch, pair - 1 >> 5
     other = earlier.block << 10 | (earlier.site & 31) << 5 | pair - 1 & 31
     address = launch.addresses[lane] + offset - launch.offsets[lane]
@@ -167,11 +171,13 @@ def _compacted(launch: Launch, block: Block, region: Region, others: int, offset
         if launch.horizons[access.block] and final_kinds & kind:
             continue
         if access.block == block.number:
-            if access.time < block.synced and (region.is_shared or recent_kinds & kind):
+            is_replaced = region.is_settled_by_barriers or recent_kinds & kind
+            if access.time < block.synced and is_replaced:
                 continue
             if access.time >= block.synced and not access.site & OBSERVES:
                 recent_kinds |= kind
-        key = 1 + (access.block << 32 | access.site & (KIND_BITS | 31))
+        key = 1 + (access.block << 40 | access.site & (KIND_BITS | 31))
+        key ^= access.lanes << 11 if access.time >= OPERATION_TIME else 0
         covered = table[key * 0x9E3779B97F4A7C15 >> 32 & slots - 1]
         if covered.key != key:
             covered.key, covered.lanes, covered.time = key, 0, access.time
@@ -186,7 +192,7 @@ def _compacted(launch: Launch, block: Block, region: Region, others: int, offset
     return rest
 
 
-def _push(
+def push(
     launch: Launch, block: Block, region: Region, index: int, cell: int, releases: int
 ) -> None:
     others, own, offset = others_in(region, index), access_of(launch, cell), index << region.shift
@@ -194,7 +200,7 @@ def _push(
         first, rest = first_of(launch, others), rest_of(launch, others)
         head = access_of(launch, first)
         is_settled = head.block == block.number and head.time < block.synced
-        if is_settled and region.is_shared:
+        if is_settled and region.is_settled_by_barriers:
             others = 0
         elif (head.site ^ own.site) & KIND_BITS:
             pass
@@ -208,6 +214,7 @@ def _push(
             head.block == own.block
             and head.site & 31 == own.site & 31
             and head.time <= own.time
+            and (own.time < OPERATION_TIME or head.lanes == own.lanes)
             and not lanes_at(head, first, offset) & ~lanes_at(own, cell, offset)
         ):
             others = rest
@@ -246,8 +253,12 @@ def _check_others(warp: Warp, region: Region, index: int, lanes: int, site: int)
         cell, others = first_of(launch, others), rest_of(launch, others)
         access = access_of(launch, cell)
         is_near = access.block == warp.block.number
-        if is_near and region.is_shared and access.time < warp.block.synced:
+        if is_near and region.is_settled_by_barriers and access.time < warp.block.synced:
             return
+        if min(scope_of(site), scope_of(access.site)) == CLUSTER_SCOPE:
+            is_near = (
+                access.block // launch.cluster_size == warp.block.number // launch.cluster_size
+            )
         is_volatile = role ^ role_of(access) == WRITES and role & VOLATILE != 0
         is_rival = rivals >> role_of(access) & 1 and (
             is_volatile or not (is_near and scope_of(site) and scope_of(access.site))
@@ -255,7 +266,7 @@ def _check_others(warp: Warp, region: Region, index: int, lanes: int, site: int)
         if is_rival or access.site & OBSERVES:
             pair = _unordered_pair(warp, lanes, cell, offset, is_volatile)
             if pair and is_rival:
-                _report(warp, RACE, site, access, pair, offset)
+                report_conflict(warp, RACE, site, access, pair, offset)
                 return
             if not pair and access.site & OBSERVES:
                 # It read what the older strong writes left, so they precede it.
@@ -276,25 +287,25 @@ def check(warp: Warp, op: Op, index: int, lanes: int, cell: int, is_same: bool) 
         is_blind = role == WRITES and role_of(earlier) == WRITES and not roles & _STRONG_WRITES
         if is_same and is_blind and (pair or roles & _SAME_VALUE_WRITES):
             if pair:
-                _report(warp, SAME_VALUE, site, earlier, pair, offset)
-            _push(launch, warp.block, region, index, cell, 0)
+                report_conflict(warp, SAME_VALUE, site, earlier, pair, offset)
+            push(launch, warp.block, region, index, cell, 0)
             return
         if pair and (
             role & WRITES
             or not _knows_value(warp, _unordered_lanes(warp, lanes, writer, offset), others, offset)
         ):
-            _report(warp, RACE, site, earlier, pair, offset)
+            report_conflict(warp, RACE, site, earlier, pair, offset)
         elif op.flags & NONCOHERENT:
             written_by = lanes_at(earlier, writer, offset)
             is_own_warp = earlier.block == warp.block.number and earlier.site & 31 == warp.index
             strangers = lanes & ~written_by if is_own_warp else lanes
             if strangers:
                 pair = 1 + trailing_zeros(strangers) * LANES + trailing_zeros(written_by)
-                _report(warp, STALE_CACHE, site, earlier, pair, offset)
+                report_conflict(warp, STALE_CACHE, site, earlier, pair, offset)
     if others:
         _check_others(warp, region, index, lanes, site)
     if role != WRITES:
-        _push(launch, warp.block, region, index, cell, releases_of(launch, others))
+        push(launch, warp.block, region, index, cell, releases_of(launch, others))
         return
     if others and not site & PENDING:
         head = access_of(launch, first_of(launch, others))
@@ -422,7 +433,7 @@ def log_read(warp: Warp, op: Op, lanes: int, size: int, pages: int) -> None:
 
 
 @rare
-def _replay(launch: Launch, block: Block, pages: int) -> None:
+def replay(launch: Launch, block: Block, pages: int) -> None:
     """Moves the logged reads of some pages into the cells. They conflicted with nothing."""
     region, kept, block.logged_pages = block.shared, 0, 0
     for number in range(block.logged):
@@ -441,7 +452,7 @@ def _replay(launch: Launch, block: Block, pages: int) -> None:
             cell = access_node(launch, block, read.time, read.site, group >> lane)
             store8(region.pages + (offset >> PAGE_SHIFT), 1)
             for index in range(offset >> region.shift, offset + read.size >> region.shift):
-                _push(launch, block, region, index, cell | rotation(read.site, lane, offset), 0)
+                push(launch, block, region, index, cell | rotation(read.site, lane, offset), 0)
     block.logged = kept
 
 
@@ -450,7 +461,7 @@ def note_shared_reads(warp: Warp, op: Op, lanes: int, size: int) -> None:
     """Where nothing was written since the barrier, a read is only logged."""
     launch, block = warp.launch, warp.block
     if block.logged == LOG_LENGTH:
-        _replay(launch, block, -1)
+        replay(launch, block, -1)
     pages = pages_touched(launch, lanes, size, block.log[block.logged].offsets.address)
     if pages & block.written_pages:
         note_reads(warp, op, lanes, size)
@@ -467,5 +478,5 @@ def before_shared_writes(warp: Warp, lanes: int, size: int) -> None:
             extent.overlaps |= load8(names)
             store8(names, load8(names) | extent.bit)
     if pages & block.logged_pages:
-        _replay(launch, block, pages)
+        replay(launch, block, pages)
     block.written_pages |= pages

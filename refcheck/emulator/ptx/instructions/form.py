@@ -6,7 +6,7 @@ from typing import NamedTuple
 from refcheck.emulator.engine.lanes import Lanes, Lanewise, bits_in
 from refcheck.emulator.ptx.syntax import TYPE_BITS
 
-_NARROW_INTEGERS = ("u2", "s2", "u4", "s4")
+_NARROW_TYPES = ("u2", "s2", "u4", "s4", "e4m3", "e5m2")
 
 
 class Malformed(Exception):
@@ -21,7 +21,7 @@ class Modifiers:
     """One that nobody asks for makes the instruction unsupported, so none is ever ignored."""
 
     def __init__(self, words: tuple[str, ...]) -> None:
-        self.types = [word for word in words if word in TYPE_BITS or word in _NARROW_INTEGERS]
+        self.types = [word for word in words if word in TYPE_BITS or word in _NARROW_TYPES]
         self.unread = [word for word in words if word not in self.types]
 
     @property
