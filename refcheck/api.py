@@ -90,6 +90,9 @@ def validate(
         timeout: Seconds that one run may take, without compiling. It implies `isolate`.
         runs: How often the kernel runs, 2 by default. The first run is the one judged; the
             others, with other poison, must agree with it.
+        gradients: By default, those of the tensors that require one are checked against the
+            reference's own. True checks those of every floating input and of a module's trainable
+            parameters, and False none.
     """
     __tracebackhide__ = True
     return require_pass(check(kernel, reference, inputs, **options))

@@ -10,9 +10,10 @@ from refcheck.backends import can_leave_gpu, open_backend
 from refcheck.backends.base import Backend, Job, Outcome
 from refcheck.backends.bitwise import equal_mask, identical
 from refcheck.backends.poison import FIRST, SECOND, FillPatterns
+from refcheck.backward import Expect, with_backward
 from refcheck.errors import UsageError
 from refcheck.findings import Finding
-from refcheck.judge import Judged, find_unwritten, judge_values, may_hold_poison, unmatched
+from refcheck.judge import Judged, find_unwritten, judge_output, may_hold_poison, unmatched
 from refcheck.plan.expectation import ExpectedOutput
 from refcheck.report.data import Report
 from refcheck.strategies.pair import Run, verdict_of
@@ -21,34 +22,38 @@ from refcheck.strategies.pair import Run, verdict_of
 _CONFIRMATION = (SECOND, FIRST, FIRST, SECOND)
 
 
-def _check(job: Job, expected: list[ExpectedOutput], count: int) -> tuple[Report, Outcome]:
+def _check(job: Job, expect: Expect, count: int) -> tuple[Report, Outcome]:
     """The first run is the one judged. Later ones explain it or undo it."""
     with open_backend(job) as backend:
         runs = _Runs(job, backend)
+        planned, job = job, job.through(runs.first.graphed)
         # Before any repeat: after a fault, the GPU's copy of the outputs cannot be read.
-        compared = runs.compare(expected)
+        compared = runs.compare(expect(job))
         for repeat in range(1, runs.needed(count, compared)):
             later = runs.again(SECOND if repeat % 2 else FIRST)
             for each in compared:
                 runs.compare_again(each, later, is_second=repeat == 1)
             if later.outputs is None or runs.has_faulted:
                 break
-    return _report(job, runs, [each.judged for each in compared]), runs.first
+    report = _report(job, runs, [each.judged for each in compared])
+    if planned.arguments.backward and runs.first.outputs is not None:
+        report = with_backward(report, planned, runs.first, expect, has_variants=count > 1)
+    return report, runs.first
 
 
-def check_on_one(job: Job, expected: list[ExpectedOutput], runs: int) -> Report:
-    return _check(job, expected, runs)[0]
+def check_on_one(job: Job, expect: Expect, runs: int) -> Report:
+    return _check(job, expect, runs)[0]
 
 
-def check_on_both(job: Job, expected: list[ExpectedOutput], runs: int) -> Report:
+def check_on_both(job: Job, expect: Expect, runs: int) -> Report:
     """Values from the GPU, races and bounds from the emulator."""
     if not can_leave_gpu(job.kernel, job.arguments):
-        report = check_on_one(job, expected, runs)
+        report = check_on_one(job, expect, runs)
         return _warning(report, "device='both', but this kernel does not run on the emulator")
     # The emulator goes first: after a fault, inputs on the GPU cannot be read.
     with open_backend(replace(job, device="cpu")) as backend:
         tracked = backend.run(FIRST)
-    report, on_gpu = _check(replace(job, lists_kernels=job.kernel.has_host_code), expected, runs)
+    report, on_gpu = _check(replace(job, lists_kernels=job.kernel.has_host_code), expect, runs)
     return joined(report, on_gpu, tracked, _not_checked(job, tracked))
 
 
@@ -88,7 +93,9 @@ class _Runs:
         self.first = first = backend.run(FIRST)
         self.findings = list(first.findings)
         self.has_faulted = False
-        dtypes = tuple(view.dtype for view in (first.outputs or {}).values())
+        dtypes = tuple(
+            view.dtype for key, view in (first.outputs or {}).items() if not isinstance(key, str)
+        )
         self.run = Run(dtypes, bool(job.arguments.outputs), first.switches)
 
     def compare(self, expected: list[ExpectedOutput]) -> list[_Compared]:
@@ -99,10 +106,9 @@ class _Runs:
         # The emulator has followed every access, so what it found needs no explaining.
         is_settled = self.first.tracked and bool(self.findings)
         compared = []
-        for wanted in (replace(each, run=self.run) for each in expected if each.key in outputs):
+        for wanted in (each.under(self.run) for each in expected if each.key in outputs):
             actual = outputs[wanted.key]
-            strategy, pair = wanted.strategy_for(actual), wanted.pair(actual)
-            judged = judge_values(wanted.name, pair, strategy, any_kind=wanted.is_marked)
+            judged = judge_output(wanted, actual, is_missing=wanted.key in self.first.missing)
             compared.append(_Compared(wanted, actual, judged, is_settled))
         return compared
 

@@ -21,6 +21,7 @@ Kind = Literal[
     "timeout",
 ]
 Region = Literal["before", "gap", "after"]
+Phase = Literal["forward", "backward"]
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Finding:
     offsets: tuple[int, ...] = ()
     # The faulty access; for a race, both.
     accesses: tuple[Access, ...] = ()
+    # The pass that it is from, in a check of gradients.
+    phase: Phase | None = None
     # The text that its lines count in, where that is no file's.
     _source: str | None = field(default=None, repr=False, compare=False)
 

@@ -14,6 +14,7 @@ from refcheck.backends.bitwise import equal_mask, identical, unequal_words
 from refcheck.backends.poison import FIRST, SECOND, FillPatterns, poison
 from refcheck.dtypes import is_inexact, kind_of, name_of
 from refcheck.findings import Finding
+from refcheck.plan.expectation import ExpectedOutput
 from refcheck.report.data import Output
 from refcheck.strategies.pair import Evidence, Pair, Strategy, Verdict, verdict_of
 from refcheck.wording import count_of, first_true, subscript
@@ -162,6 +163,21 @@ def judge_values(name: str, pair: Pair, strategy: Strategy, *, any_kind: bool) -
         judged.advice = verdict.advice
         judged.findings.append(_mismatch(name, verdict))
     return judged
+
+
+def judge_output(wanted: ExpectedOutput, actual: View, *, is_missing: bool = False) -> Judged:
+    """`is_missing` is for a gradient that was None, which stands for zeros."""
+    name, strategy = wanted.name, wanted.strategy_for(actual)
+    judged = judge_values(name, wanted.pair(actual), strategy, any_kind=wanted.is_marked)
+    if is_missing and judged.findings:
+        message = (
+            f"{name} is missing: the backward pass gave none, but the reference's is not zero; if "
+            "it has no gradient by design, leave out gradients=True and its requires_grad"
+        )
+        output = replace(judged.output, _evidence=None)
+        return Judged(output, [Finding("unwritten", message, name, count=actual.size)])
+    # A result that does not depend on an input is no fault of the inputs.
+    return Judged(judged.output) if is_missing else judged
 
 
 def unmatched(root: str, found: Collection[Path], wanted: Collection[Path]) -> list[Finding]:

@@ -11,8 +11,10 @@ from warnings import warn
 
 from typing_extensions import TypedDict
 
+from refcheck.arrays.torch_modules import module_of, with_own_module
 from refcheck.backends.base import Job
 from refcheck.backends.redzones import InvalidRegion
+from refcheck.backward import Expect
 from refcheck.check import check_on_both, check_on_one
 from refcheck.errors import UsageError, ValidationError, WeakCheckWarning
 from refcheck.gpu import driver
@@ -27,9 +29,10 @@ from refcheck.plan.expectation import (
     expected_outputs,
     require_strategies,
 )
+from refcheck.plan.gradients import Gradients, split_strategies
 from refcheck.report.data import Report
 from refcheck.timing.benchmarking import Benchmarking
-from refcheck.timing.rescaling import GoalsFor, Rescaler
+from refcheck.timing.rescaling import Rescaler
 from refcheck.timing.result import Benchmark
 from refcheck.timing.rounds import BenchmarkOptions, refuse_options
 
@@ -47,6 +50,7 @@ class Options(TypedDict, total=False):
     isolate: bool
     timeout: float | None
     runs: int
+    gradients: bool | None
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class Settings:
     isolate: bool = False
     timeout: float | None = None
     runs: int = 2
+    gradients: bool | None = None
 
 
 def with_options(function: _Function) -> _Function:
@@ -104,6 +109,11 @@ def settings_from(options: Mapping[str, Any]) -> Settings:
         raise UsageError(f"timeout={timeout!r} must be a number of seconds, more than 0")
     if not isinstance(settings.runs, Integral) or settings.runs < 1:
         raise UsageError(f"runs={settings.runs!r} must be a whole number, 1 or more")
+    if not isinstance(settings.gradients, bool | None):
+        raise UsageError(
+            f"gradients={settings.gradients!r} must be True or False; to choose inputs, leave it "
+            "out and set their requires_grad"
+        )
     return settings
 
 
@@ -117,7 +127,7 @@ def require_pass(report: Report) -> Report:
     return report
 
 
-def _pose(reference: Any, settings: Settings, arguments: Arguments) -> GoalsFor:
+def _pose(reference: Any, settings: Settings, arguments: Arguments) -> Expect:
     return Problem(reference, arguments, settings)._expected
 
 
@@ -133,8 +143,16 @@ class Problem:
             widen=settings.widen,
             as_numpy=settings.to_numpy,
         )
+        self._gradients = Gradients(
+            reference,
+            arguments,
+            self._expectation,
+            settings.gradients,
+            widen=settings.widen,
+            as_numpy=settings.to_numpy,
+        )
         pose = partial(_pose, reference, settings) if callable(reference) else None
-        self._rescaler = Rescaler(arguments, pose)
+        self._rescaler = Rescaler(self._gradients.arguments, pose)
 
     def check(self, kernel: Any) -> Report:
         """Run a kernel on fresh buffers, and return the report whatever it does."""
@@ -182,11 +200,10 @@ class Problem:
             baseline, baseline_name, bytes, flops, runs, warmups, cold, rescale
         )
         adapted = self._adapted(kernel)
-        report, job = require_pass(self._check(adapted)), self._job(adapted)
+        report = require_pass(self._check(adapted))
+        job = self._job(adapted).through(report._graphed)
         with driver.explaining_errors():
-            return Benchmarking(
-                job, report, self._expected(job.names), self._rescaler, request
-            ).run()
+            return Benchmarking(job, report, self._expected(job), self._rescaler, request).run()
 
     def _adapted(self, kernel: object) -> Kernel:
         adapted = adapt(kernel)
@@ -195,13 +212,24 @@ class Problem:
 
     def _check(self, kernel: Kernel) -> Report:
         job, runs = self._job(kernel), self._settings.runs
-        expected = self._expected(job.names)
+        # A mistaken strategy is refused before the kernel runs.
+        self._expected(job)
         with driver.explaining_errors():
             check = check_on_both if self._settings.device == "both" else check_on_one
-            return announce(self._with_kwargs_noted(check(job, expected, runs)))
+            report = self._with_kwargs_noted(check(job, self._expected, runs))
+        not_checked = (*self._gradients.not_checked(kernel.given), *report.not_checked)
+        return announce(replace(report, not_checked=not_checked))
 
     def _job(self, kernel: Kernel) -> Job:
-        settings, arguments = self._settings, self._arguments
+        settings, arguments = self._settings, self._gradients.arguments
+        if arguments.backward:
+            paths = list(self._expectation.values)
+            outputs = self._results(kernel.argument_names(arguments), None)
+            marked = {paths[e.position]: e.key for e in outputs if isinstance(e.key, int)}
+            arguments = self._gradients.arguments_for(kernel.given, marked)
+            if module_of(kernel.given) is not None:
+                # Its parameters are pointed at guarded memory, and collect gradients.
+                kernel = adapt(with_own_module(kernel.given))
         return Job(
             kernel,
             arguments,
@@ -213,8 +241,15 @@ class Problem:
             settings.timeout,
         )
 
-    def _expected(self, names: list[str]) -> list[ExpectedOutput]:
-        return expected_outputs(self._expectation, self._arguments, self._settings.strategy, names)
+    def _results(self, names: list[str], strategies: Strategies) -> list[ExpectedOutput]:
+        return expected_outputs(self._expectation, self._arguments, strategies, names)
+
+    def _expected(self, job: Job) -> list[ExpectedOutput]:
+        forward, backward = self._settings.strategy, None
+        if self._gradients.arguments.backward:
+            forward, backward = split_strategies(forward, len(self._expectation.values))
+        gradients = self._gradients.expected(job.arguments, job.names, backward)
+        return [*self._results(job.names, forward), *gradients]
 
     def _with_kwargs_noted(self, report: Report) -> Report:
         arguments = self._arguments

@@ -1,10 +1,10 @@
-"""References that hold PyTorch tensors of their own, as a module holds its weights."""
+"""Kernels and references that hold PyTorch tensors of their own, as a module holds its weights."""
 
 import copy
 import re
 import sys
-from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -13,27 +13,49 @@ from refcheck.arrays.view import View
 from refcheck.dtypes import as_dtype
 
 
+def is_parameter(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Parameter", ()))
+
+
+def module_of(function: Any) -> Any:
+    """The `nn.Module` that this is, or is a method or a partial of; or else None."""
+    function = function.func if isinstance(function, partial) else function
+    owner = function.__self__ if isinstance(function, MethodType) else function
+    return owner if isinstance(owner, getattr(sys.modules.get("torch.nn"), "Module", ())) else None
+
+
+def parameters_of(function: Any) -> dict[str, Any]:
+    """By the names that they have without `torch.compile`."""
+    module = module_of(function)
+    named = () if module is None else module.named_parameters()
+    return {name.replace("_orig_mod.", ""): parameter for name, parameter in named}
+
+
+def with_own_module(function: Any, widen: bool = False) -> Any:
+    """The same callable, around a copy of its module."""
+    if isinstance(function, partial):
+        return partial(with_own_module(function.func, widen), *function.args, **function.keywords)
+    module = _copied(module_of(function), widen)
+    return MethodType(function.__func__, module) if isinstance(function, MethodType) else module
+
+
 class ModuleReference:
     """An `nn.Module`, or a method of one, as it was when the problem was posed."""
 
-    def __init__(self, module: Any, method: Callable[..., Any] | None) -> None:
-        self._module, self._method = _copied(module, widen=False), method
+    def __init__(self, reference: Any) -> None:
+        self._reference = with_own_module(reference)
         self.weights = [
             View(0, tuple(weight.shape), (0,) * weight.ndim, as_dtype(weight.dtype), None, None)
-            for weight in module.parameters()
+            for weight in parameters_of(reference).values()
         ]
 
     @classmethod
     def of(cls, reference: object) -> "ModuleReference | None":
-        module_type = getattr(sys.modules.get("torch.nn"), "Module", ())
-        if isinstance(reference, MethodType) and isinstance(reference.__self__, module_type):
-            return cls(reference.__self__, reference.__func__)
-        return cls(reference, None) if isinstance(reference, module_type) else None
+        return None if module_of(reference) is None else cls(reference)
 
-    def copy(self, widen: bool) -> Callable[..., Any]:
+    def copy(self, widen: bool) -> Any:
         """A fresh one for each call, since a call may change its buffers."""
-        module: Callable[..., Any] = _copied(self._module, widen)
-        return MethodType(self._method, module) if self._method else module
+        return with_own_module(self._reference, widen)
 
 
 def _widened(tensor: Any) -> Any:
@@ -53,9 +75,10 @@ def _copied(module: Any, widen: bool) -> Any:
         for tensor in (*part.parameters(False), *part.buffers(False), *vars(part).values()):
             if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor):
                 fresh = (_widened(tensor.detach()) if widen else tensor.detach()).clone()
-                is_parameter = isinstance(tensor, torch.nn.Parameter)
                 memo[id(tensor)] = (
-                    torch.nn.Parameter(fresh, tensor.requires_grad) if is_parameter else fresh
+                    torch.nn.Parameter(fresh, tensor.requires_grad)
+                    if is_parameter(tensor)
+                    else fresh
                 )
     return copy.deepcopy(module, memo)
 

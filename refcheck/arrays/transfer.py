@@ -69,6 +69,10 @@ def constant(item: Array, shape: tuple[int, ...], device: int | None) -> View:
     return on_device(View.of(item), device).repeated(shape)
 
 
+def zeros_like(view: View) -> View:
+    return constant(np.zeros((), view.dtype), view.shape, view.device)
+
+
 def upload_table(numbers: list[int], context: driver.PrimaryContext) -> int:
     """The device address of a few integers. They last while the caller holds the context."""
     if "table" not in context.resources:

@@ -1,14 +1,16 @@
 """What a backend is given and gives back, and what those that run in this process share."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 from refcheck import emulator
 from refcheck.arrays.reading import Path, label, leaves, values_of
 from refcheck.arrays.view import View
-from refcheck.backends.poison import FillPatterns
+from refcheck.backends.passes import Launch, Passes, in_pass, refuses_graphs
+from refcheck.backends.poison import FillPatterns, poison_allocators
 from refcheck.backends.redzones import Buffer, InvalidRegion, Placement, find_corruption
 from refcheck.coverage import Coverage
 from refcheck.dtypes import bits_type
@@ -18,7 +20,7 @@ from refcheck.gpu import driver, numba_target
 from refcheck.kernels import KINDS, needs_gpu
 from refcheck.kernels.base import Inputs, Kernel, Keywords, Pausable, gist_of, modules_of
 from refcheck.plan.arguments import Arguments
-from refcheck.plan.expectation import private_copy
+from refcheck.plan.expectation import OutputKey, private_copy
 from refcheck.precision import Switch
 
 
@@ -38,11 +40,40 @@ class Job:
     # Whether `Outcome.kernels` is wanted from a GPU too.
     lists_kernels: bool = False
 
+    @property
+    def gradient_sizes(self) -> list[int]:
+        """The bytes of each gradient, which the kernel allocates too."""
+        wanted = self.arguments.backward.wanted if self.arguments.backward else ()
+        views = [self.arguments.arrays[number].view for number in wanted]
+        return sorted({view.size * view.dtype.itemsize for view in views if view.size})
+
     def array(self, number: int, buffer: Buffer, with_gradients: bool) -> Any:
         """An argument in its buffer, as the kernel gets it."""
         argument = self.arguments.arrays[number]
         array = self.kernel.wrap(argument, self.view(number, buffer), buffer.memory)
-        return array.requires_grad_() if with_gradients and argument.requires_grad else array
+        is_leaf = with_gradients and argument.requires_grad and argument.role == "in"
+        return array.requires_grad_() if is_leaf else array
+
+    def through(self, graphed: Collection[Path]) -> "Job":
+        """With a backward pass from these outputs alone, or with none."""
+        if (backward := self.arguments.backward) is None:
+            return self
+        incoming = {path: number for path, number in backward.incoming.items() if path in graphed}
+        backward = replace(backward, incoming=incoming) if incoming else None
+        return replace(self, arguments=replace(self.arguments, backward=backward))
+
+    def passes(self, buffers: Mapping[int, Buffer]) -> Passes | None:
+        """None if there is no backward pass to run."""
+        if self.arguments.backward is None or self.kernel.takes_device_arrays:
+            return None
+        views = {number: buffer.members[number] for number, buffer in buffers.items()}
+        return Passes(
+            self.kernel,
+            self.arguments,
+            self.names,
+            lambda n: self.array(n, buffers[n], False),
+            views,
+        )
 
     def view(self, number: int, buffer: Buffer) -> View:
         view = buffer.members[number]
@@ -63,9 +94,8 @@ class Outcome:
     device: Literal["cuda", "cpu"]
     # Completes "it ran ...".
     ran_on: str
-    # A marked output goes by its argument's number, a returned one by its place in the result.
     # None if the kernel did not finish.
-    outputs: dict[int | Path, View] | None = None
+    outputs: dict[OutputKey, View] | None = None
     findings: list[Finding] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     # Whether the emulator followed the accesses of the kernels.
@@ -86,6 +116,14 @@ class Outcome:
     faulted: bool = False
     coverage: Coverage = field(default_factory=dict)
     causes: list[Cause] = field(default_factory=list)
+    # The outputs through which a backward pass can run, by their place in the reference's result.
+    graphed: tuple[Path, ...] = ()
+    # The gradients that it gave nothing for; `outputs` has zeros for them.
+    missing: list[str] = field(default_factory=list)
+    # The inputs and incoming gradients whose memory it took for a gradient.
+    reused: tuple[str, ...] = ()
+    # What it raised to decline an incoming gradient that is not contiguous.
+    refusal: str | None = None
 
 
 class Backend(Protocol):
@@ -113,6 +151,27 @@ class _WantsGradients(Exception):
     pass
 
 
+class _RefusesGraphs(Exception):
+    pass
+
+
+@dataclass(eq=False)
+class _Run:
+    """The state of one run, which may have two passes."""
+
+    fill: FillPatterns
+    fresh: list[Buffer]
+    buffers: dict[int, Buffer]
+    passes: Passes | None
+    # The outputs and the findings of the forward pass, once the backward pass has begun.
+    forward: tuple[dict[OutputKey, View], list[Finding]] | None = None
+
+
+def _new(findings: list[Finding], known: list[Finding]) -> list[Finding]:
+    found = {(finding.kind, finding.argument) for finding in known}
+    return [f for f in findings if (f.kind, f.argument) not in found]
+
+
 class LocalBackend:
     """Runs in this process. A subclass says how, in `execute`.
 
@@ -126,6 +185,9 @@ class LocalBackend:
         self.placement = Placement(job.arguments, devices, job.guard)
         # Tensors come detached, unless the kernel turns out to use autograd.
         self._with_gradients = False
+        # Whether it turned out to refuse tensors that require gradients.
+        self._refuses_graphs = False
+        self._run: _Run | None = None
 
     def execute(self, buffers: dict[int, Buffer], fill: FillPatterns) -> tuple[Outcome, Any]:
         """The outcome, whose `outputs` are empty if the kernel finished; and what it returned."""
@@ -134,29 +196,95 @@ class LocalBackend:
     def run(self, fill: FillPatterns) -> Outcome:
         job, fresh = self.job, self.placement.fresh(fill)
         buffers = {number: buffer for buffer in fresh for number in buffer.members}
+        passes = None if self._refuses_graphs else job.passes(buffers)
+        run = self._run = _Run(fill, fresh, buffers, passes)
         try:
             outcome, returned = self.execute(buffers, fill)
         except _WantsGradients:
             self._with_gradients = True
             return self.run(fill)
+        except _RefusesGraphs:
+            self._refuses_graphs = True
+            return self.run(fill)
+        finally:
+            self._run = None
         outcome.switches = (*job.kernel.switches(job.arguments), *outcome.switches)
-        if outcome.outputs is None:
+        outcome.graphed = passes.graphed if passes else ()
+        if passes and run.forward:
+            self._add_backward(outcome, run, passes, *run.forward)
             return outcome
-        found = {(finding.kind, finding.argument) for finding in outcome.findings}
-        corruption = find_corruption(self.placement, fresh, job.names)
-        outcome.findings += [f for f in corruption if (f.kind, f.argument) not in found]
-        if job.arguments.outputs:
-            outcome.outputs.update({n: buffers[n].members[n] for n in job.arguments.outputs})
-            return outcome
-        for path, leaf in leaves(returned).items():
+        if outcome.outputs is not None:
+            outcome.outputs, found = self._inspect(run, returned)
+            outcome.findings += _new(found, outcome.findings)
+        if passes and (outcome.graphed or outcome.outputs is None):
+            outcome.findings = in_pass("forward", outcome.findings)
+        return outcome
+
+    def _inspect(self, run: _Run, returned: Any) -> tuple[dict[OutputKey, View], list[Finding]]:
+        """The outputs of a forward pass that has finished, and the corruption that it left."""
+        job = self.job
+        findings = find_corruption(self.placement, run.fresh, job.names)
+        outputs: dict[OutputKey, View] = {
+            n: run.buffers[n].members[n] for n in job.arguments.outputs
+        }
+        for path, leaf in () if outputs else leaves(returned).items():
             name = label("result", path)
             try:
-                outcome.outputs[path] = private_copy(values_of(leaf, name))
+                outputs[path] = private_copy(values_of(leaf, name))
             except UnsupportedError:
                 raise
             except (ValueError, TypeError) as error:
-                outcome.findings.append(Finding("dtype", f"the kernel's {error}", name))
-        return outcome
+                findings.append(Finding("dtype", f"the kernel's {error}", name))
+        return outputs, findings
+
+    def _both_passes(
+        self, run: _Run, passes: Passes, launch: Launch, inputs: Inputs, kwargs: Keywords
+    ) -> Any:
+        returned = passes.forward(launch, inputs, kwargs)
+        session = emulator.hosting_session() if self.is_emulated else None
+        # After a fault, what the forward pass saved means nothing.
+        if not passes.can_go_back or (session and session.findings):
+            return returned
+        gpus = {device for device in self.placement.devices if device is not None}
+        if self.clock:
+            self.clock.pause()
+        try:
+            for device in gpus:
+                driver.context(device).synchronize()
+            outputs, findings = self._inspect(run, returned)
+            # The backward pass may write over a marked output.
+            outputs.update({n: private_copy(outputs[n]) for n in self.job.arguments.outputs})
+            poison_allocators(self.job.gradient_sizes, gpus, run.fill)
+        finally:
+            if self.clock:
+                self.clock.resume()
+        run.forward = outputs, findings
+        passes.backward()
+        return returned
+
+    def _add_backward(
+        self,
+        outcome: Outcome,
+        run: _Run,
+        passes: Passes,
+        outputs: dict[OutputKey, View],
+        earlier: list[Finding],
+    ) -> None:
+        later = outcome.findings
+        misfits: list[Finding] = []
+        if outcome.outputs is not None:
+            corruption = find_corruption(self.placement, run.fresh, self.job.names)
+            later += _new(corruption, [*earlier, *later])
+            gradients, outcome.missing = passes.gradients()
+            outputs.update(gradients.items())
+            misfits, warnings = passes.misfits()
+            outcome.warnings += warnings
+        findings = [*in_pass("forward", earlier), *in_pass("backward", later), *misfits]
+        outcome.findings, reused = passes.excused(findings)
+        outcome.warnings += reused.values()
+        outcome.reused, outcome.refusal = tuple(reused), passes.refusal
+        # After a fault, the GPU's copy of the outputs cannot be read.
+        outcome.outputs = None if outcome.faulted else outputs
 
     def bind(self, buffers: dict[int, Buffer]) -> tuple[Inputs, Keywords]:
         job = self.job
@@ -182,7 +310,9 @@ class LocalBackend:
     def attempt(
         self, launch: Callable[[Inputs, Keywords], Any], inputs: Inputs, kwargs: Keywords
     ) -> Attempt:
-        kernel = self.job.kernel
+        kernel, run = self.job.kernel, self._run
+        if run and run.passes:
+            launch = partial(self._both_passes, run, run.passes, launch)
         try:
             return Attempt(launch(inputs, kwargs))
         except UnsupportedError:
@@ -196,9 +326,12 @@ class LocalBackend:
                     f"{kernel.name} makes a call that the emulator does not serve "
                     f"({gist_of(error)}), so it needs a GPU, but {why_not_on_gpu()}"
                 ) from error
-            if not self._with_gradients and self.job.wants_gradients(error):
+            is_backward = bool(run and run.forward)
+            if run and run.passes and not is_backward and refuses_graphs(error):
+                raise _RefusesGraphs from None
+            if not (self._with_gradients or is_backward) and self.job.wants_gradients(error):
                 raise _WantsGradients from None
-            if isinstance(error, TypeError):
+            if isinstance(error, TypeError) and not is_backward:
                 kernel.require_inner_fit(self.job.arguments)
             return Attempt(None, kernel.finding_for(error))
 

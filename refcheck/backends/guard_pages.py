@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from refcheck.backends.base import Backend, Job, Outcome
+from refcheck.backends.passes import in_pass
 from refcheck.backends.poison import FillPatterns, Side
 from refcheck.backends.redzones import paged_sides
 from refcheck.findings import Finding, Region
@@ -78,4 +79,4 @@ class GuardPageBackend:
         name = self._job.names[number if side == "front" else last]
         message = f"the kernel read {words} {name}, and faulted on the guard page there"
         read = Finding("out-of-bounds-read", message, name, crash.line, crash.file, region=region)
-        control.findings.append(read)
+        control.findings += in_pass(crash.phase, [read]) if crash.phase else [read]

@@ -97,7 +97,9 @@ def _band(views: list[View], guard: InvalidRegion) -> int:
     if guard.mode == "off":
         return 0
     steps = [abs(stride) for view in views for stride in view.strides]
-    size = min(max(_LEAST_BAND, 2 * max(steps, default=0)), _LARGEST_BAND)
+    # A kernel that takes a broadcast array for a dense one stays in the band.
+    dense = [view.size * view.dtype.itemsize for view in views if 0 in view.strides]
+    size = min(max(_LEAST_BAND, 2 * max(steps, default=0), *dense), _LARGEST_BAND)
     return size + -size % ALIGNMENT
 
 

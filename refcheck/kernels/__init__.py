@@ -6,10 +6,18 @@ from refcheck.kernels.callable import CallableKernel, LauncherKernel
 from refcheck.kernels.cuda_cpp import CppKernel
 from refcheck.kernels.numba import NumbaKernel
 from refcheck.kernels.numba_mlir import MlirKernel
+from refcheck.kernels.pytorch import TorchKernel
 from refcheck.kernels.triton import TritonKernel
 
 # `CallableKernel` takes whatever these leave.
-KINDS: tuple[type[Kernel], ...] = (CppKernel, NumbaKernel, MlirKernel, TritonKernel, LauncherKernel)
+KINDS: tuple[type[Kernel], ...] = (
+    CppKernel,
+    NumbaKernel,
+    MlirKernel,
+    TritonKernel,
+    LauncherKernel,
+    TorchKernel,
+)
 
 
 def adapt(given: object) -> Kernel:

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ from refcheck.arrays.reading import (
     require_comparable,
     values_of,
 )
+from refcheck.arrays.torch_modules import is_parameter
 from refcheck.arrays.transfer import clone, to_numpy
 from refcheck.arrays.view import Array, View, dense_strides
 from refcheck.dtypes import DType, as_dtype, is_extended, name_of, native
@@ -155,10 +156,31 @@ class Argument:
     # How far it lies into the NumPy allocation that it is part of.
     offset_in_base: int | None = None
     requires_grad: bool = False
+    # Whether it is an `nn.Parameter`.
+    is_weight: bool = False
 
     @property
     def has_values(self) -> bool:
         return self.role in ("in", "inout")
+
+
+@dataclass(frozen=True, eq=False)
+class Backward:
+    """A backward pass to run. Arrays go by their numbers, outputs by their place in the result."""
+
+    # The arrays whose gradients are checked.
+    wanted: tuple[int, ...]
+    # The gradient that each output gets.
+    incoming: dict[Path, int]
+    # Whether a result with no graph fails.
+    is_required: bool
+    # All of a module's, by name.
+    parameters: dict[str, int] = field(default_factory=dict)
+    # The `out` and `inout` arrays, if they are the outputs.
+    marked: dict[Path, int] = field(default_factory=dict)
+    # Whether the incoming gradients are not contiguous; and a name for values not the problem's.
+    is_strided: bool = False
+    other_values: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,6 +190,7 @@ class Arguments:
     arrays: list[Argument]
     # The numbers of arrays that overlap in memory; most groups hold one.
     groups: list[list[int]]
+    backward: Backward | None = None
 
     @property
     def outputs(self) -> list[int]:
@@ -209,7 +232,7 @@ def _refuse_hidden_arrays(path: Path, leaf: Any) -> None:
     if isinstance(leaf, SimpleNamespace):
         held = vars(leaf).values()
     elif is_dataclass(leaf) and not isinstance(leaf, type):
-        held = [getattr(leaf, field.name, None) for field in fields(leaf)]
+        held = [getattr(leaf, part.name, None) for part in fields(leaf)]
     if any(isinstance(value, Mark) or looks_like_array(value) for value in held):
         raise UsageError(
             f"{place_of(path)} is a {type(leaf).__name__} with arrays in it, which refcheck cannot "
@@ -243,7 +266,7 @@ def _argument(path: Path, mark: Mark) -> Argument:
     assert view is not None
     if mark.as_bits and view.dtype.itemsize not in (1, 2, 4, 8):
         raise UsageError(f"{name}: no integer is as wide as {name_of(view.dtype)}, so drop bits()")
-    requires_grad = mark.role == "in" and bool(getattr(mark.array, "requires_grad", False))
+    requires_grad = bool(getattr(mark.array, "requires_grad", False))
     where = None if mark.where is None else View.of(mark.where)
     return Argument(
         path,
@@ -255,6 +278,7 @@ def _argument(path: Path, mark: Mark) -> Argument:
         mark.as_bits,
         offset,
         requires_grad,
+        is_parameter(mark.array),
     )
 
 

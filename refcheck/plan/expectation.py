@@ -1,7 +1,7 @@
 """Run the reference, or read a stored result, and line its values up with the outputs."""
 
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -57,7 +57,14 @@ def _as_array(leaf: Any, view: View) -> Any:
     return TORCH.wrap(view) if is_tensor else to_numpy(view)
 
 
-def _evaluated(reference: Any, arguments: Arguments, *, widen: bool, as_numpy: bool) -> Expectation:
+def evaluated(
+    reference: Any,
+    arguments: Arguments,
+    *,
+    widen: bool,
+    as_numpy: bool = False,
+    around: Callable[[Any], Any] | None = None,
+) -> Expectation:
     if is_unconfigured(reference) or launch_of(reference):
         raise UsageError("reference is a CUDA kernel; the order is kernel, reference, inputs")
     # It may launch kernels of its own.
@@ -75,7 +82,7 @@ def _evaluated(reference: Any, arguments: Arguments, *, widen: bool, as_numpy: b
         stored = read(_by_output(reference, arguments, "reference holds"), "reference")
         return Expectation({at: private_copy(view) for at, view in stored.items()}, None)
 
-    caller = ReferenceCaller(reference, arguments, as_numpy)
+    caller = ReferenceCaller(reference, arguments, as_numpy, around)
 
     def evaluate(
         given: tuple[Any, ...], tracer: Tracer | None, widen: bool
@@ -129,13 +136,13 @@ def expect(
     """The expected results, but no more of them than `strategy` will look at."""
     flat = _wanted(reference, arguments, strategy)
     if flat is None:
-        return _evaluated(reference, arguments, widen=widen, as_numpy=as_numpy)
+        return evaluated(reference, arguments, widen=widen, as_numpy=as_numpy)
     shape = arguments.arrays[arguments.outputs[0]].view.shape
 
     def at_samples(*given: Any) -> Any:
         return reference(*given, **{KEYWORD: np.unravel_index(flat, shape)})
 
-    sampled = _evaluated(at_samples, arguments, widen=widen, as_numpy=as_numpy)
+    sampled = evaluated(at_samples, arguments, widen=widen, as_numpy=as_numpy)
     ((path, samples),) = sampled.values.items()
     if samples.shape != flat.shape:
         raise UsageError(
@@ -174,12 +181,16 @@ def strategy_for_each(given: Any, keys: Sequence[Hashable]) -> list[Strategy | N
     return list(given)
 
 
+# A marked output's argument number, a returned one's place in the result, or a gradient's name.
+OutputKey: TypeAlias = int | Path | str
+
+
 @dataclass(frozen=True, eq=False)
 class ExpectedOutput:
     """What one output should be."""
 
     # Its key in `Outcome.outputs`.
-    key: int | Path
+    key: OutputKey
     name: str
     expected: View
     where: View | None
@@ -192,6 +203,16 @@ class ExpectedOutput:
     # What an `inout` holds before the kernel runs.
     before: View | None = None
     run: Run = field(default_factory=Run)
+
+    @property
+    def is_gradient(self) -> bool:
+        return isinstance(self.key, str)
+
+    def under(self, run: Run) -> "ExpectedOutput":
+        """For the kernel that had this run. A gradient's type is always its input's."""
+        if self.is_gradient:
+            run = replace(self.run, switches=run.switches)
+        return replace(self, run=run)
 
     def pair(self, actual: View) -> Pair:
         return Pair(

@@ -4,6 +4,7 @@ import contextlib
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,16 @@ def _in_jax(path: Path, leaf: Any) -> Any:
 
 
 class ReferenceCaller:
-    def __init__(self, reference: Any, arguments: Arguments, as_numpy: bool) -> None:
-        self._arguments, self._as_numpy = arguments, as_numpy
+    """`around` makes what is called of the reference, or of each fresh copy of a module."""
+
+    def __init__(
+        self,
+        reference: Any,
+        arguments: Arguments,
+        as_numpy: bool,
+        around: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self._arguments, self._as_numpy, self._around = arguments, as_numpy, around
         self._module = torch_modules.ModuleReference.of(reference)
         self._reference = reference
         self.weights = self._module.weights if self._module else []
@@ -60,12 +69,13 @@ class ReferenceCaller:
         array = self._array_at(path)
         if array is None or not array.has_values or self._as_numpy:
             return leaf
-        if self._with_gradients and array.requires_grad:
+        if self._with_gradients and array.requires_grad and array.role == "in":
             return leaf.detach().requires_grad_()
         return array.library.hand_over(leaf, array.view.device)
 
     def _call(self, given: tuple[Any, ...], tracer: Tracer | None, widen: bool) -> Any:
         reference = self._module.copy(widen) if self._module else self._reference
+        reference = self._around(reference) if self._around else reference
         with contextlib.ExitStack() as stack:
             if widen:
                 stack.enter_context(in_64_bits())

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from refcheck.arrays.reading import Path
 from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.view import Array, View
 from refcheck.coverage import Coverage
@@ -125,6 +126,8 @@ class ReportRecord:
     _weaknesses: tuple[str, ...] = field(default=(), compare=False)
     # For judging later runs of the same kernel alike.
     _run: Run = field(default_factory=Run, compare=False)
+    # The outputs that the backward pass ran from.
+    _graphed: tuple[Path, ...] = field(default=(), compare=False)
 
     @property
     def passed(self) -> bool:

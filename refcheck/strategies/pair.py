@@ -13,7 +13,7 @@ from refcheck.arrays.transfer import constant, gather, to_numpy
 from refcheck.arrays.view import Array, View, dense_strides
 from refcheck.dtypes import DType, kind_of
 from refcheck.errors import UsageError
-from refcheck.precision import Switch
+from refcheck.precision import Format, Switch
 from refcheck.strategies.kernels import ScanResult, scan
 from refcheck.strategies.kernels.operands import Operands
 from refcheck.strategies.tolerance import Tolerance
@@ -54,6 +54,8 @@ class Run:
     is_between_runs: bool = False
     # The calls of the reference that their verdicts rest on, by purpose.
     spent: dict[Hashable, int] = field(default_factory=dict)
+    # For gradients: a narrower type than theirs, in which the forward pass may save its values.
+    saved: Format | None = None
 
 
 @dataclass(frozen=True)

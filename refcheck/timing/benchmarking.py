@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from refcheck.arrays.torch_modules import module_of, with_own_module
 from refcheck.backends.base import Job
 from refcheck.backends.bitwise import identical
 from refcheck.errors import UnsupportedError, ValidationError
@@ -90,7 +91,7 @@ class Benchmarking:
         stage.load(judged)
         stage.poison_free_memory()
         last = outputs_of(stage, stage.run(stage.timer.wall_clock())[0])
-        recheck = Recheck(self._report, self._goals, rescaling, self._job.names)
+        recheck = Recheck(self._report, self._goals, rescaling, self._job)
         for outputs, when in ((last, "after the timed runs"), (timed, "in a timed run")):
             if (failed := recheck.failure_of(outputs, when)) is None:
                 continue
@@ -114,7 +115,7 @@ class Benchmarking:
         if wrong := missing_from(stale, self._goals):
             raise RunFailed(stage, wrong[0])
         if self._request.rescale:
-            return self._rescaler.choose(self._goals, job.names, stale, self._report)
+            return self._rescaler.choose(self._goals, job, stale, self._report)
         return Rescaling(job.arguments, obstacle="rescale is False")
 
     def _blind_spots(self, rescaling: Rescaling) -> Iterator[str]:
@@ -137,7 +138,10 @@ class Benchmarking:
     def _baseline(self) -> list[Candidate]:
         if self._request.baseline is None:
             return []
-        baseline = adapt(self._request.baseline)
+        given = self._request.baseline
+        # A module's parameters are pointed at the kernel's, and collect gradients.
+        is_trained = self._job.arguments.backward and module_of(given) is not None
+        baseline = adapt(with_own_module(given) if is_trained else given)
         name = self._request.baseline_name or baseline.name
         name = "the baseline" if name == "the kernel" else str(name)
         try:

@@ -46,6 +46,16 @@ class Reading(NamedTuple):
     host_copy_seconds: float = 0.0
     # False if the clock could not keep the host's own time out, as when the call waits for the GPU.
     excludes_host: bool = True
+    # The part of that time that went to a backward pass.
+    backward_seconds: float = 0.0
+
+    def with_backward(self, backward: "Reading") -> "Reading":
+        return Reading(
+            self.seconds + backward.seconds,
+            self.host_copy_seconds + backward.host_copy_seconds,
+            self.excludes_host and backward.excludes_host,
+            backward.seconds,
+        )
 
 
 class CallClock(Protocol):

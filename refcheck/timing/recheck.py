@@ -7,11 +7,12 @@ from typing import Any
 from refcheck.arrays.reading import is_plain, label, leaves, looks_like_array, values_of
 from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.view import View
+from refcheck.backends.base import Job
 from refcheck.backends.bitwise import identical
 from refcheck.dtypes import is_inexact
 from refcheck.errors import UsageError
 from refcheck.findings import Finding
-from refcheck.judge import Judged, find_unwritten, judge_values, unmatched
+from refcheck.judge import Judged, find_unwritten, judge_output, unmatched
 from refcheck.plan.arguments import Arguments
 from refcheck.plan.expectation import ExpectedOutput, private_copy
 from refcheck.report.data import Output, Report
@@ -26,12 +27,18 @@ def outputs_of(stage: Stage, result: Any) -> Outputs:
     views: Outputs = {number: stage.views[number] for number in stage.job.arguments.outputs}
     if not views:
         views = {at: values_of(leaf, label("result", at)) for at, leaf in leaves(result).items()}
-    return {key: private_copy(view) for key, view in views.items()}
+    return {key: private_copy(view) for key, view in views.items()} | stage.gradients()
 
 
 def missing_from(outputs: Outputs, goals: list[ExpectedOutput]) -> list[Finding]:
-    keys: list[Any] = [goal.key for goal in goals]
-    return unmatched("result", outputs, keys)
+    keys: list[Any] = [goal.key for goal in goals if not goal.is_gradient]
+    lacking = [goal.name for goal in goals if goal.is_gradient and goal.key not in outputs]
+    findings = [
+        Finding("unwritten", f"{name} is missing", name, phase="backward") for name in lacking
+    ]
+    return (
+        unmatched("result", [key for key in outputs if not isinstance(key, str)], keys) + findings
+    )
 
 
 def failure(validated: Report, findings: list[Finding], when: str, cause: str = "") -> Report:
@@ -46,8 +53,7 @@ def _is_rounded_anew(goal: ExpectedOutput, actual: View, now: Output, before: Ou
 
 
 def _judged(goal: ExpectedOutput, actual: View) -> Judged:
-    strategy = goal.strategy_for(actual)
-    judged = judge_values(goal.name, goal.pair(actual), strategy, any_kind=goal.is_marked)
+    judged = judge_output(goal, actual)
     number: Any = goal.key
     if judged.findings and goal.is_poisoned:
         found = find_unwritten(goal.name, number, goal.where, actual, None)
@@ -61,10 +67,10 @@ class Recheck:
     """`validated` and `goals` are for the inputs as given."""
 
     def __init__(
-        self, validated: Report, goals: list[ExpectedOutput], rescaling: Rescaling, names: list[str]
+        self, validated: Report, goals: list[ExpectedOutput], rescaling: Rescaling, job: Job
     ) -> None:
-        self._validated, self._change, self._names = validated, rescaling.change, names
-        self._goals = rescaling.goals_for(names) if rescaling.goals_for else goals
+        self._validated, self._change, self._names = validated, rescaling.change, job.names
+        self._goals = rescaling.goals_for(job) if rescaling.goals_for else goals
         self._passed: Outputs = {}
         self.warnings: list[str] = []
 
@@ -77,7 +83,7 @@ class Recheck:
             actual = outputs[goal.key]
             if goal.key in self._passed and identical(self._passed[goal.key], actual):
                 continue
-            judged = _judged(replace(goal, run=self._validated._run), actual)
+            judged = _judged(goal.under(self._validated._run), actual)
             if not judged.findings:
                 self._passed[goal.key] = actual
             elif self._change and _is_rounded_anew(goal, actual, judged.output, before):
@@ -167,11 +173,15 @@ def _outputs(stage: Stage, result: Any, goals: Sequence[ExpectedOutput]) -> list
 def _doubts(
     stage: Stage, result: Any, goals: Sequence[ExpectedOutput], report: Report
 ) -> Iterator[str]:
-    outputs = _outputs(stage, result, goals)
+    outputs = _outputs(stage, result, [goal for goal in goals if not goal.is_gradient])
     if outputs is None:
         yield "the baseline's result does not match the outputs in number or size, so is unchecked"
         return
-    for goal, view, kernels in zip(goals, outputs, report.outputs, strict=True):
+    gradients = stage.gradients()
+    for at, (goal, kernels) in enumerate(zip(goals, report.outputs, strict=True)):
+        if (view := gradients.get(goal.name) if goal.is_gradient else outputs[at]) is None:
+            yield f"the baseline may not do the same job: it gives no {goal.name}"
+            continue
         if view.shape != goal.expected.shape:
             view = View.of(to_numpy(view).reshape(goal.expected.shape))
         try:

@@ -11,6 +11,8 @@ import numpy as np
 
 from refcheck.arrays.transfer import gather, on_device, to_numpy, upload_table
 from refcheck.arrays.view import Array, View, axis_table, joint_axes
+from refcheck.backends.base import Job
+from refcheck.backward import Expect
 from refcheck.dtypes import (
     DType,
     bits_type,
@@ -37,10 +39,8 @@ Group = tuple[int, ...]
 _SAMPLE = 4096
 _GOLDEN_STEP = (math.sqrt(5) - 1) / 2
 
-# What the outputs should be, given the names of a kernel's arrays.
-GoalsFor = Callable[[list[str]], list[ExpectedOutput]]
 # Runs the reference on these arguments.
-Pose = Callable[[Arguments], GoalsFor]
+Pose = Callable[[Arguments], Expect]
 # An error of more than this many times the validated kernel's is no matter of rounding.
 BEYOND_ROUNDING = 8
 
@@ -177,7 +177,7 @@ class Rescaling:
 
     arguments: Arguments
     # Both are None if these are the inputs as given; `obstacle` then says why.
-    goals_for: GoalsFor | None = None
+    goals_for: Expect | None = None
     change: Change | None = None
     obstacle: str = ""
     # A change that the reference took, for the other runs to be like.
@@ -253,14 +253,14 @@ class Rescaler:
         self._chosen: Rescaling | None = None
 
     def choose(
-        self, old: list[ExpectedOutput], names: list[str], stale: Mapping[Any, View], report: Report
+        self, old: list[ExpectedOutput], job: Job, stale: Mapping[Any, View], report: Report
     ) -> Rescaling:
         """The goals, outputs and report are those of a right kernel on the inputs as given."""
-        self._chosen = self._chosen or self._search(old, names, stale, report)
+        self._chosen = self._chosen or self._search(old, job, stale, report)
         return self._chosen
 
     def _search(
-        self, old: list[ExpectedOutput], names: list[str], stale: Mapping[Any, View], report: Report
+        self, old: list[ExpectedOutput], job: Job, stale: Mapping[Any, View], report: Report
     ) -> Rescaling:
         as_given = Rescaling(self._arguments)
         if self._pose is None:
@@ -283,11 +283,11 @@ class Rescaler:
             if best and change.factor > 0:
                 # An output that one scale left alone is an order or the like.
                 continue
-            rescaling = self._attempt(self._pose, change, names, old, stale)
+            rescaling = self._attempt(self._pose, change, job, old, stale)
             if rescaling is None or rescaling.goals_for is None:
                 continue
             tolerated = tolerated or change
-            unmoved = _unmoved(old, rescaling.goals_for(names), stale, report)
+            unmoved = _unmoved(old, rescaling.goals_for(job), stale, report)
             if len(unmoved) < len(best.unmoved if best else old):
                 gentler = best if change.factor < 0 else None
                 best = replace(rescaling, tolerated=tolerated, unmoved=unmoved, gentler=gentler)
@@ -307,7 +307,7 @@ class Rescaler:
         self,
         pose: Pose,
         change: Change,
-        names: list[str],
+        job: Job,
         old: Sequence[ExpectedOutput],
         stale: Mapping[Any, View],
     ) -> Rescaling | None:
@@ -315,7 +315,7 @@ class Rescaler:
         try:
             with np.errstate(all="ignore"):
                 goals_for = pose(arguments)
-                new = goals_for(names)
+                new = goals_for(job)
                 is_fair = [goal.key for goal in new] == [goal.key for goal in old] and all(
                     _is_fair(before, after, stale[before.key].dtype)
                     for before, after in zip(old, new, strict=True)

@@ -19,6 +19,7 @@ _JSON_FIELDS = (
     *("kernel", "device", "device_name", "method", "cold", "median", "spread", "wall"),
     *("bytes", "flops", "bytes_per_second", "flops_per_second", "copy_bandwidth"),
     *("bandwidth_share", "speedup", "samples", "wall_samples", "warnings"),
+    *("forward", "backward"),
 )
 
 
@@ -37,6 +38,8 @@ class Benchmark:
     samples: tuple[float, ...]
     # From the call to the end of its work, with the launch. On a GPU these are other runs.
     wall_samples: tuple[float, ...]
+    # If gradients are checked, a run has both passes, and this much of the median is the backward.
+    backward: float | None = None
     bytes: float | None = None
     flops: float | None = None
     # Bytes a second, read and written, of a plain copy; measured if `bytes` is declared.
@@ -49,6 +52,11 @@ class Benchmark:
     @property
     def median(self) -> float:
         return statistics.median(self.samples)
+
+    @property
+    def forward(self) -> float | None:
+        """The rest of the median, if there is a backward pass."""
+        return None if self.backward is None else self.median - self.backward
 
     @property
     def spread(self) -> float:
@@ -153,9 +161,17 @@ def method(result: Benchmark) -> str:
     return f"timed by {result.method}{cache}"
 
 
+def _passes(result: Benchmark) -> str:
+    if result.forward is None or result.backward is None:
+        return ""
+    return f"forward {duration(result.forward)}, backward {duration(result.backward)}"
+
+
 def facts(result: Benchmark) -> Iterator[str]:
     runs = count_of(len(result.samples), "run")
     yield f"median of {runs}, spread {spread(result)}; {method(result)}"
+    if passes := _passes(result):
+        yield passes
     if result.device == "cuda":
         yield f"wall time, with the launch: {duration(result.wall)}"
     rate = ", ".join(rates(result))
@@ -166,6 +182,7 @@ def facts(result: Benchmark) -> Iterator[str]:
     if result.baseline is not None and result.speedup is not None:
         other = result.baseline
         wall = f", wall time {duration(other.wall)}" * (other.device == "cuda")
+        wall += f"; {passes}" if (passes := _passes(other)) else ""
         yield (
             f"{ratio(result.speedup)} as fast as {other.kernel}: "
             f"{duration(other.median)}, spread {spread(other)}{wall}"

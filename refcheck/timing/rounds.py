@@ -97,10 +97,19 @@ class Candidate:
             cold=bool(request.cold) and timer.device == "cuda",
             samples=tuple(samples),
             wall_samples=tuple(self.wall or samples),
+            backward=self._backward(statistics.median(samples)),
             bytes=request.bytes,
             flops=request.flops,
             copy_bandwidth=None if request.bytes is None else timer.copy_bandwidth(),
             warnings=tuple(warnings),
+        )
+
+    def _backward(self, total: float) -> float | None:
+        """Its share of the readings, since `total` may be a wall time."""
+        if not any(reading.backward_seconds for reading in self.readings):
+            return None
+        return total * statistics.median(
+            r.backward_seconds / r.seconds for r in self.readings if r.seconds
         )
 
     def _medians(self) -> tuple[float, float]:

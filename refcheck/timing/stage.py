@@ -1,14 +1,18 @@
 """One kernel on one set of buffers, run again and again."""
 
 import contextlib
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
 from refcheck import emulator
-from refcheck.arrays.reading import JAX, leaves, library_of, resolved
+from refcheck.arrays.reading import JAX, TORCH, leaves, library_of, map_leaves, resolved
+from refcheck.arrays.view import View
 from refcheck.backends import choose_backend
 from refcheck.backends.base import Job, why_not_on_gpu
 from refcheck.backends.cuda import device_fault, wait_for
+from refcheck.backends.passes import Passes
 from refcheck.backends.poison import FIRST, poison_allocators
 from refcheck.backends.redzones import Placement, find_corruption
 from refcheck.errors import UnsupportedError
@@ -67,11 +71,18 @@ class Stage:
         self.timer = timers.timer_for(min(self._gpus, default=None))
         # The arguments that are handed over: for a baseline, perhaps not all.
         self.passed = job.arguments
+        # Of the last run.
+        self._passes: Passes | None = None
 
     def placement_of(self, arguments: Arguments) -> Placement:
         """Other values for the same arrays, on their devices."""
-        if arguments is self.job.arguments:
+        own = self.job.arguments
+        if all(
+            new.view is old.view for new, old in zip(arguments.arrays, own.arrays, strict=False)
+        ):
             return self._given
+        # A module's parameters come last, and stay as they are.
+        arguments = replace(own, arrays=[*arguments.arrays, *own.arrays[len(arguments.arrays) :]])
         return Placement(arguments, self._given.devices, self.job.guard)
 
     def load(self, inputs: Placement | Change | None = None) -> None:
@@ -87,11 +98,16 @@ class Stage:
         """What a kernel allocates for its result may hold an earlier one."""
         if self.job.result_sizes:
             held = self._gpus if self.has_device_arrays else set()
-            poison_allocators(self.job.result_sizes, held, FIRST)
+            poison_allocators([*self.job.result_sizes, *self.job.gradient_sizes], held, FIRST)
 
     def corruption(self) -> list[Finding]:
         """Of the redzones, in any run so far; of the inputs, in the last, which had a placement."""
-        return find_corruption(self._loaded, self._buffers, self.job.names)
+        findings = find_corruption(self._loaded, self._buffers, self.job.names)
+        return self._passes.excused(findings)[0] if self._passes else findings
+
+    def gradients(self) -> dict[str, View]:
+        """Copies of those of the last run."""
+        return self._passes.gradients()[0] if self._passes else {}
 
     def prime(self) -> Any:
         """An untimed run on the inputs as given. It shows where the kernel works."""
@@ -119,7 +135,22 @@ class Stage:
     def run(self, clock: CallClock, *, cold: bool = False) -> tuple[Any, Reading]:
         """On what `load` wrote."""
         inputs, kwargs = self.passed.filled(self._array)
-        call = self.synchronizer.synchronized(partial(self.job.kernel.given, *inputs, **kwargs))
+        kernel = self.job.kernel
+        passes = self._passes = self.job.passes(self._buffer_of)
+        if passes is None:
+            return self._measure(partial(kernel.given, *inputs, **kwargs), clock, cold)
+        forward = partial(passes.forward, kernel.launch, inputs, kwargs)
+        result, reading = self._measure(forward, clock, cold)
+        # The backward pass may write over what the forward pass returned.
+        result = map_leaves(lambda _, y: y.detach().clone() if TORCH.owns(y) else y, result)
+        if passes.can_go_back:
+            reading = reading.with_backward(self._measure(passes.backward, clock, cold)[1])
+        return result, reading
+
+    def _measure(
+        self, call: Callable[[], Any], clock: CallClock, cold: bool
+    ) -> tuple[Any, Reading]:
+        call = self.synchronizer.synchronized(call)
         with _NoLaunches().hosting() if self._is_hosted else contextlib.nullcontext():
             if cold:
                 self.timer.flush_cache()

@@ -103,6 +103,7 @@ class Auto:
             narrow = narrowest(FLOAT32, *(f for f in inputs if f.bits >= BFLOAT16.bits))
             if size == 1 and output == FLOAT32 != narrow and study.has_intermediates():
                 output = narrow
+        output = output and narrowest(output, pair.run.saved)
         declared = Precision.promised(output, inputs).declaring(self.compute, self.accumulate)
         return declared.under(pair.run.switches)
 

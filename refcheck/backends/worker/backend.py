@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from refcheck.backends.base import BackendChoice, Job, Outcome
+from refcheck.backends.passes import in_pass
 from refcheck.backends.poison import FillPatterns
 from refcheck.backends.worker.pickling import dumps, fingerprint, pack_arguments, unpack
 from refcheck.backends.worker.process import Worker, WorkerLost, return_worker, take_worker
@@ -15,6 +16,7 @@ from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding
 
 _MEMORY_FAULTS = (-signal.SIGSEGV, -signal.SIGBUS) if os.name == "posix" else ()
+_AUTOGRAD_ENGINE = os.path.join("torch", "autograd", "graph.py")
 
 
 def _death(exit_code: int) -> str:
@@ -118,10 +120,14 @@ class WorkerBackend:
             finding = Finding("timeout", f"the kernel did not finish within {self._timeout:g} s")
         else:
             finding = Finding("crash", _death(lost.exit_code))
+        findings = [replace(finding, file=file, line=line) if line else finding]
+        if self._job.arguments.backward and lost.frames:
+            is_backward = any(file.endswith(_AUTOGRAD_ENGINE) for file, _ in lost.frames)
+            findings = in_pass("backward" if is_backward else "forward", findings)
         on_gpu = any(device is not None for device in self._choice.devices)
         return Outcome(
             "cuda" if on_gpu else "cpu",
             "on the GPU" if on_gpu else "on the CPU",
-            findings=[replace(finding, file=file, line=line) if line else finding],
+            findings=findings,
             faulted=lost.exit_code in _MEMORY_FAULTS,
         )

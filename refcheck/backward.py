@@ -1,0 +1,130 @@
+"""What a check of gradients adds to the loop: missing graphs, and the other backward passes."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from refcheck.arrays.reading import label
+from refcheck.arrays.transfer import zeros_like
+from refcheck.arrays.view import View
+from refcheck.backends import open_backend
+from refcheck.backends.base import Job, Outcome
+from refcheck.backends.bitwise import identical
+from refcheck.backends.poison import FIRST
+from refcheck.findings import Finding
+from refcheck.judge import judge_output
+from refcheck.plan.expectation import ExpectedOutput
+from refcheck.plan.gradients import Variant, gradient_name, variants_of
+from refcheck.report.data import Report
+from refcheck.strategies.pair import Pair
+from refcheck.tolerance.auto import Auto
+
+# What a job's outputs should be.
+Expect = Callable[[Job], list[ExpectedOutput]]
+
+
+def with_backward(
+    report: Report, job: Job, first: Outcome, expect: Expect, *, has_variants: bool
+) -> Report:
+    """`report` is that of the job's plain backward pass, whose first run was `first`."""
+    report = _with_graphs_noted(replace(report, _graphed=first.graphed), job, first)
+    if not first.graphed:
+        return report
+    job = job.through(first.graphed)
+    if not report:
+        if not any(isinstance(key, str) for key in first.outputs or ()):
+            report = _lacking(report, "gradients, since the backward pass did not run to its end")
+    elif not has_variants:
+        return _lacking(report, "other forms of the backward pass, since runs is 1")
+    refused = []
+    for variant in variants_of(job.arguments, job.names) if report else ():
+        outcome = _run(replace(job, arguments=variant.arguments))
+        if outcome.refusal:
+            refused.append(outcome.refusal)
+        elif not (report := _with_variant(report, job, first, expect, variant, outcome)):
+            break
+    if refused:
+        warning = (
+            "the backward pass refuses an incoming gradient that is not contiguous "
+            f"({refused[0]}), which training sends after a sum, a transpose or a cat; "
+            "call .contiguous() on it"
+        )
+        report = replace(report, warnings=(*report.warnings, warning))
+    gradients = [output.name for output in report.outputs if output.name.endswith(".grad")]
+    return replace(report, findings=tuple(_placed(f, gradients) for f in report.findings))
+
+
+def _lacking(report: Report, check: str) -> Report:
+    return replace(report, not_checked=(check, *report.not_checked))
+
+
+def _placed(finding: Finding, gradients: Collection[str]) -> Finding:
+    """A finding on values names its output, which tells the pass."""
+    is_backward = finding.argument in gradients or finding.message.split()[0] in gradients
+    return replace(finding, phase=finding.phase or ("backward" if is_backward else "forward"))
+
+
+def _with_graphs_noted(report: Report, job: Job, first: Outcome) -> Report:
+    backward = job.arguments.backward
+    assert backward is not None
+    lacking = [
+        job.names[backward.marked[path]] if backward.marked else label("result", path)
+        for path in backward.incoming
+        if path not in first.graphed
+    ]
+    if not lacking:
+        return report
+    which = " and ".join(lacking) if first.graphed else "the kernel's result"
+    if not backward.is_required:
+        through = f" through {which}, which has" if first.graphed else f", since {which} has"
+        return _lacking(report, f"gradients{through} no graph")
+    remedy = "launch the kernel in a torch.autograd.Function"
+    remedy = "if that is meant, detach it in the reference too" if first.graphed else remedy
+    name = gradient_name(job.names[backward.wanted[0]])
+    message = f"{name} cannot be checked: {which} has no graph, so no gradient flows; {remedy}"
+    finding = Finding("unwritten", message, name, phase="backward")
+    return replace(report, findings=(*report.findings, finding))
+
+
+def _run(job: Job) -> Outcome:
+    with open_backend(job) as backend:
+        return backend.run(FIRST)
+
+
+def _agree(actual: View, other: View | None) -> bool:
+    """To within another order of the same sums, which takes no reference to tell."""
+    if other is None:
+        return False
+    return identical(actual, other) or Auto().judge(Pair(actual, other)).passed
+
+
+def _add_missing(outcome: Outcome, variant: Variant, names: list[str]) -> None:
+    """With no graph, no gradient flows. That is right only if the reference's are zero."""
+    assert outcome.outputs is not None and variant.arguments.backward is not None
+    for number in variant.arguments.backward.wanted:
+        outcome.missing.append(name := gradient_name(names[number]))
+        outcome.outputs[name] = zeros_like(variant.arguments.arrays[number].view)
+
+
+def _with_variant(
+    report: Report, job: Job, first: Outcome, expect: Expect, variant: Variant, outcome: Outcome
+) -> Report:
+    """The reference is asked only about what differs from a plain pass on the same values."""
+    findings = [
+        f for f in outcome.findings if f.kind != "input-modified" or f.argument not in first.reused
+    ]
+    outputs = {output.name: output for output in report.outputs}
+    if outcome.outputs is not None:
+        plain = first if variant.plain is None else _run(replace(job, arguments=variant.plain))
+        known = plain.outputs or {}
+        if not outcome.graphed:
+            _add_missing(outcome, variant, job.names)
+        doubted = {k: view for k, view in outcome.outputs.items() if not _agree(view, known.get(k))}
+        goals = expect(replace(job, arguments=variant.arguments)) if doubted else []
+        for wanted in (goal.under(report._run) for goal in goals if goal.key in doubted):
+            is_missing = wanted.key in outcome.missing
+            judged = judge_output(wanted, doubted[wanted.key], is_missing=is_missing)
+            if judged.findings:
+                findings += judged.findings
+                outputs[wanted.name] = judged.output
+    told = [replace(f, message=f"with {variant.words}: {f.message}") for f in findings]
+    return replace(report, findings=tuple(told), outputs=tuple(outputs.values()))

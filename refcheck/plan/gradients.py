@@ -1,0 +1,448 @@
+"""Which gradients a check covers, what flows into the backward pass, and what must come out."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refcheck.arrays import torch_modules
+from refcheck.arrays.autodiff import TAPES
+from refcheck.arrays.reading import JAX, TORCH, Path, label, leaves, map_leaves
+from refcheck.arrays.transfer import allocate, clone, copy, empty, zeros_like
+from refcheck.arrays.view import View, dense_strides
+from refcheck.dtypes import DType, is_inexact, name_of
+from refcheck.errors import UsageError
+from refcheck.plan.arguments import Argument, Arguments, Backward, Slot
+from refcheck.plan.expectation import Expectation, ExpectedOutput, evaluated, strategy_for_each
+from refcheck.precision import BFLOAT16, FLOAT32, format_of, narrowest
+from refcheck.strategies.pair import Run
+from refcheck.tracing import arrays
+
+# Elements between the rows of a sliced gradient. The rows keep their alignment.
+_GAP = 16
+# Beyond this many, outputs and gradients are tried in groups.
+_MOST_ALONE = 4
+_SEED = 3
+
+
+class _NoGraph(Exception):
+    pass
+
+
+def gradient_name(name: str) -> str:
+    return f"{name}.grad"
+
+
+def _normal(like: arrays.Array, seed: int) -> Callable[[tuple[int, ...]], arrays.Array]:
+    """Draws beside an array, in its type."""
+    if not arrays.is_tensor(like):
+        rng = np.random.default_rng(seed)
+        return lambda shape: (
+            rng.standard_normal(shape)
+            * (np.exp(2j * np.pi * rng.random(shape)) if arrays.is_complex(like) else 1)
+        )
+    torch = sys.modules["torch"]
+    generator = torch.Generator(like.device).manual_seed(seed)
+    return partial(torch.randn, generator=generator, dtype=like.dtype, device=like.device)
+
+
+def incoming_values(result: arrays.Array, seed: int) -> arrays.Array:
+    """Noise; and in each row a random offset, and a random multiple of that row of the result.
+
+    The backward pass of a norm or a softmax subtracts just those two parts. Of noise alone they are
+    1/sqrt(n), which a 16-bit bound hides. Sums down the rows still cancel, so a lost row shows.
+    """
+    result = arrays.finite_or_zero(arrays.wide(result))
+    draw, shape = _normal(result, seed), tuple(result.shape)
+    noise = draw(shape)
+    if arrays.size(result) == 1:
+        # Well away from 0 and 1, which hide a backward pass that ignores it.
+        return noise * 0 - 1.375 - seed % 8 / 16
+    if arrays.is_complex(result) or not shape[-1] or len(shape) < 2:
+        return noise
+    sizes = (result * result).mean(-1)[..., None] ** 0.5
+    unit = arrays.finite_or_zero(result / sizes).clip(-3, 3)
+    rows = (*shape[:-1], 1)
+    return (noise + (draw(rows) + draw(rows) * unit) / 2) / 1.25
+
+
+def _with_arrays(arguments: Arguments, more: list[Argument]) -> tuple[Arguments, list[int]]:
+    """And the numbers that they get. They are in no slot of the inputs."""
+    numbers = [len(arguments.arrays) + at for at in range(len(more))]
+    groups = [*arguments.groups, *([number] for number in numbers)]
+    return replace(arguments, arrays=[*arguments.arrays, *more], groups=groups), numbers
+
+
+def _read_only(name: str, view: View, library: Any) -> Argument:
+    return Argument((name,), "in", view, library, None, compared=False, as_bits=False)
+
+
+def _both_passes(
+    reference: Any,
+    tape_type: Any,
+    places: list[Path],
+    names: list[str],
+    paths: list[Path],
+    graphed: set[Path],
+    *given: Any,
+) -> tuple[Any, ...]:
+    """The reference's gradients. `graphed` gets the outputs that they flow from."""
+    *inputs, incoming = given
+    parameters = torch_modules.parameters_of(reference)
+    for name, parameter in parameters.items():
+        parameter.requires_grad_(name in names)
+    tape = tape_type(places, [parameters[name] for name in names], in_place=places)
+    tape.forward(lambda tracked: leaves(reference(*tracked)), tuple(inputs), paths)
+    if not tape.graphed:
+        raise _NoGraph
+    graphed.update(tape.graphed)
+    gradients = tape.backward(dict(zip(paths, incoming, strict=True)))
+    by_path: dict[Path, Any] = {}
+    map_leaves(by_path.__setitem__, tuple(inputs))
+    tensors = [*(by_path[at] for at in places), *(parameters[name] for name in names)]
+    # An embedding's gradient may be sparse.
+    return tuple(
+        tensor.new_zeros(tensor.shape) if g is None else g.to_dense() if TORCH.owns(g) else g
+        for g, tensor in zip(gradients, tensors, strict=True)
+    )
+
+
+class Gradients:
+    """The backward half of a problem. `choice` is the option `gradients`.
+
+    `arguments` are the problem's, with the incoming gradients if there is a backward pass to check.
+    """
+
+    def __init__(
+        self,
+        reference: Any,
+        arguments: Arguments,
+        forward: Expectation,
+        choice: bool | None,
+        *,
+        widen: bool,
+        as_numpy: bool,
+    ) -> None:
+        self.arguments, self._is_required, self._widen = arguments, bool(choice), widen
+        self._is_default = choice is None
+        self._expectations: dict[tuple[Any, ...], Expectation] = {}
+        self._not_checked: list[str] = []
+        self._graphed: set[Path] = set()
+        self._inputs = [] if choice is False else self._chosen_inputs()
+        parameters = torch_modules.parameters_of(reference) if choice else {}
+        self._parameters = [name for name, each in parameters.items() if each.requires_grad]
+        self._shapes = {name: tuple(each.shape) for name, each in parameters.items()}
+        if not (choice or self._inputs):
+            return
+        try:
+            self._pose(reference, forward, as_numpy)
+        except UsageError as error:
+            has_no_graph = isinstance(error.__cause__, _NoGraph)
+            cause = "the reference's result has no graph" if has_no_graph else error
+            if choice:
+                raise UsageError(f"gradients=True, but {cause}") from error.__cause__
+            self.arguments = replace(arguments, backward=None)
+            self._not_checked.append(f"gradients, since {cause}")
+
+    def _chosen_inputs(self) -> list[int]:
+        if self.arguments.backward:
+            return list(self.arguments.backward.wanted)
+        chosen = []
+        for number, array in enumerate(self.arguments.arrays):
+            is_floating = array.has_values and is_inexact(array.view.dtype) and not array.as_bits
+            if not (is_floating and (array.requires_grad or self._is_required)):
+                continue
+            if isinstance(array.path[0], str):
+                lack = f"the gradient of {array.path[0]}, since the reference gets no kwargs"
+                self._not_checked.append(lack)
+            elif array.library in TAPES:
+                chosen.append(number)
+        return chosen
+
+    def _pose(self, reference: Any, forward: Expectation, as_numpy: bool) -> None:
+        arguments = self.arguments
+        libraries = {arguments.arrays[number].library for number in self._inputs}
+        libraries |= {TORCH} if self._parameters else set()
+        if len(libraries) != 1:
+            raise UsageError("the floating inputs must be all PyTorch tensors, or all JAX arrays")
+        (self._library,) = libraries
+        if forward.source is None:
+            raise UsageError("the reference is a stored result, which has none")
+        if as_numpy:
+            raise UsageError("to_numpy gives the reference arrays that have none")
+        torch: Any = sys.modules.get("torch")
+        is_off = self._library is TORCH and not torch.is_grad_enabled()
+        if is_off and (self._is_default or torch.is_inference_mode_enabled()):
+            raise UsageError("PyTorch's grad mode is off")
+        # The user may go on to train a module.
+        module = torch_modules.ModuleReference.of(reference)
+        self._reference = module.copy(False) if module else reference
+        backward = arguments.backward or self._with_incoming(forward)
+        expectation = self._evaluated(self.arguments, backward)
+        incoming = {path: n for path, n in backward.incoming.items() if path in self._graphed}
+        self.arguments = replace(self.arguments, backward=replace(backward, incoming=incoming))
+        self._expectations["", *incoming] = expectation
+
+    def _with_incoming(self, forward: Expectation) -> Backward:
+        assert forward.source is not None
+        given = [self.arguments.arrays[number].view for number in self._inputs]
+        given += forward.source.given[sum(a.has_values for a in self.arguments.arrays) :]
+        incoming = {}
+        results = zip(forward.values.items(), forward.source.results, strict=True)
+        for seed, ((path, view), result) in enumerate(results, _SEED):
+            if is_inexact(view.dtype):
+                incoming[path] = self._incoming(path, result, view, given, seed)
+        if not incoming:
+            raise UsageError("the reference returns nothing floating")
+        self.arguments, numbers = _with_arrays(self.arguments, list(incoming.values()))
+        by_path = dict(zip(incoming, numbers, strict=True))
+        return Backward(tuple(self._inputs), by_path, self._is_required)
+
+    def _incoming(
+        self, path: Path, result: arrays.Array, expected: View, given: list[View], seed: int
+    ) -> Argument:
+        """Its values fit any type that the kernel's result may have, and its type is a guess."""
+        is_complex = arrays.is_complex(result)
+        fitting = [
+            view
+            for view in (*given, expected)
+            if is_inexact(view.dtype) and (view.dtype.kind == "c") == is_complex
+            if view.dtype.itemsize > 1
+        ]
+        types: list[DType] = [view.dtype for view in fitting] or [np.dtype("float32")]
+        least = min(types, key=lambda dtype: narrowest(format_of(dtype)).bits)
+        likely = next((v.dtype for v in fitting[:-1] if v.shape == expected.shape), least)
+        with np.errstate(all="ignore"):
+            values = incoming_values(result, seed)
+        if arrays.is_tensor(values):
+            values = arrays.cast(arrays.cast(values, name_of(least)), name_of(likely))
+            made = TORCH.view(values.contiguous(), "an incoming gradient")
+        else:
+            made = View.of(np.array(values, order="C").astype(least).astype(likely))
+        device = given[0].device if self._library is JAX else made.device
+        return _read_only(gradient_name(label("result", path)), clone(made, device), self._library)
+
+    def _evaluated(self, arguments: Arguments, backward: Backward) -> Expectation:
+        inputs = tuple(filter(arguments.is_given, arguments.inputs))
+        slots: dict[Any, Path] = {}
+        map_leaves(lambda path, leaf: isinstance(leaf, Slot) and slots.update({leaf: path}), inputs)
+        places = [slots[Slot(number)] for number in self._inputs]
+        plan = TAPES[self._library], places, self._parameters, list(backward.incoming)
+
+        def around(reference: Any) -> Any:
+            step = partial(_both_passes, reference, *plan, self._graphed)
+            # The tracer takes this package's code for the user's own.
+            vars(step)["__module__"] = getattr(reference, "__module__", "")
+            return step
+
+        count = len(self.arguments.arrays)
+        unmarked = replace(
+            arguments,
+            inputs=(*inputs, tuple(map(Slot, backward.incoming.values()))),
+            arrays=[replace(array, compared=False) for array in arguments.arrays[:count]],
+        )
+        return evaluated(self._reference, unmarked, widen=self._widen, around=around)
+
+    def not_checked(self, kernel: object) -> list[str]:
+        """What a check of this kernel leaves out, whatever its result."""
+        lacks = list(self._not_checked)
+        if not self._is_default:
+            return lacks
+        if any(each.requires_grad for each in torch_modules.parameters_of(kernel).values()):
+            lacks.append("gradients of the module's parameters, which gradients=True checks")
+        elif type(kernel).__name__ == "custom_vjp":
+            lacks.append("the backward rule, which gradients=True checks")
+        return lacks
+
+    def arguments_for(self, kernel: object, marked: Mapping[Path, int]) -> Arguments:
+        """With a module's parameters, as further inputs."""
+        if (backward := self.arguments.backward) is None:
+            return self.arguments
+        parameters = torch_modules.parameters_of(kernel)
+        trained = [name for name, each in parameters.items() if each.requires_grad]
+        if self._is_required:
+            self._require_same(trained, parameters)
+        views = {name: TORCH.view(each, name) for name, each in parameters.items()}
+        more = [
+            replace(_read_only(name, clone(view, view.device), TORCH), is_weight=True)
+            for name, view in views.items()
+        ]
+        arguments, numbers = _with_arrays(self.arguments, more)
+        by_name = dict(zip(parameters, numbers, strict=True))
+        wanted = (*backward.wanted, *(by_name[name] for name in trained if self._is_required))
+        backward = replace(backward, wanted=wanted, parameters=by_name, marked=dict(marked))
+        return replace(arguments, backward=backward)
+
+    def _require_same(self, trained: list[str], parameters: Mapping[str, Any]) -> None:
+        if sorted(trained) != sorted(self._parameters):
+            own, others = (", ".join(names) or "none" for names in (trained, self._parameters))
+            raise UsageError(
+                f"gradients=True matches trainable parameters by name, but the kernel has {own} "
+                f"and the reference has {others}; give two modules with the same names, or two "
+                "functions that take the weights as inputs"
+            )
+        for name in trained:
+            if (shape := tuple(parameters[name].shape)) != self._shapes[name]:
+                raise UsageError(
+                    f"the kernel's {name} has shape {shape}, but the reference's has "
+                    f"{self._shapes[name]}"
+                )
+
+    def expected(
+        self, arguments: Arguments, names: list[str], strategies: Any
+    ) -> list[ExpectedOutput]:
+        """For `arguments_for` a kernel, or a variant of those."""
+        backward = arguments.backward
+        if backward is None or not backward.incoming:
+            return []
+        key = backward.other_values, *backward.incoming
+        if key not in self._expectations:
+            holder = arguments if backward.other_values else self.arguments
+            self._expectations[key] = self._evaluated(holder, backward)
+        expectation = self._expectations[key]
+        order = [*self._inputs, *(backward.parameters[name] for name in self._parameters)]
+        views = [arguments.arrays[number].view for number in order]
+        # The forward pass saves its intermediates in the narrowest type of the problem.
+        sent = [arguments.arrays[number].view for number in backward.incoming.values()]
+        formats = [narrowest(format_of(view.dtype)) for view in (*views, *sent)]
+        saved = narrowest(FLOAT32, *(each for each in formats if each.bits >= BFLOAT16.bits))
+        run = Run(tuple(view.dtype for view in views), saved=None if saved == FLOAT32 else saved)
+        keys = [gradient_name(names[number]) for number in order]
+        chosen = strategy_for_each(strategies, keys)
+        return [
+            ExpectedOutput(
+                key=keys[at],
+                name=keys[at],
+                expected=expectation.values[at,],
+                where=None,
+                strategy=chosen[at],
+                source=expectation.source,
+                position=at,
+                is_marked=True,
+                is_poisoned=False,
+                run=run,
+            )
+            for at in (order.index(number) for number in backward.wanted)
+        ]
+
+
+def split_strategies(given: Any, outputs: int) -> tuple[Any, Any]:
+    """Those for the forward pass's outputs, and those for the gradients."""
+    if isinstance(given, Mapping) and not hasattr(given, "judge"):
+        named = {key: each for key, each in given.items() if str(key).endswith(".grad")}
+        return {key: each for key, each in given.items() if key not in named}, named
+    if isinstance(given, tuple | list) and not hasattr(given, "judge"):
+        return given[:outputs], given[outputs:] or None
+    return given, given
+
+
+class Variant(NamedTuple):
+    """Another backward pass that training may ask for."""
+
+    # Completes "with ...".
+    words: str
+    arguments: Arguments
+    # The same values as plain, dense gradients; None if they are those of the first pass.
+    plain: Arguments | None = None
+
+
+def _restrided(view: View, strides: tuple[int, ...]) -> View:
+    layout = replace(view, address=0, strides=strides)
+    moved = layout.moved(allocate(layout.bounds[1], view.device), 0)
+    copy(moved, view)
+    return moved
+
+
+def _transposed(view: View) -> View:
+    axes = [axis for axis, extent in enumerate(view.shape) if extent > 1]
+    if len(axes) < 2:
+        return view
+    strides = list(view.strides)
+    strides[axes[-2]], strides[axes[-1]] = (
+        view.dtype.itemsize,
+        view.dtype.itemsize * view.shape[axes[-2]],
+    )
+    return _restrided(view, tuple(strides))
+
+
+def _sliced(view: View) -> View:
+    if view.size < 2:
+        return view
+    size = view.dtype.itemsize
+    if view.size == view.shape[-1]:
+        return _restrided(view, dense_strides(view.shape, 2 * size))
+    return _restrided(view, dense_strides((*view.shape[:-1], view.shape[-1] + _GAP), size))
+
+
+def _one_value(view: View) -> View:
+    return view.repeated(view.shape) if view.size > 1 else view
+
+
+def _one_row(view: View) -> View:
+    if not view.shape or not 1 < view.shape[-1] < view.size:
+        return view
+    return replace(view, strides=(*[0] * (len(view.shape) - 1), view.strides[-1]))
+
+
+def _dense(view: View) -> View:
+    dense = empty(view.shape, view.dtype, view.device)
+    copy(dense, view)
+    return dense
+
+
+def _zeros(view: View) -> View:
+    return _dense(zeros_like(view))
+
+
+_LAYOUTS = {
+    "a transposed incoming gradient, as from .mT": _transposed,
+    "an incoming gradient that has gaps, as from torch.cat": _sliced,
+}
+_BROADCASTS = {
+    "a broadcast incoming gradient, as from .sum()": _one_value,
+    "an incoming gradient that repeats one row, as from .sum(0)": _one_row,
+}
+
+
+def _changed(
+    arguments: Arguments, numbers: list[int], change: Callable[[View], View], **fields: Any
+) -> Arguments | None:
+    """None if the change leaves those arrays as they are."""
+    assert arguments.backward is not None
+    changed = list(arguments.arrays)
+    for number in numbers:
+        changed[number] = replace(changed[number], view=change(changed[number].view))
+    if all(changed[number].view is arguments.arrays[number].view for number in numbers):
+        return None
+    return replace(arguments, arrays=changed, backward=replace(arguments.backward, **fields))
+
+
+def _groups(items: list[Any]) -> list[list[Any]]:
+    count = min(len(items), _MOST_ALONE)
+    return [items[start::count] for start in range(count)] if count > 1 else []
+
+
+def variants_of(arguments: Arguments, names: list[str]) -> Iterator[Variant]:
+    backward = arguments.backward
+    assert backward is not None
+    sent = list(backward.incoming.values())
+    if arguments.arrays[sent[0]].library is TORCH:
+        for words, change in _LAYOUTS.items():
+            if strided := _changed(arguments, sent, change, is_strided=True):
+                yield Variant(words, strided)
+        for words, change in _BROADCASTS.items():
+            if strided := _changed(arguments, sent, change, is_strided=True, other_values=words):
+                yield Variant(words, strided, _changed(strided, sent, _dense, is_strided=False))
+    for group in _groups(list(backward.incoming)):
+        incoming = {path: n for path, n in backward.incoming.items() if path not in group}
+        unused = ", ".join(label("result", path) for path in group)
+        zeros = _changed(arguments, [backward.incoming[path] for path in group], _zeros)
+        fewer = replace(arguments, backward=replace(backward, incoming=incoming))
+        yield Variant(f"{unused} unused", fewer, zeros)
+    for group in _groups(list(backward.wanted)):
+        only = ", ".join(names[number] for number in group)
+        fewer = replace(arguments, backward=replace(backward, wanted=tuple(group)))
+        yield Variant(f"only {only} requiring a gradient", fewer)
