@@ -69,7 +69,7 @@ def _with_graphs_noted(report: Report, job: Job, first: Outcome) -> Report:
     lacking = [
         job.names[backward.marked[path]] if backward.marked else label("result", path)
         for path in backward.incoming
-        if path not in first.graphed
+        if path not in first.graphed and (backward.marked or path in (first.outputs or ()))
     ]
     if not lacking:
         return report

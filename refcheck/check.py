@@ -9,8 +9,10 @@ from refcheck.arrays.view import View
 from refcheck.backends import can_leave_gpu, open_backend
 from refcheck.backends.base import Backend, Job, Outcome
 from refcheck.backends.bitwise import equal_mask, identical
+from refcheck.backends.configurations import naming_configuration, other_configurations
 from refcheck.backends.poison import FIRST, SECOND, FillPatterns
 from refcheck.backward import Expect, with_backward
+from refcheck.coverage import add_coverage
 from refcheck.errors import UsageError
 from refcheck.findings import Finding
 from refcheck.judge import Judged, find_unwritten, judge_output, may_hold_poison, unmatched
@@ -23,22 +25,35 @@ _CONFIRMATION = (SECOND, FIRST, FIRST, SECOND)
 
 
 def _check(job: Job, expect: Expect, count: int) -> tuple[Report, Outcome]:
-    """The first run is the one judged. Later ones explain it or undo it."""
     with open_backend(job) as backend:
-        runs = _Runs(job, backend)
-        planned, job = job, job.through(runs.first.graphed)
-        # Before any repeat: after a fault, the GPU's copy of the outputs cannot be read.
-        compared = runs.compare(expect(job))
-        for repeat in range(1, runs.needed(count, compared)):
-            later = runs.again(SECOND if repeat % 2 else FIRST)
-            for each in compared:
-                runs.compare_again(each, later, is_second=repeat == 1)
-            if later.outputs is None or runs.has_faulted:
+        report, first = _judge_runs(job, backend, expect, count)
+        for other in other_configurations(backend, first):
+            if not report:
                 break
+            later, _ = _judge_runs(job, other, expect, 1)
+            add_coverage(report.coverage, later.coverage)
+            warnings = tuple(dict.fromkeys((*report.warnings, *later.warnings)))
+            report = replace(
+                report if later else later, warnings=warnings, coverage=report.coverage
+            )
+    if job.arguments.backward and first.outputs is not None:
+        report = with_backward(report, job, first, expect, has_variants=count > 1)
+    return report, first
+
+
+def _judge_runs(job: Job, backend: Backend, expect: Expect, count: int) -> tuple[Report, Outcome]:
+    """The first run is the one judged. Later ones explain it or undo it."""
+    runs = _Runs(job, backend)
+    # Before any repeat: after a fault, the GPU's copy of the outputs cannot be read.
+    compared = runs.compare(expect(job.through(runs.first.graphed)))
+    for repeat in range(1, runs.needed(count, compared)):
+        later = runs.again(SECOND if repeat % 2 else FIRST)
+        for each in compared:
+            runs.compare_again(each, later, is_second=repeat == 1)
+        if later.outputs is None or runs.has_faulted:
+            break
     report = _report(job, runs, [each.judged for each in compared])
-    if planned.arguments.backward and runs.first.outputs is not None:
-        report = with_backward(report, planned, runs.first, expect, has_variants=count > 1)
-    return report, runs.first
+    return replace(report, findings=naming_configuration(report.findings, runs.first)), runs.first
 
 
 def check_on_one(job: Job, expect: Expect, runs: int) -> Report:
@@ -53,6 +68,9 @@ def check_on_both(job: Job, expect: Expect, runs: int) -> Report:
     # The emulator goes first: after a fault, inputs on the GPU cannot be read.
     with open_backend(replace(job, device="cpu")) as backend:
         tracked = backend.run(FIRST)
+        if not tracked.findings:
+            others = (other.run(FIRST) for other in other_configurations(backend, tracked))
+            tracked = next((outcome for outcome in others if outcome.findings), tracked)
     report, on_gpu = _check(replace(job, lists_kernels=job.kernel.has_host_code), expect, runs)
     return joined(report, on_gpu, tracked, _not_checked(job, tracked))
 

@@ -22,7 +22,11 @@ Launch = Callable[[Inputs, Keywords], Any]
 
 
 def in_pass(phase: Phase, findings: Iterable[Finding]) -> list[Finding]:
-    return [replace(f, message=f"in the {phase} pass, {f.message}", phase=phase) for f in findings]
+    def told(finding: Finding) -> str:
+        # The emulator's messages are sentences.
+        return re.sub(r"^[A-Z](?=[a-z]* [^.]+\.)", lambda first: first[0].lower(), finding.message)
+
+    return [replace(f, message=f"in the {phase} pass, {told(f)}", phase=phase) for f in findings]
 
 
 def refuses_graphs(error: BaseException) -> bool:
