@@ -13,6 +13,7 @@ from refcheck.emulator import current
 
 # A library, and the module whose `take_over(undo)` stands in for it once it is imported.
 _STAND_INS = {
+    "cuda.bindings.driver": "refcheck.emulator.driver_bindings",
     "numba.cuda": "refcheck.emulator.numba.host.activation",
     "torch": "refcheck.emulator.pytorch.activation",
     "triton": "refcheck.emulator.triton.activation",

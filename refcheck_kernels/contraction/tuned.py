@@ -192,8 +192,7 @@ def fits(spec: str, a: Any, b: Any, c: Any, d: Any, alpha: Any = 1, beta: Any = 
 def _has_whole_runs(stack: Stack, extents: tuple[int, int]) -> bool:
     batch, slow, fast = stack.strides
     extent, step = (extents[1], slow) if fast == 1 else (extents[0], fast)
-    # The emulator's arrays have no device address.
-    address = hardware.address_of(stack.array) if refcheck.has_gpu() else 0
+    address = hardware.address_of(stack.array)
     return not (batch % RUN or step % RUN or extent % RUN or address % hardware.VECTOR_BYTES)
 
 

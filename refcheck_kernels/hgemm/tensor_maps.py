@@ -8,6 +8,7 @@ import numpy as np
 from cuda.bindings import driver
 from numba import cuda
 
+import refcheck
 from refcheck_kernels.tuning.hardware import VECTOR_BYTES, address_of
 
 MAP_BYTES = 128
@@ -57,12 +58,18 @@ def _encode(boxes: Boxes) -> bytes:
     return ctypes.string_at(tensor_map.getPtr(), MAP_BYTES)
 
 
-@lru_cache(maxsize=256)
-def _on_device(context: int, matrices: tuple[Boxes, ...]) -> Any:
+def _to_device(matrices: tuple[Boxes, ...]) -> Any:
     return cuda.to_device(np.frombuffer(bytearray().join(map(_encode, matrices)), np.uint8))
 
 
+@lru_cache(maxsize=256)
+def _kept(context: int, matrices: tuple[Boxes, ...]) -> Any:
+    return _to_device(matrices)
+
+
 def tensor_maps(*matrices: Boxes) -> Any:
-    """A device array of their maps. A map holds only addresses and sizes, so it can be kept."""
+    """A device array of their maps. A map holds only addresses and sizes, so a GPU's is kept."""
+    if not refcheck.has_gpu():
+        return _to_device(matrices)
     cuda.current_context()
-    return _on_device(int(_checked(driver.cuCtxGetId(None))), matrices)
+    return _kept(int(_checked(driver.cuCtxGetId(None))), matrices)

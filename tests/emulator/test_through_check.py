@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numba import cuda, float32, int32
 
-from refcheck import UnsupportedError, check, inout, out, simulate
+from refcheck import check, inout, out, simulate
 from tests.emulator.harness import FULL, ramp, source
 
 X = ramp(32)
@@ -204,6 +204,8 @@ def test_numbas_own_kernels_give_no_warning():
     assert not any("returned" in warning for warning in report.warnings)
 
 
-def test_asking_for_a_gpu_address_is_not_the_kernels_fault():
-    with pytest.raises(UnsupportedError, match="GPU address"):
-        report_of(lambda x, y: cuda.to_device(x).device_ctypes_pointer)
+def test_a_device_array_is_aligned_as_on_a_gpu():
+    with simulate():
+        arrays = [cuda.device_array(n, np.int8) for n in range(1, 9)]
+        assert {array.device_ctypes_pointer.value % 256 for array in arrays} == {0}
+        assert arrays[3][1:].device_ctypes_pointer.value % 256 == 1

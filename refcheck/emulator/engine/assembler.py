@@ -71,7 +71,7 @@ class Executable:
         if program.checks_assignment:
             check_assignment(flows[0], set(program.presets.values()), program.local[0].size > 0)
         else:
-            check_ownership(flows[0])
+            check_ownership(flows[0], program.local[0].size > 0)
         if program.marks_undefined:
             check_marked(flows[0])
         dataflow.choose_quick_loads(flows)

@@ -40,6 +40,10 @@ TEMPLATES: dict[int, tuple[Kind | None, str]] = {
         "{thread} comes to a wgmma instruction {at} without all of its warpgroup. That takes the "
         "128 threads from a multiple of 128 on.",
     ),
+    state.BAD_ARRIVAL: (
+        "barrier",
+        "{thread} arrives at a barrier {at}, more often than its phase counts on.",
+    ),
     state.BAD_RANK: (
         "crash",
         "{thread} {verb} the shared memory of the block of rank {value} {at}, but its cluster has "

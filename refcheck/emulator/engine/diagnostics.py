@@ -68,9 +68,6 @@ class Diagnosis:
             state.CONSTANT_WRITE: self._constant_write,
             state.DIVERGENT_BARRIER: self._divergent_barrier,
             state.BAD_BARRIER: self._bad_barrier,
-            state.BAD_ARRIVAL: lambda fault: self._crash(
-                fault, "arrives at a barrier {at}, more often than its phase counts on."
-            ),
             state.BAD_COPY: self._bad_copy,
             **dict.fromkeys(async_faults.TEMPLATES, self._asynchronous),
             state.EARLY_EXIT: self._early_exit,

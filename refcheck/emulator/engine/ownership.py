@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from refcheck.emulator.engine.dataflow import is_copy, ops_of, sources
 from refcheck.emulator.engine.flow import Block, Flow
 from refcheck.emulator.engine.form import Op, Register, Site
-from refcheck.emulator.engine.runtime import stores, warpgroups
+from refcheck.emulator.engine.runtime import loads, stores, warpgroups
 from refcheck.emulator.engine.state import Op as NativeOp
 
 _NEEDS_FENCE, _GROUP, _A, _COUNT = (
@@ -18,6 +18,7 @@ _NEEDS_FENCE, _GROUP, _A, _COUNT = (
 )
 # A wait names at most this many groups.
 _OLDEST = 64
+_ACCESSES = loads.load, stores.store
 
 
 @dataclass
@@ -40,9 +41,10 @@ class _State:
             sums |= other.sums[product]
         return has_changed
 
-    def owners(self, op: Op) -> list[Op]:
-        """The products that may own a register which this uses."""
-        is_moved = is_copy(op) or (op.handler is stores.store and op.space == "local")
+    def owners(self, op: Op, local: set[str | None]) -> list[Op]:
+        """The products that may own a register which this uses. `local` are the spaces
+        that may be local memory, where a front end keeps the arrays that become registers."""
+        is_moved = is_copy(op) or (op.handler in _ACCESSES and op.space in local)
         used = () if is_moved else (*op.reads, *op.writes)
         found = []
         for product, sums in self.sums.items():
@@ -84,7 +86,7 @@ def _factors(product: Op) -> set[Register]:
     return {word for word in product.operands[_A : _A + 4] if isinstance(word, Register)}
 
 
-def check_ownership(flow: Flow) -> None:
+def check_ownership(flow: Flow, has_local_memory: bool) -> None:
     ops = list(ops_of(flow.blocks))
     if not (products := [op for op in ops if op.handler is warpgroups.multiply]):
         return
@@ -105,7 +107,7 @@ def check_ownership(flow: Flow) -> None:
         checked = []
         for op in block.ops:
             site = Site("use", op.site.location if op.site else op.location)
-            for product in state.owners(op):
+            for product in state.owners(op, {"local", None} if has_local_memory else set()):
                 group = product.operands[_GROUP]
                 assert isinstance(group, Register) and product.site is not None
                 words = group, product.site

@@ -337,6 +337,8 @@ class Launch(Struct):
     array_start: int
     array_size: int
     array_offset: int
+    # Of the range that an operation last asked for, the bytes before the first that it lacks.
+    owned_bytes: int
     # A `Memo` for reads, and one for writes.
     memos: Annotated[Array[int], 2 * Memo.BYTES // 8]
 

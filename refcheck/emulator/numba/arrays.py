@@ -1,10 +1,11 @@
 """Device arrays whose memory is a NumPy array."""
 
+import ctypes
 import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from refcheck.errors import UnsupportedError
 
 _LOUD_BYTE = 0x5A
 _DLPACK_CPU = 1
+_ALIGNMENT = 256
 
 
 def poison(array: np.ndarray) -> None:
@@ -28,6 +30,13 @@ def poison(array: np.ndarray) -> None:
         array[...] = complex(math.nan, math.nan) if array.dtype.kind == "c" else math.nan
 
 
+def _aligned(shape: tuple[int, ...], dtype: np.dtype, order: Any) -> np.ndarray:
+    """As a GPU's allocations are. Its base is no array, so its views keep it alive."""
+    storage = bytearray(max(math.prod(shape), 0) * dtype.itemsize + _ALIGNMENT)
+    offset = -np.frombuffer(storage, np.uint8).ctypes.data % _ALIGNMENT
+    return np.ndarray(shape, dtype, storage, offset, order=order)
+
+
 def allocate(
     shape: Any, dtype: Any, strides: Any = None, order: Any = "C", like: np.ndarray | None = None
 ) -> np.ndarray:
@@ -35,11 +44,11 @@ def allocate(
     dtype = np.dtype(dtype)
     shape = (shape,) if np.ndim(shape) == 0 else tuple(shape)
     if strides is None:
-        owner = array = np.empty(shape, dtype, order)
+        owner = array = _aligned(shape, dtype, order)
     else:
         strides = (strides,) if np.ndim(strides) == 0 else tuple(strides)
         reach = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-        owner = np.empty(max(reach + dtype.itemsize, 0), np.uint8)
+        owner = _aligned((max(reach + dtype.itemsize, 0),), np.dtype(np.uint8), "C")
         array = np.ndarray(shape, dtype, owner.data, 0, strides)
     poison(array)
     if session := hosting_session():
@@ -106,11 +115,9 @@ class DeviceMemory:
     array: np.ndarray = field(compare=False)
 
     @property
-    def device_pointer(self) -> NoReturn:
-        raise UnsupportedError(
-            "The host code asks for the GPU address of a device array, which the emulator "
-            'cannot give. Check it on a GPU, with device="cuda".'
-        )
+    def device_pointer(self) -> ctypes.c_void_p:
+        """A kernel on the emulator can follow the host's address of any array."""
+        return ctypes.c_void_p(self.address)
 
 
 class SimulatedArray:

@@ -156,12 +156,13 @@ def _copy_run(warp: Warp, op: BulkOp, lane: int, reads: int, writes: int) -> int
         return 0
     if (target | (0 if op.count else _pointer(warp, op.source, lane))) & min(size, CHUNK) - 1:
         return _refused(warp, op, lane, ODD_ADDRESS)
+    room = size
     if not op.count:
         source = _pointer(warp, op.source, lane)
         source = own_range(warp, op, lane, reads, source, size, unit if unit else CHUNK)
+        room = warp.launch.owned_bytes
     target = own_range(warp, op, lane, writes, target, size, unit)
-    if source and target:
-        _deliver(warp, op, target, source, size, op.element_type)
+    _deliver(warp, op, target, source, min(room, warp.launch.owned_bytes), op.element_type)
     return size
 
 
@@ -245,25 +246,30 @@ def _copy_box(warp: Warp, op: BulkOp, lane: int, tensor: TensorMap, reads: int, 
         rows *= _steps(tensor, axis)
     pitch, left = tensor.box_dim[0] * size, _coordinate(warp, op, lane, 0) * size
     first, end = max(-left, 0), min(pitch, tensor.global_dim[0] * size - left)
-    host = own_range(warp, op, lane, writes, box, rows * pitch, 0) if op.barrier else 0
-    if not op.barrier:
+    launch, host = warp.launch, 0
+    if op.barrier:
+        host = own_range(warp, op, lane, writes, box, rows * pitch, 0)
+        if launch.owned_bytes < rows * pitch:
+            return rows * pitch
+    else:
         # A store is clipped to whole chunks.
         end += -end & CHUNK - 1
-    for row in range(rows if host or not op.barrier else 0):
-        line = _row_address(warp, op, lane, tensor, row) if first < end else 0
+    own, unit = reads if op.barrier else writes, size * (op.barrier or scope_of(op.site))
+    for row in range(rows):
+        line, last = _row_address(warp, op, lane, tensor, row) if first < end else 0, 0
         if line:
-            own, unit = reads if op.barrier else writes, size * (op.barrier or scope_of(op.site))
             line = own_range(warp, op, lane, own, line + left + first, end - first, unit)
+            last = first + launch.owned_bytes
         for chunk in range(pitch // CHUNK):
             at, place = chunk * CHUNK, _swizzled(tensor, box + row * pitch + chunk * CHUNK)
-            inside = min(max(end - at, 0), CHUNK) if line and at >= first else 0
+            inside = min(max(last - at, 0), CHUNK) if at >= first else 0
             if op.barrier:
                 _load_chunk(tensor, host + place - box, line + at - first, inside)
             elif inside:
-                unit = size if left + at + CHUNK <= tensor.global_dim[0] * size else 0
-                source = own_range(warp, op, lane, reads, place, CHUNK, unit)
-                if source:
-                    _deliver(warp, op, line + at - first, source, CHUNK, tensor.elemtype)
+                is_whole = left + at + CHUNK <= tensor.global_dim[0] * size
+                source = own_range(warp, op, lane, reads, place, CHUNK, size * is_whole)
+                inside = min(inside, launch.owned_bytes)
+                _deliver(warp, op, line + at - first, source, inside, tensor.elemtype)
     return rows * pitch
 
 
@@ -317,7 +323,7 @@ def _issue(warp: Warp, op: BulkOp, lane: int) -> bool:
         if address & _MAP_ALIGNMENT - 1:
             return not _refused(warp, op, lane, ODD_MAP_ADDRESS)
         host = own_range(warp, op, lane, reads, address, MAP_BYTES, CHUNK)
-        if not host:
+        if launch.owned_bytes < MAP_BYTES:
             return not _refused(warp, op, lane, NO_MAP)
         _check_map_fence(warp, op, lane, address)
         copy(tensor.address, host, TensorMap.BYTES)

@@ -100,6 +100,7 @@ def _fetch(warp: Warp, op: MultiplyOp, own: int, is_b: bool, window: int, eighth
             at = start + half * step + row * span * CHUNK
             at ^= ((at >> 7) - (descriptor >> 49) & span - 1) << 4
             source = own_range(warp, op, 0, own, window + at, CHUNK, op.element_bytes)
+            source = source if warp.launch.owned_bytes == CHUNK else 0
             if is_transposed:
                 for n in range(8):
                     store16(register + n * CHUNK + 2 * row, load16(source + 2 * n) if source else 0)

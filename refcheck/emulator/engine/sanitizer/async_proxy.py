@@ -153,45 +153,48 @@ def _note(warp: Warp, op: Op, lane: int, own: int, offset: int, size: int) -> No
 
 
 @rare
-def _check_marks(warp: Warp, lane: int, site: int, offset: int, size: int, unit: int) -> bool:
+def _check_marks(warp: Warp, lane: int, site: int, offset: int, size: int, unit: int) -> int:
     launch, region = warp.launch, warp.launch.region
     address = launch.addresses[lane] + offset - launch.offsets[lane]
     for byte in range(size):
         if load8(region.marks + offset + byte) == GAP:
             report_at(warp, site, lane, OUT_OF_BOUNDS, address + byte)
-            return False
+            return byte
     for element in range(size // unit if unit else 0):
         if is_blank(region, offset + element * unit, unit):
             report_at(warp, site, lane, UNWRITTEN_READ, address + element * unit)
             break
-    return True
+    return size
 
 
 @inline
-def _has_room(warp: Warp, lane: int, site: int, offset: int, size: int, unit: int) -> bool:
+def _room(warp: Warp, lane: int, site: int, offset: int, size: int, unit: int) -> int:
+    """The bytes before the first gap."""
     region = warp.launch.region
     for chunk in range((size + CHUNK - 1) // CHUNK if unit or not region.is_shared else 0):
         at, length = offset + chunk * CHUNK, min(CHUNK, size - chunk * CHUNK)
-        is_written = not length & length - 1 and is_all_written(region.marks + at, length)
-        if not is_written and not _check_marks(warp, lane, site, at, length, unit):
-            return False
-    return True
+        if length != CHUNK or not is_all_written(region.marks + at, CHUNK):
+            room = _check_marks(warp, lane, site, at, length, unit)
+            if room < length:
+                return chunk * CHUNK + room
+    return size
 
 
 def own_range(warp: Warp, op: Op, lane: int, own: int, address: int, size: int, unit: int) -> int:
-    """The host's address of some bytes, or 0 if they are outside their array.
+    """The host's address of some bytes. The launch's `owned_bytes` of them are inside an array.
 
     `own` is from `operation`. Elements of `unit` bytes must hold a value, unless that is 0.
     """
     launch, access = warp.launch, access_of(warp.launch, own)
     locate(warp, address)
+    launch.owned_bytes = 0
     region, inside, site = launch.region, address - launch.array_start, access.site
     if not region or not below(inside, launch.array_size):
         report_at(warp, site, lane, OUT_OF_BOUNDS, address)
         return 0
     if inside + size > launch.array_size:
         report_at(warp, site, lane, OUT_OF_BOUNDS, launch.array_start + launch.array_size)
-        return 0
+        size = launch.array_size - inside
     offset, role = inside + launch.array_offset, role_of(access)
     launch.addresses[lane], launch.offsets[lane] = address, offset
     if role & WRITES and region.status == CONSTANT:
@@ -199,7 +202,8 @@ def own_range(warp: Warp, op: Op, lane: int, own: int, address: int, size: int, 
         stop(warp, CRASHED)
         return 0
     if region.marks:
-        if not _has_room(warp, lane, site, offset, size, unit):
+        size = _room(warp, lane, site, offset, size, unit)
+        if not size:
             return 0
         if role & WRITES:
             fill(region.marks + offset, WRITTEN, size)
@@ -220,4 +224,5 @@ def own_range(warp: Warp, op: Op, lane: int, own: int, address: int, size: int, 
         region.status = ONLY_READ
     elif region.status == TRACKED and has_cells(launch, region, site):
         _note(warp, op, lane, own, offset, size)
+    launch.owned_bytes = size
     return region.host + offset

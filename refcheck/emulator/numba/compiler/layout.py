@@ -37,6 +37,8 @@ class Layout:
     device_arrays: list[Captured] = field(default_factory=list)
     argument_words: int = 0
     is_cooperative: bool = False
+    # The blocks of a cluster, if the kernel's annotations give them.
+    cluster: tuple[int, ...] | None = None
     # Whether the kernel has `fastmath`, which also governs all that it calls.
     is_fast: bool = False
     # Whether it is for the NVVM of numba-cuda, whose refusals are known.

@@ -57,6 +57,7 @@ class NumbaLowering(Lowering):
         super().__init__(variables, module.functions[ENTRY], name, lambda path: (path, False), None)
         program = self.program
         program.parameter_memory.size = 8 * (layout.argument_words + len(layout.device_arrays))
+        program.required_cluster = layout.cluster
         program.marks_returns = program.marks_undefined = True
         program.lines.update(line for _, lines in layout.blocks for line in lines)
         for n, array in enumerate(program.shared):

@@ -47,6 +47,7 @@ class Translation:
         self._recursive: set[str] = set()
         self._subscripts = 0
         layout.argument_words = len(kernel.args) - 1
+        layout.cluster = _annotated_cluster(modules)
         self._entry(kernel)
 
     def __str__(self) -> str:
@@ -199,6 +200,14 @@ class Translation:
                 rewriter, layout.argument_words + number_in(layout.device_arrays, memory)
             )
         rewriter.define(f"inttoptr i64 {word} to ptr")
+
+
+def _annotated_cluster(modules: list[Any]) -> tuple[int, ...] | None:
+    lists = (module.namedmetadata.get("nvvm.annotations") for module in modules)
+    notes = (note.operands for each in lists if each for note in each.operands)
+    values = {getattr(note[1], "string", None): note[2] for note in notes if len(note) == 3}
+    sizes = [values.get(f"cluster_dim_{axis}") for axis in "xyz"]
+    return tuple(size.constant if size else 1 for size in sizes) if any(sizes) else None
 
 
 def _argument(rewriter: Rewriter, position: int) -> str:
