@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from refcheck.backends.base import Backend, Outcome
 from refcheck.backends.poison import FillPatterns
 from refcheck.findings import Finding
-from refcheck.wording import listing
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,7 @@ def naming_configuration(findings: Iterable[Finding], outcome: Outcome) -> tuple
     def named(finding: Finding) -> Finding:
         if not outcome.configured or any(name in finding.message for name in outcome.configured):
             return finding
-        return replace(finding, message=f"{finding.message} (in {listing(outcome.configured)})")
+        names = "; ".join(outcome.configured)
+        return replace(finding, message=f"{finding.message} (in {names})")
 
     return tuple(map(named, findings))

@@ -16,6 +16,8 @@ _STAND_INS = {
     "cuda.bindings.driver": "refcheck.emulator.driver_bindings",
     "numba.cuda": "refcheck.emulator.numba.host.activation",
     "torch": "refcheck.emulator.pytorch.activation",
+    "torch._dynamo": "refcheck.emulator.pytorch.dynamo",
+    "torch._inductor.runtime.triton_heuristics": "refcheck.emulator.triton.inductor",
     "triton": "refcheck.emulator.triton.activation",
 }
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from refcheck.emulator.patching import Patch, patched
 from refcheck.emulator.pytorch import cuda
-from refcheck.emulator.pytorch.tensors import CPU, is_cuda, is_for_user, standing_in
+from refcheck.emulator.pytorch.tensors import CPU, OPERATORS, is_cuda, is_for_user, standing_in
 
 
 def _for_user(owner: Any, name: str, replacement: Callable[..., Any]) -> Patch:
@@ -74,6 +75,10 @@ def _autocast_patches() -> Iterator[Patch]:
     yield autocast, "__exit__", left
 
 
+def _empty_strided(shape: Any, strides: Any, dtype: Any) -> Any:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+
 def _patches() -> Iterator[Patch]:
     for name, function in cuda.FUNCTIONS.items():
         yield _for_user(torch.cuda, name, function)
@@ -81,9 +86,18 @@ def _patches() -> Iterator[Patch]:
         yield _class_for_user(torch.cuda, name, make)
     generator = torch.Generator
     yield _class_for_user(torch, "Generator", lambda device=CPU: generator(CPU))
+    # What the code that `torch.compile` generates for a GPU imports.
+    yield torch._C, "_cuda_getCurrentRawStream", lambda device: 0
+    yield torch._C._dynamo.guards, "_empty_strided_cuda", _empty_strided
     yield from _autocast_patches()
+    yield (
+        threading.Thread,
+        "_bootstrap_inner",
+        standing_in()(vars(threading.Thread)["_bootstrap_inner"]),
+    )
     yield torch.autograd, "_engine_run_backward", standing_in()(torch.autograd._engine_run_backward)
 
 
 def take_over(undo: contextlib.ExitStack) -> None:
     undo.enter_context(patched(_patches()))
+    undo.callback(OPERATORS.close)

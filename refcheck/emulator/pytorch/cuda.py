@@ -98,5 +98,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 CLASSES: dict[str, Callable[..., Any]] = {
     "Event": Event,
     "Stream": Stream,
-    **dict.fromkeys(("device", "device_of"), _giving(contextlib.nullcontext())),
+    **dict.fromkeys(("device", "device_of", "_DeviceGuard"), _giving(contextlib.nullcontext())),
 }

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from refcheck.emulator.current import hosting_session, is_hosting
 from refcheck.emulator.pytorch import storages
+from refcheck.emulator.pytorch.operators import Operators
 from refcheck.emulator.pytorch.storages import Side
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -43,8 +44,10 @@ def is_for_user(frame: Any) -> bool:
 
 
 def is_cuda(device: object) -> bool:
-    if isinstance(device, str | torch.device):
-        return str(device).partition(":")[0] == "cuda"
+    if isinstance(device, torch.device):
+        return bool(device.type == "cuda")
+    if isinstance(device, str):
+        return device.partition(":")[0] == "cuda"
     return type(device) is int
 
 
@@ -126,11 +129,24 @@ def _note_writes(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None
         storages.note_write(tensor)
 
 
+def _traced(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """All of the stand-in that goes into a graph of `torch.compile`."""
+    if function is _Tensor.cuda:
+        return args[0]
+    if function is _Tensor.to and len(args) > 1 and is_cuda(args[1]):
+        args = (args[0], CPU, *args[2:])
+    return function(
+        *args, **({**kwargs, "device": CPU} if is_cuda(kwargs.get("device")) else kwargs)
+    )
+
+
 class _StandIn(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return _traced(function, args, kwargs)
         name = getattr(function, "__name__", "").partition(".")[0]
         if not is_hosting() or name == "_parse_to":
             return function(*args, **kwargs)
@@ -141,6 +157,8 @@ class _StandIn(TorchFunctionMode):
             return _METHODS[function](*args, **kwargs)
         if function is _Tensor.data_ptr and is_for_user(sys._getframe(1)):
             storages.expose(args[0])
+        if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            OPERATORS.serve(function)
         side = max(map(_side, _tensors([*args, *kwargs.values()])), default=Side.PLAIN)
         if is_cuda(device := kwargs.get("device", _default_device(function))):
             side, kwargs = Side.DEVICE, kwargs | {"device": CPU}
@@ -166,3 +184,6 @@ def standing_in() -> Iterator[None]:
     is_on = any(isinstance(mode, _StandIn) for mode in _get_current_function_mode_stack())
     with contextlib.nullcontext() if is_on else _StandIn():
         yield
+
+
+OPERATORS = Operators(standing_in)

@@ -15,7 +15,7 @@ from triton.runtime.jit import JITFunction
 from refcheck.emulator.current import is_hosting
 from refcheck.emulator.engine import limits
 from refcheck.emulator.patching import Patch, patched
-from refcheck.emulator.triton import launching
+from refcheck.emulator.triton import interpreted, launching
 from refcheck.emulator.triton.autotuning import emulated_run
 
 
@@ -109,3 +109,4 @@ def _patches() -> Iterator[Patch]:
 
 def take_over(undo: contextlib.ExitStack) -> None:
     undo.enter_context(patched(_patches()))
+    interpreted.take_over(undo)

@@ -101,7 +101,7 @@ def run_tuned(tuning: Tuning) -> Any:
     session, configs = hosting_session(), list(tuning.configs)
     run = session.triton
     # A GPU tunes at the first call, so a check's later runs find the choice made.
-    is_tuned_now = tuning.key not in run.tried and not session.is_repeat
+    is_tuned_now = tuning.key not in run.tried | {None} and not session.is_repeat
     is_new = tuning.sizes not in run.tried
     run.tried |= {tuning.key, tuning.sizes}
     run.choices = max(run.choices, len(configs))

@@ -1,14 +1,20 @@
-"""Findings in Triton's words."""
+"""Findings in Triton's words: programs and parameters, with threads only where they matter."""
 
+import re
 from dataclasses import replace
 
+from refcheck.emulator.engine import state
 from refcheck.emulator.engine.assembler import Executable
-from refcheck.emulator.engine.diagnostics import Caution, Diagnosis, Diagnostic
+from refcheck.emulator.engine.diagnostics import VERBS, Caution, Diagnosis, Diagnostic, at_line
+from refcheck.emulator.engine.form import Site
 from refcheck.emulator.engine.launch import Result
-from refcheck.emulator.engine.naming import Names
+from refcheck.emulator.engine.naming import Names, Target
 from refcheck.emulator.engine.worker import FaultRecord
+from refcheck.emulator.memory import Span, Tracked
 from refcheck.emulator.triton.run import Trial
-from refcheck.findings import Finding
+from refcheck.findings import Access, Finding, Kind
+
+_VECTOR = re.compile(r" The access is a vector of \d+ bytes\.")
 
 
 def naming_trial(diagnostic: Diagnostic, trial: Trial | None) -> Diagnostic:
@@ -17,11 +23,112 @@ def naming_trial(diagnostic: Diagnostic, trial: Trial | None) -> Diagnostic:
     return replace(diagnostic, message=f"{diagnostic.message} This is {trial.name}.")
 
 
+class _Names(Names):
+    """A program is a cluster of `num_ctas` blocks."""
+
+    def __init__(self, names: Names, num_ctas: int) -> None:
+        vars(self).update(vars(names))
+        self._num_ctas = num_ctas
+
+    def access(self, site: Site, thread: int) -> Access:
+        access = super().access(site, thread)
+        return replace(access, block=(access.block[0] // self._num_ctas, *access.block[1:]))
+
+    def program_of(self, access: Access) -> str:
+        return f"program {super().thread(access).partition(' of block ')[2]}"
+
+    def thread(self, access: Access) -> str:
+        return f"thread {access.thread[0]} of {self.program_of(access)}"
+
+    def _passed_in(self, span: Span, host: int) -> Tracked | None:
+        """Of parameters that share a storage, a stray address is the last's that starts before."""
+        passed = [array for array in self._arguments if span.start <= array.address <= span.end]
+        return min(
+            passed,
+            key=lambda array: (array.index_of(host) is None, (host - array.address) % 2**64),
+            default=None,
+        )
+
+    def _in_span(self, address: int, span: Span, host: int, lengths: tuple[int, ...]) -> Target:
+        target = super()._in_span(address, span, host, lengths)
+        if target.name is None and (passed := self._passed_in(span, host)):
+            return replace(target, array=passed, offset=host - passed.address)
+        return target
+
+    def element(self, target: Target) -> str:
+        """An argument of the check has the launcher's name for it, so the kernel's is added."""
+        if target.space == "shared":
+            return f"byte {target.offset} of shared memory"
+        if target.array and (span := self._space.span_at(target.address)):
+            passed = self._passed_in(span, target.array.address + target.offset)
+            if passed and passed.name != target.name:
+                return f"{target.element} through {passed.name}"
+        return target.element
+
+
 class TritonDiagnosis(Diagnosis):
     BARRIER = WARP_BARRIER = "tl.debug_barrier()"
+    names: _Names
 
     def __init__(self, num_ctas: int, executable: Executable, names: Names, result: Result) -> None:
-        super().__init__(executable, names, result)
+        super().__init__(executable, _Names(names, num_ctas), result)
+
+    def _of_memory(self, kind: Kind, fault: FaultRecord, text: str, target: Target) -> Finding:
+        access, _ = self._own(fault)
+        text = _VECTOR.sub("", text).partition(" An atomic starts")[0]
+        if kind == "uninitialized-read" and access.action == "atomic":
+            text += (
+                " An atomic starts from what is there: make it with torch.zeros, or mark it with "
+                "refcheck.inout in place of refcheck.out."
+            )
+        message = (
+            f"{self.names.program_of(access).capitalize()} of {self.names.program.name} "
+            f"{VERBS.get(access.action, 'uses')} {self.names.element(target)} "
+            f"{at_line(access)}{text}"
+        )
+        return replace(super()._of_memory(kind, fault, text, target), message=message)
+
+    def _beyond_dynamic_bytes(self) -> str:
+        return f", but the kernel has {self.names.shape.dynamic_bytes} bytes of it."
+
+    def _is_one_program(self, fault: FaultRecord) -> bool:
+        return self._own(fault)[0].block == self._other(fault)[0].block
+
+    def _pair(self, fault: FaultRecord, target: Target, what: str = "it") -> str:
+        (access, _), (other, _) = self._own(fault), self._other(fault)
+        first, second = map(self.names.program_of, (access, other))
+        if self._is_one_program(fault):
+            first, second = self.names.thread(access), f"its thread {other.thread[0]}"
+        return (
+            f"in {self.names.program.name}, {first} {VERBS[access.action]} "
+            f"{self.names.element(target)} {at_line(access)}, and {second} "
+            f"{VERBS[other.action]} {what} {at_line(other, access)}"
+        )
+
+    def _remedy(self, race: FaultRecord, target: Target) -> str:
+        assert race.other_site is not None
+        sites = race.site, race.other_site
+        if target.space != "global" or any(site.is_asynchronous for site in sites):
+            return super()._remedy(race, target)
+        if all(site.scope and not site.is_volatile for site in sites):
+            return 'An atomic with scope="cta" is atomic only within its program.'
+        if self._is_one_program(race):
+            order = (
+                "A program's elements are spread over its threads, so a load and a store, or two "
+                f"stores, need a {self.BARRIER} between them."
+            )
+        else:
+            order = (
+                "Programs run in any order; only a new launch orders them, or a lock or a flag "
+                f"made of atomics, with a {self.BARRIER} before it is released."
+            )
+        if self._is_shared_update(race, target):
+            return f"An update that is shared needs tl.atomic_add or its like. {order}"
+        if race.site.location[:2] == race.other_site.location[:2]:
+            return "Two stores go to one element: check the offsets and the mask."
+        return order
 
     def _same_value(self, fault: FaultRecord) -> Caution | None:
-        return None
+        # Triton itself has several threads of a program store one element.
+        is_shared = fault.address_or_value >> state.TAG_SHIFT == state.SHARED_TAG
+        return None if is_shared or self._is_one_program(fault) else super()._same_value(fault)

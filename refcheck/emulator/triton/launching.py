@@ -23,6 +23,7 @@ from refcheck.emulator.ptx.execution import Pointer, PtxLaunch
 from refcheck.emulator.ptx.module import PtxModule
 from refcheck.emulator.triton.arguments import Arguments
 from refcheck.emulator.triton.diagnostics import TritonDiagnosis, naming_trial
+from refcheck.emulator.triton.replicas import drop_unused_replicas
 from refcheck.emulator.triton.run import TF32_DOT, Trial
 
 _SCRATCH = "the scratch memory"
@@ -33,8 +34,9 @@ _REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00..\0\0(.)\0\0\0", re.DOTALL)
 
 
 @lru_cache(maxsize=128)
-def _executable(ptx: str, name: str) -> Executable:
+def _executable(ptx: str, name: str, threads: int) -> Executable:
     module = PtxModule(ptx, name_file=lambda path: (path, path.startswith(_LIBRARY)))
+    drop_unused_replicas(module.entries[name], threads)
     return module.executable(name, name)
 
 
@@ -80,9 +82,11 @@ def _recorded(trial: Trial | None, pointers: list[Pointer], memory: Memory) -> I
 def _run(kernel: Any, grid: Three, values: Sequence[Any]) -> None:
     session, metadata = hosting_session(), kernel.metadata
     with session.compiling():
-        executable = _executable(kernel.asm["ptx"], kernel.name)
+        executable = _executable(kernel.asm["ptx"], kernel.name, 32 * metadata.num_warps)
     blocks = (grid[0] * metadata.num_ctas, *grid[1:])
-    shape = Shape(blocks, (32 * metadata.num_warps, 1, 1), metadata.shared)
+    shape = Shape(
+        blocks, (32 * metadata.num_warps, 1, 1), metadata.shared, (metadata.num_ctas, 1, 1)
+    )
     arguments = Arguments(executable.program, session.memory)
     arguments.add_all(kernel, values)
     arguments.add_pointer(_SCRATCH, _scratch(metadata, shape.blocks))

@@ -1,0 +1,28 @@
+"""Makes `torch.compile` trace CPU tensors as CUDA ones, and generate Triton kernels for them."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+
+import torch
+from torch._dynamo.variables import ConstantVariable, TensorVariable
+from torch._functorch import config as autograd_config
+from torch._inductor import config
+
+from refcheck.emulator.patching import Patch, patched
+from refcheck.emulator.pytorch.tensors import CUDA
+
+
+def _patches() -> Iterator[Patch]:
+    yield TensorVariable, "method_attr_is_cuda", lambda *_: ConstantVariable.create(True)
+    yield TensorVariable, "method_attr_device", lambda *_: ConstantVariable.create(CUDA)
+    yield torch.utils._triton, "has_triton", lambda: True
+
+
+def take_over(undo: contextlib.ExitStack) -> None:
+    if importlib.util.find_spec("triton") is None:
+        return
+    # What is generated here is of no use to a later process.
+    undo.enter_context(config.patch(cpu_backend="triton", fx_graph_cache=False))
+    undo.enter_context(autograd_config.patch(enable_autograd_cache=False))
+    undo.enter_context(patched(_patches()))

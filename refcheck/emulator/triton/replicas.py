@@ -1,0 +1,205 @@
+"""Takes out the loads that Triton repeats in threads which then drop the value.
+
+Where a tensor has fewer elements than the program has threads, several threads hold each element.
+All of them load it, and one stores it. So an update in place races in the PTX, though the stale
+value goes nowhere. If it does go somewhere, the load stays and the race is real.
+
+Layouts are linear in the bits of a thread's index, so a set of threads is a mask of those bits.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from refcheck.emulator.ptx.syntax import (
+    TYPE_BITS,
+    Address,
+    Function,
+    Group,
+    Instruction,
+    Label,
+    Negated,
+    Register,
+    Selected,
+    Special,
+    Sum,
+)
+
+_TID, _LANE_BITS = Special("%tid.x"), 31
+# Their operands matter wherever they run, whatever becomes of a result.
+_EFFECTS = {
+    *("ld", "st", "atom", "red", "cp", "ldmatrix", "stmatrix", "wgmma", "tensormap", "mbarrier"),
+    *("bra", "brx", "call", "bar", "barrier"),
+}
+_ACROSS_LANES = {"shfl", "vote", "redux", "match", "elect", "mma", "movmatrix"}
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("mov", "cvt"), operator.pos),
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "mad": lambda a, b, c: a * b + c,
+    "bfe": lambda a, start, length: a >> start & (1 << length) - 1,
+    "selp": lambda a, b, test: np.where(test, a, b),
+}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def _registers(operand: Any) -> Iterator[Any]:
+    if isinstance(operand, Register | Special):
+        yield operand
+    elif isinstance(operand, Group):
+        for part in operand.parts:
+            yield from _registers(part)
+    elif isinstance(operand, Address | Sum | Selected | Negated):
+        for part in (operand[0], *getattr(operand, "more", ())):
+            yield from _registers(part)
+
+
+def _is_load(step: Instruction) -> bool:
+    return step.opcode == "ld" and "global" in step.modifiers
+
+
+class _Analysis:
+    """Flow-insensitive: LLVM assigns most registers once."""
+
+    def __init__(self, steps: list[Instruction], threads: int) -> None:
+        self._steps, self._tid = steps, np.arange(threads)
+        self._all = (1 << (threads - 1).bit_length()) - 1
+        self._reads: list[list[Any]] = []
+        self._writes: list[list[Any]] = []
+        self._writers: dict[Any, list[int]] = defaultdict(list)
+        for at, step in enumerate(steps):
+            has_result = bool(step.operands) and isinstance(step.operands[0], Register | Group)
+            self._writes.append([*_registers(step.operands[0])] if has_result else [])
+            read = (*step.operands[has_result:], step.guard)
+            self._reads.append([each for operand in read for each in _registers(operand)])
+            for register in self._writes[-1]:
+                self._writers[register].append(at)
+        # Of a register that follows from the thread's index alone: its value in each thread.
+        self._values: dict[Any, Any] = {_TID: self._tid, Special("%laneid"): self._tid & _LANE_BITS}
+        # Of others: the threads in which it is sure to be zero, and in which it is sure not to be.
+        self._zero: dict[Any, Any] = {}
+        self._nonzero: dict[Any, Any] = {}
+        for step, written in zip(steps, self._writes, strict=True):
+            if step.guard is None and len(written) == 1 and len(self._writers[written[0]]) == 1:
+                self._evaluate(step, written[0])
+
+    def _value(self, operand: Any) -> Any:
+        return np.int64(operand % 2**63) if type(operand) is int else self._values.get(operand)
+
+    def _is_sure(self, operand: Any, *, zero: bool) -> Any:
+        if (value := self._value(operand)) is not None:
+            return (value == 0) == zero
+        return (self._zero if zero else self._nonzero).get(operand, False)
+
+    def _evaluate(self, step: Instruction, result: Register) -> None:
+        opcode, words, operands = step.opcode, step.modifiers, step.operands[1:]
+        if not words or "f" in words[-1] or "hi" in words:
+            return
+        values = [self._value(operand) for operand in operands]
+        if all(value is not None for value in values):
+            # Indexes of threads are small, so signs do not come into it.
+            values = [value & (1 << min(TYPE_BITS.get(words[-1], 32), 62)) - 1 for value in values]
+            if opcode == "setp" and words[0] in _COMPARISONS and len(values) == 2:
+                self._values[result] = 1 * getattr(operator, words[0])(*values)
+            elif opcode == "shfl" and words[1] == "idx" and np.ndim(values[0]):
+                self._values[result] = values[0][self._tid & ~_LANE_BITS | values[1] & _LANE_BITS]
+            elif opcode in _ARITHMETIC and "f" not in "".join(words):
+                self._values[result] = _ARITHMETIC[opcode](*values)
+        elif opcode == "and":
+            self._zero[result] = np.logical_or(*(self._is_sure(o, zero=True) for o in operands))
+        elif opcode == "or":
+            self._nonzero[result] = np.logical_or(*(self._is_sure(o, zero=False) for o in operands))
+        elif opcode == "setp" and words[0] == "eq" and operands[1:] == (0,):
+            self._zero[result] = self._is_sure(operands[0], zero=False)
+
+    def bits_that_run(self, step: Instruction) -> int:
+        """Those that are set in some thread which its guard may let through."""
+        if not isinstance(step.guard, Register):
+            return self._all
+        may_run = ~np.broadcast_to(self._is_sure(step.guard, zero=True), self._tid.shape)
+        return int(np.bitwise_or.reduce(self._tid[may_run]))
+
+    def has_replicated_store(self) -> bool:
+        writes = (s for s in self._steps if s.opcode in ("st", "atom", "red"))
+        return any("global" in s.modifiers and self.bits_that_run(s) != self._all for s in writes)
+
+    def _bits_that_change(self, value: Any) -> int:
+        value, tid = np.broadcast_to(value, self._tid.shape), self._tid
+        bits = (1 << n for n in range(self._all.bit_length()))
+        return sum(bit for bit in bits if (value != value[(tid ^ bit) % tid.size]).any())
+
+    def _dependences(self) -> list[int]:
+        """For each instruction, the bits on which its operands depend."""
+        bits = defaultdict(int, {r: self._bits_that_change(v) for r, v in self._values.items()})
+        found, is_changing = [0] * len(self._steps), True
+        while is_changing:
+            is_changing = False
+            for at, step in enumerate(self._steps):
+                differs = step.opcode in _ACROSS_LANES | _EFFECTS - {"ld"}
+                own = self._all if differs else 0
+                for register in self._reads[at]:
+                    own |= bits[register]
+                is_changing |= own != found[at]
+                found[at] = own
+                for register in self._writes[at]:
+                    bits[register] |= 0 if register in self._values else own
+        return found
+
+    def loads(self) -> Iterator[tuple[Instruction, int, int]]:
+        """Each load, the bits across which it repeats, and those of the repeats that are used."""
+        dependences, used = self._dependences(), [0] * len(self._steps)
+        for at, step in enumerate(self._steps):
+            if _is_load(step):
+                used[at] = dependences[at]
+            elif step.opcode in _EFFECTS:
+                used[at] = self.bits_that_run(step)
+        todo = [at for at, bits in enumerate(used) if bits or self._steps[at].opcode in _EFFECTS]
+        reached = set(todo)
+        while todo:
+            at = todo.pop()
+            bits = used[at] | _LANE_BITS * (self._steps[at].opcode in _ACROSS_LANES)
+            for writer in (w for register in self._reads[at] for w in self._writers[register]):
+                if bits & ~used[writer] or writer not in reached:
+                    used[writer] |= bits
+                    reached.add(writer)
+                    todo.append(writer)
+        for at, step in enumerate(self._steps):
+            if _is_load(step) and (repeats := self._all & ~dependences[at]):
+                yield step, repeats, repeats & used[at]
+
+
+def _rewritten(load: Instruction, repeats: int, used: int) -> Iterator[Instruction]:
+    def step(name: str, *operands: Any) -> Instruction:
+        opcode, *modifiers = name.split(".")
+        return load._replace(opcode=opcode, modifiers=(*modifiers,), operands=operands, guard=None)
+
+    word, guard = Register("%replica", "b32"), load.guard
+    if dropped := repeats & ~used:
+        guard = Register("%is_first", "pred")
+        yield step("and.b32", word, _TID, dropped)
+        yield step("setp.eq.b32", guard, word, 0)
+        if load.guard is not None:
+            yield step("and.pred", guard, guard, load.guard)
+    # Triton counts on a warp's lanes going in step, when one stores what all of them load.
+    in_step = [step("activemask.b32", word), step("bar.warp.sync", word)]
+    in_step = in_step if used & _LANE_BITS else []
+    yield from (*in_step, load._replace(guard=guard), *in_step[1:])
+
+
+def drop_unused_replicas(function: Function, threads: int) -> None:
+    body = function.body or []
+    analysis = _Analysis([step for step in body if isinstance(step, Instruction)], threads)
+    if analysis.has_replicated_store():
+        new = {id(load): [*_rewritten(load, *bits)] for load, *bits in analysis.loads()}
+        steps: Iterator[Instruction | Label]
+        steps = (each for step in body for each in new.get(id(step), [step]))
+        function.body = list(steps)
