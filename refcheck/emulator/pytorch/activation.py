@@ -90,12 +90,10 @@ def _patches() -> Iterator[Patch]:
     yield torch._C, "_cuda_getCurrentRawStream", lambda device: 0
     yield torch._C._dynamo.guards, "_empty_strided_cuda", _empty_strided
     yield from _autocast_patches()
-    yield (
-        threading.Thread,
-        "_bootstrap_inner",
-        standing_in()(vars(threading.Thread)["_bootstrap_inner"]),
-    )
-    yield torch.autograd, "_engine_run_backward", standing_in()(torch.autograd._engine_run_backward)
+    # Where user's code runs with no mode on.
+    entries = (threading.Thread, "_bootstrap_inner"), (torch.autograd, "_engine_run_backward")
+    for owner, name in entries:
+        yield owner, name, standing_in()(getattr(owner, name))
 
 
 def take_over(undo: contextlib.ExitStack) -> None:

@@ -39,7 +39,8 @@ _SETTINGS = {
 class _Autotuner:
     """Inductor times a kernel on copies of what it changes, so tuning leaves no trace."""
 
-    key, unfit = None, ()
+    key: object = None
+    unfit: tuple[type[Exception], ...] = ()
 
     def __init__(self, tuner: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._launchers = {id(launcher.config): launcher for launcher in tuner.launchers}
