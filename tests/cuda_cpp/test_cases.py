@@ -1,9 +1,9 @@
 import pytest
 
-from tests.cuda_cpp import communicating, everyday
+from tests.cuda_cpp import communicating, everyday, hopper
 from tests.cuda_cpp.case import line_of
 
-CASES = everyday.CASES + communicating.CASES
+CASES = everyday.CASES + communicating.CASES + hopper.CASES
 
 
 def named(case, *rest, id=""):

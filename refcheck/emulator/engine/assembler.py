@@ -264,5 +264,5 @@ def _site_word(site: Site, number: int) -> int:
     role = WRITES * (site.action in ("write", "atomic")) | site.scope << SCOPE_SHIFT
     role |= VOLATILE * site.is_volatile
     word = role << ROLE_SHIFT | OBSERVES * site.observes | PENDING * site.is_asynchronous
-    word |= NEEDS_NO_FENCE * (site.is_asynchronous and not site.operation)
+    word |= NEEDS_NO_FENCE * site.needs_no_fence
     return number << SITE_SHIFT | (site.size.bit_length() - 1) << SIZE_SHIFT | word

@@ -33,7 +33,7 @@ TEMPLATES: dict[int, tuple[Kind | None, str]] = {
     state.OWNED_REGISTER: (
         "race",
         "{thread} uses a register {at} that belongs to the wgmma {other_at}, which may still be "
-        "running. First commit its group, and wait for that with wgmma.wait_group.",
+        "running. First wait for its group with wgmma.wait_group.",
     ),
     state.PARTIAL_WARPGROUP: (
         "barrier",
@@ -66,6 +66,7 @@ COPY_PROBLEMS = {
     bulk_copies.ODD_MAP_ADDRESS: "has its tensor map at an address that is no multiple of 64",
     bulk_copies.ODD_COORDINATE: "starts at a column that is no multiple of 16 bytes",
     bulk_copies.NEGATIVE_COORDINATE: "stores at a negative coordinate",
+    bulk_copies.NO_BARRIER: "has its mbarrier at no multiple of 8 in shared memory",
     bulk_copies.NO_MAP: "has no valid tensor map",
     bulk_copies.OTHER_RANK: "has another number of axes than its tensor map",
     bulk_copies.OTHER_BLOCK: "has its mbarrier in another block than its target",

@@ -52,6 +52,8 @@ class Site(NamedTuple):
     # Whether the program can learn from it which write came before.
     observes: bool = False
     is_asynchronous: bool = False
+    # Of a write that the async proxy sees with no fence.
+    needs_no_fence: bool = False
     # Of an access in the async proxy: the instruction, and the wait that ends it.
     operation: tuple[str, str] | None = None
     # Whether an optimiser may have moved it out of a branch, as it can a load from a fixed place.

@@ -40,7 +40,7 @@ WEAK, BLOCK_SCOPE, CLUSTER_SCOPE, GPU_SCOPE = range(4)
 VOLATILE = UPDATE = 8
 # A site's word: the warp, the role, two flags, log2 of the size, and the site's number.
 ROLE_SHIFT = 5
-# The second is of `cp.async`, whose writes the async proxy sees with no fence.
+# The second is of a weak write that the async proxy sees as it is.
 OBSERVES = NEEDS_NO_FENCE = 1 << 9
 # An asynchronous access that no wait has observed.
 PENDING = 1 << 10

@@ -44,7 +44,7 @@ def copy(c: Context, m: Modifiers, operands: Operands) -> None:
         c.access(loads.load, origin, "b32", words, c.site("read"))
     if limit:
         _load_part(c, origin, words, length)
-    site = c.site("write", is_asynchronous=True)
+    site = c.site("write", is_asynchronous=True, needs_no_fence=True)
     c.access(asynchronous.copy_to_shared, c.place(target, "shared"), "b32", words, site)
 
 
@@ -65,7 +65,7 @@ def _barrier(c: Context, m: Modifiers, address: Operand) -> Place:
     return c.place(address, space_of(m))
 
 
-def read_barrier(c: Context, place: Place) -> Register:
+def _read(c: Context, place: Place) -> Register:
     """As any other access, it must come after the barrier's `init`."""
     word = Register(64)
     c.access(loads.load, place, "b64", [word], c.site("read", scope=state.CLUSTER_SCOPE))
@@ -103,7 +103,7 @@ def _update(
     after_copies: bool = False,
 ) -> None:
     # The comparison is a use of the word, so that a barrier that nothing set up is found.
-    c.compute("setp.eq.u64", read_barrier(c, place), 0)
+    c.compute("setp.eq.u64", _read(c, place), 0)
     counts = c.exactly(arrivals, "u32"), drops, c.exactly(more_bytes, "u32"), after_copies
     _emit(c, mbarriers.arrive, place, [c.result(result, "b64"), *counts], flags)
 
@@ -112,7 +112,7 @@ def _test(c: Context, m: Modifiers, operands: Operands) -> None:
     result, address, phase = counted(operands[:3], 3)
     place = _barrier(c, m, address)
     awaited = c.compute("and.b32", phase, 1) if m.has("parity") else c.compute("shr.u64", phase, 63)
-    has_ended = c.compute("setp.ne.u32", c.compute("shr.u64", read_barrier(c, place), 63), awaited)
+    has_ended = c.compute("setp.ne.u32", c.compute("shr.u64", _read(c, place), 63), awaited)
     acquires = m.choice("acquire", "relaxed") != "relaxed"
     _emit(c, mbarriers.after_test, place, [has_ended], state.ACQUIRES * acquires)
     c.assign("mov.pred", result, has_ended)
@@ -131,7 +131,9 @@ def _mbarrier(c: Context, m: Modifiers, operands: Operands) -> None:
         address, count = counted(operands, 2) if name == "init" else (*counted(operands, 1), 0)
         word = c.compute("mul.lo.u64", c.compute("cvt.u64.u32", count), 1 + 2**COUNT_BITS)
         # libcu++ ends a barrier's life with no order after the other threads' last looks at it.
-        site = c.site("write", scope=state.CLUSTER_SCOPE * (name == "inval"))
+        site = c.site(
+            "write", scope=state.CLUSTER_SCOPE * (name == "inval"), needs_no_fence=name == "init"
+        )
         c.access(stores.store, _barrier(c, m, address), "b64", [word], site)
     elif name.endswith("_tx"):
         m.has("relaxed")

@@ -70,8 +70,6 @@ def _emit(c: Context, copy: _Copy) -> None:
     write = read._replace(
         action="atomic" if kinds else "write", scope=state.GPU_SCOPE * bool(kinds)
     )
-    if copy.barrier:
-        asynchronous.read_barrier(c, Place(copy.barrier, 0, None))
     words: list[Any] = [read, copy.target, copy.source or 0, copy.barrier or 0, copy.size]
     for values, most in (copy.coordinates, MAX_RANK), (copy.words, 4):
         words += [len(values), *values, *[0] * (most - len(values))]
@@ -181,7 +179,9 @@ def _tensor_map(c: Context, m: Modifiers, operands: Operands) -> None:
     m.unread.clear()
     target, source, _ = counted(operands, 3)
     own, word = (
-        c.compute("mul.wide.u32", Special("%laneid"), MAP_BYTES // state.LANES),
+        c.compute(
+            "cvt.u64.u32", c.compute("mul.lo.u32", Special("%laneid"), MAP_BYTES // state.LANES)
+        ),
         Register(32),
     )
     synchronize_warp(c, "tensormap.cp_fenceproxy")

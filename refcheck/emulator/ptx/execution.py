@@ -127,7 +127,7 @@ def execute(
 
     def diagnosed(plan: launch.Plan) -> tuple[launch.Result, Diagnosis]:
         result = launch.run(plan)
-        if any(
+        if result.stuck or any(
             fault.address_or_value >> state.TAG_SHIFT == state.SHARED_TAG for fault in result.faults
         ):
             given.describe_arrays()

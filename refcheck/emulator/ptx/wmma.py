@@ -51,7 +51,7 @@ def _shape(m: Modifiers) -> _Shape:
 
 def _offset(c: Context, place: Place, pitch: Register, line: Source, within: Source) -> Place:
     """`within` is in bytes."""
-    offset = c.compute("mad.wide.u32", line, pitch, c.compute("cvt.u64.u32", within))
+    c.assign("mad.wide.u32", offset := Register(64), line, pitch, c.compute("cvt.u64.u32", within))
     base = place.base if place.base.width == 64 else c.compute("cvt.u64.u32", place.base)
     return place._replace(base=c.compute("add.u64", base, offset))
 

@@ -66,12 +66,13 @@ from refcheck.emulator.tensor_maps import (
     ODD_MAP_ADDRESS,
     ODD_COORDINATE,
     NEGATIVE_COORDINATE,
+    NO_BARRIER,
     NO_MAP,
     OTHER_RANK,
     OTHER_BLOCK,
     NO_REDUCTION,
     UNKNOWN_LAYOUT,
-) = range(11)
+) = range(12)
 _TYPES = len(ELEMENT_TYPES)
 _SIZES = sum(size << 4 * number for number, size in enumerate(ELEMENT_BYTES))
 _TF32 = ELEMENT_TYPES.index("tf32")
@@ -293,30 +294,32 @@ def _check_map_fence(warp: Warp, op: BulkOp, lane: int, address: int) -> None:
 
 def _issue(warp: Warp, op: BulkOp, lane: int) -> bool:
     """False if Python must first ready the target for a write."""
-    launch, owner, offset, time = warp.launch, warp.block, 0, warp.bulk_groups[lane]
+    launch, owner, time = warp.launch, warp.block, warp.bulk_groups[lane]
     thread = warp.index * LANES + lane
     reader, writer, target = (
         BULK_READS + thread,
         BULK_WRITES + thread,
         _pointer(warp, op.target, lane),
     )
+    barrier = _pointer(warp, op.barrier, lane) if op.barrier else 0
+    locate(warp, barrier)
+    offset = barrier - launch.array_start + launch.array_offset
+    if launch.region and launch.region.is_shared and below(offset, launch.shared_bytes):
+        owner, reader = launch.region.owner, MBARRIERS + offset // 8
+        writer, time = reader, clocks_of(owner, offset).phase
+    reads = operation(warp, lane, op.read_site | warp.index, owner.number, reader, time)
+    writes = operation(warp, lane, op.site | warp.index, owner.number, writer, time)
     if op.barrier:
-        barrier = _pointer(warp, op.barrier, lane)
-        locate(warp, barrier)
-        inside = barrier - launch.array_start
-        if not launch.region or not launch.region.is_shared or not below(inside, launch.array_size):
+        if not own_range(warp, op, lane, reads, barrier, 8, 8):
             return True
-        owner, offset = launch.region.owner, inside + launch.array_offset
+        if barrier & 7 or not launch.region.is_shared:
+            return not _refused(warp, op, lane, NO_BARRIER)
         locate(warp, target)
         if launch.array_size and launch.region.address != owner.shared.address:
             return not _refused(warp, op, lane, OTHER_BLOCK)
-        clocks = clocks_of(owner, offset)
-        reader, writer, time = MBARRIERS + offset // 8, MBARRIERS + offset // 8, clocks.phase
-        clocks.has_copies = True
+        clocks_of(owner, offset).has_copies = True
     else:
         warp.bulk_lanes |= 1 << lane
-    reads = operation(warp, lane, op.read_site | warp.index, owner.number, reader, time)
-    writes = operation(warp, lane, op.site | warp.index, owner.number, writer, time)
     tensor = TensorMap.at(launch.loaded.address)
     if op.rank:
         address = _pointer(warp, op.source if op.barrier else op.target, lane)

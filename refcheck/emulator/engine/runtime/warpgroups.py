@@ -187,7 +187,8 @@ def try_wait(warp: Warp, op: PlainOp) -> Op:
 def check_owner(warp: Warp, op: PlainOp) -> Op:
     """Before a use of registers that a product may own. Its words: that one's group, and site."""
     group = load32(warp.address + op.operands[0])
-    is_owned = group > warp.finished_products and group <= warp.product_groups + 1
+    # For a use before the commit, the assembler itself adds a wait. Triton leans on that.
+    is_owned = group > warp.finished_products and group <= warp.product_groups
     for lane in set_bits(executing(warp, op) if is_owned else 0):
         thread = thread_of(warp, lane)
         report_pair(warp.launch, OWNED_REGISTER, op.site, thread, op.operands[1], thread, 0)

@@ -28,7 +28,12 @@ from refcheck.emulator.engine.sanitizer.heap import (
     roles_of,
 )
 from refcheck.emulator.engine.sanitizer.lifetimes import visit
-from refcheck.emulator.engine.sanitizer.memcheck import is_all_written, is_blank, locate
+from refcheck.emulator.engine.sanitizer.memcheck import (
+    has_bad_rank,
+    is_all_written,
+    is_blank,
+    locate,
+)
 from refcheck.emulator.engine.sanitizer.racecheck import (
     access_node,
     check,
@@ -190,7 +195,8 @@ def own_range(warp: Warp, op: Op, lane: int, own: int, address: int, size: int, 
     launch.owned_bytes = 0
     region, inside, site = launch.region, address - launch.array_start, access.site
     if not region or not below(inside, launch.array_size):
-        report_at(warp, site, lane, OUT_OF_BOUNDS, address)
+        if not has_bad_rank(warp, site, lane, address):
+            report_at(warp, site, lane, OUT_OF_BOUNDS, address)
         return 0
     if inside + size > launch.array_size:
         report_at(warp, site, lane, OUT_OF_BOUNDS, launch.array_start + launch.array_size)

@@ -1,9 +1,10 @@
 """Finds the array of each address, and checks bounds, alignment and unwritten bytes."""
 
-from refcheck.emulator.engine.faults import crash, report, report_subscript
+from refcheck.emulator.engine.faults import crash, report, report_at, report_subscript, stop
 from refcheck.emulator.engine.state import (
     ALL_LANES,
     BAD_RANK,
+    CRASHED,
     FIRST_GLOBAL_TAG,
     LANES,
     LOCAL_ARRAY_SHIFT,
@@ -114,6 +115,18 @@ def _host_region(launch: Launch, address: int) -> Region:
 
 
 @rare
+def has_bad_rank(warp: Warp, site: int, lane: int, address: int) -> bool:
+    number = _shared_array(address)
+    rank = warp.block.rank ^ number // MAX_SHARED_ARRAYS
+    is_mapped = warp.launch.maps_ranks and below(number, MAX_SHARED_ARRAYS * MAX_CLUSTER)
+    if is_mapped and rank >= warp.launch.cluster_size:
+        report_at(warp, site, lane, BAD_RANK, rank)
+        stop(warp, CRASHED)
+        return True
+    return False
+
+
+@rare
 def _refuse(warp: Warp, op: MemoryOp, lane: int) -> None:
     address = warp.launch.addresses[lane]
     slot = address - STRAY_ZONE + (1 << STRAY_SHIFT - 1) >> STRAY_SHIFT
@@ -122,12 +135,9 @@ def _refuse(warp: Warp, op: MemoryOp, lane: int) -> None:
         if subscript.rank:
             report_subscript(warp, op, lane, OUT_OF_BOUNDS, subscript)
             return
-    number = _shared_array(address)
-    rank = warp.block.rank ^ number // MAX_SHARED_ARRAYS
-    is_mapped = warp.launch.maps_ranks and below(number, MAX_SHARED_ARRAYS * MAX_CLUSTER)
-    if is_mapped and rank >= warp.launch.cluster_size:
-        crash(warp, op, lane, BAD_RANK, rank)
-    elif address & op.size - 1:
+    if has_bad_rank(warp, op.site, lane, address):
+        return
+    if address & op.size - 1:
         crash(warp, op, lane, MISALIGNED, address)
     else:
         report(warp, op, lane, OUT_OF_BOUNDS, address)
