@@ -173,8 +173,7 @@ def _handle_of(stream: Any) -> int:
     try:
         handle = int(getattr(handle, "value", handle) or 0)
     except (TypeError, ValueError):
-        # A stream of the emulator's has no handle.
-        handle = 0 if emulator.is_hosting() else -1
+        handle = -1
     if handle < 0 or (2 < handle < _LEAST_HANDLE and handle is stream):
         raise UsageError(
             f"{stream!r} is no stream; the order is kernel[grid, block, stream, shared_bytes], "
@@ -262,6 +261,7 @@ class CudaLaunch:
             compiled.is_cooperative,
             unoptimised,
             compiled.describe_arrays,
+            stream=self.stream,
         )
         for warning in compiled.warnings:
             session.warn(warning, warning)

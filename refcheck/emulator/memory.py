@@ -1,8 +1,10 @@
 """The global memory of a session: which bytes belong to an array, and which were written."""
 
+import math
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -21,6 +23,26 @@ class _Bytes:
             "shape": (size,),
             "typestr": "u1",
         }
+
+
+def bytes_at(address: int, size: int) -> np.ndarray:
+    return np.asarray(_Bytes(address, size))
+
+
+def runs_of(mask: np.ndarray, start: int, step: int = 1) -> np.ndarray:
+    """Runs are rows of a first address and an end, ascending. An entry here has `step` bytes."""
+    return start + step * np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+
+
+def common_runs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    first, end = np.searchsorted(b[:, 1], a[:, 0], "right"), np.searchsorted(b[:, 0], a[:, 1])
+    own = np.repeat(np.arange(len(a)), end - first)
+    other = first[own] + np.arange(own.size) - np.searchsorted(own, own)
+    return np.stack([np.maximum(a[own, 0], b[other, 0]), np.minimum(a[own, 1], b[other, 1])], 1)
+
+
+class _Identity:
+    """Of some memory, for as long as any span holds it."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +85,9 @@ class Span:
     # Of an input: for each 2**read_shift bytes, whether a kernel read them.
     reads: np.ndarray | None = None
     read_shift: int = 0
+    # What to call it where no array has a name.
+    origin: object = None
+    identities: list[_Identity] = field(default_factory=lambda: [_Identity()])
 
     def watch_reads(self, itemsize: int) -> None:
         self.read_shift = itemsize.bit_length() - 1
@@ -79,7 +104,7 @@ class Span:
         return ~np.ndarray(array.shape, bool, self.reads.data, offset, strides)
 
     def bytes(self) -> np.ndarray:
-        return np.asarray(_Bytes(self.start, self.end - self.start))
+        return bytes_at(self.start, self.end - self.start)
 
     def part(self, values: np.ndarray, array: np.ndarray) -> np.ndarray:
         """The entries of `values`, one for each byte here, that belong to each element."""
@@ -94,6 +119,39 @@ class Span:
 
 def _is_dense(array: np.ndarray) -> bool:
     return array.flags.c_contiguous or array.flags.f_contiguous
+
+
+class Footprint(NamedTuple):
+    """The bytes of one span that a launch or a copy uses in one way."""
+
+    span: Span
+    action: Literal["read", "write", "atomic"]
+    runs: np.ndarray
+    # Of a write: where it starts, and the values on its other side. Before a copy these are the
+    # new ones, and after a launch the old.
+    other_values: tuple[int, np.ndarray] | None = None
+
+    @classmethod
+    def of(cls, span: Span, action: Literal["read", "write"], array: np.ndarray) -> "Footprint":
+        low, high = byte_bounds(array)
+        if _is_dense(array):
+            return cls(span, action, np.array([[low, high]]))
+        step = math.gcd(array.itemsize, *array.strides)
+        mask = np.zeros((high - low) // step, bool)
+        shape, strides = (*array.shape, array.itemsize // step), (*array.strides, step)
+        offset = (array.ctypes.data - low) // step
+        np.ndarray(shape, bool, mask.data, offset, [n // step for n in strides])[...] = True
+        return cls(span, action, runs_of(mask, low, step))
+
+    def first_change(self, runs: np.ndarray) -> int | None:
+        """The first address in some runs whose value this write may change."""
+        if self.other_values is None:
+            return int(runs[0, 0])
+        start, values = self.other_values
+        low, high = int(runs[0, 0]), int(runs[-1, 1])
+        differs = bytes_at(low, high - low) != values[low - start : high - start]
+        changed = common_runs(runs, runs_of(differs, low))
+        return int(changed[0, 0]) if len(changed) else None
 
 
 class Memory:
@@ -132,6 +190,9 @@ class Memory:
             span = self.add(name, array, written, watch)
             weakref.finalize(array, _forget, weakref.ref(self), span.start).atexit = False
 
+    def forget(self, address: int) -> None:
+        self.spans = [span for span in self.spans if not span.start <= address < span.end]
+
     def span_of(self, array: np.ndarray) -> Span | None:
         low, high = byte_bounds(array)
         spans = (span for span in self.spans if span.start <= low and high <= span.end)
@@ -160,6 +221,30 @@ class Memory:
             return
         span.marks_of(array)[...] = WRITTEN if unwritten is None else ~unwritten[..., None]
 
+    def copy(self, target: np.ndarray, source: np.ndarray) -> None:
+        """Copies values, and with them the knowledge of which were never written."""
+        blank = self.unwritten(source)
+        if blank is not None:
+            blank = np.broadcast_to(blank, target.shape)
+        # An output that gets nothing keeps its own poison, so that it is reported as unwritten.
+        kept, span = self.unwritten(target) if blank is not None else None, self.span_of(target)
+        if kept is None or span is None or span.original is None:
+            np.copyto(target, source, casting="unsafe")
+        else:
+            np.copyto(target, source, casting="unsafe", where=~(kept & blank))
+        self.mark(target, blank)
+
+    def footprints(
+        self, reads: Iterable[np.ndarray], writes: Iterable[np.ndarray]
+    ) -> list[Footprint]:
+        """Of those arrays that are in this memory."""
+        found = []
+        for action, arrays in (("read", reads), ("write", writes)):
+            for array in arrays:
+                if (span := self.span_of(array)) is not None:
+                    found.append(Footprint.of(span, action, array))  # type: ignore[arg-type]
+        return found
+
     def view_for(self, arguments: Iterable[tuple[str | None, np.ndarray]]) -> "Memory":
         """The memory that one launch may touch. An unknown array counts as written."""
         view = Memory()
@@ -175,7 +260,7 @@ class Memory:
 
 def _forget(memory: "weakref.ref[Memory]", start: int) -> None:
     if (alive := memory()) is not None:
-        alive.spans = [span for span in alive.spans if not span.start <= start < span.end]
+        alive.forget(start)
 
 
 def _joined(low: int, high: int, spans: list[Span]) -> Span:
@@ -183,6 +268,7 @@ def _joined(low: int, high: int, spans: list[Span]) -> Span:
         min([low, *(span.start for span in spans)]),
         max([high, *(span.end for span in spans)]),
         arrays=[array for span in spans for array in span.arrays],
+        identities=[each for span in spans for each in span.identities] or [_Identity()],
     )
 
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,9 @@ import numpy as np
 from refcheck.compiling import without_collections
 from refcheck.coverage import Coverage, SourceText, add_coverage
 from refcheck.emulator.hosting import hosted
-from refcheck.emulator.memory import Memory
+from refcheck.emulator.memory import Footprint, Memory, Tracked
+from refcheck.emulator.places import python_line
+from refcheck.emulator.streams import Order, Work
 from refcheck.emulator.triton.run import TritonRun
 from refcheck.findings import Cause, Finding
 from refcheck.gpu.numba_target import Launch
@@ -52,11 +55,21 @@ class Session:
         # Entered while a front end compiles, which a `timeout` does not count.
         self.compiling: Callable[[], contextlib.AbstractContextManager[object]]
         self.compiling = contextlib.nullcontext
-        self._address_space: AddressSpace | None = None
+        self.order = Order(self.note, self.warn)
+        # What host code keeps here, as a process, which ends with the block of `running_host_code`.
+        self.hosts: dict[object, Any] = {}
+        self.closing = contextlib.ExitStack()
+        self._has_host_code = False
         self._on_fault = on_fault
         self._tracked: list[np.ndarray] = []
         self._inputs: dict[str, np.ndarray] = {}
         self._topics: set[object] = set()
+
+    @cached_property
+    def address_space(self) -> "AddressSpace":
+        from refcheck.emulator.engine.address_space import AddressSpace
+
+        return AddressSpace()
 
     def track(self, name: str, array: np.ndarray, *, written: bool) -> None:
         """Names an argument's memory. Unless it is `written`, reading it first is a fault."""
@@ -105,12 +118,22 @@ class Session:
 
         `text` is its source, if that has no file.
         """
-        from refcheck.emulator.engine.address_space import AddressSpace
         from refcheck.emulator.ptx.execution import execute
 
-        space = self._address_space = self._address_space or AddressSpace()
         launch = replace(launch, unoptimised=None) if self.is_repeat else launch
-        outcome = execute(launch, self.memory, space, is_reordered=self.is_reordered)
+        with self.order.inside_cuda():
+            outcome = execute(
+                launch,
+                self.memory,
+                self.address_space,
+                is_reordered=self.is_reordered,
+                needs_footprints=self._has_host_code,
+            )
+            if self._has_host_code:
+                name = f"the launch of {launch.executable.program.name}"
+                work = Work(name, launch.stream, launch.place or python_line())
+                work.arrays = [*launch.arrays, *(Tracked.of(*p[1:]) for p in launch.pointers)]
+                outcome.diagnostics += self.order.submit(work, outcome.footprints)
         self.depends_on_order |= outcome.depends_on_order
         self.causes |= dict.fromkeys(outcome.causes)
         covered: Coverage = {}
@@ -121,8 +144,19 @@ class Session:
             print(outcome.printed, end="")
         return outcome.diagnostics
 
+    @contextlib.contextmanager
+    def enqueued(self, work: Work, footprints: Iterable[Footprint]) -> Iterator[None]:
+        """For other work than a launch, such as a copy, which the block does."""
+        with self.order.inside_cuda():
+            races = self.order.submit(work, footprints)
+            yield
+        self.note(races)
+
     def note_launch(self, diagnostics: "Sequence[Diagnostic]") -> None:
         self.launches += 1
+        self.note(diagnostics)
+
+    def note(self, diagnostics: "Sequence[Diagnostic]") -> None:
         for diagnostic in diagnostics:
             if isinstance(diagnostic, Finding):
                 self._add(diagnostic)
@@ -145,7 +179,17 @@ class Session:
         self.findings.append(finding)
 
     @contextlib.contextmanager
+    def running_host_code(self) -> Iterator[None]:
+        """Inside the block, streams give order. At its end the host waits for the device."""
+        self._has_host_code = True
+        with self.closing:
+            try:
+                yield
+            finally:
+                self.order.synchronize()
+
+    @contextlib.contextmanager
     def hosting(self) -> Iterator[None]:
         """Inside the block, host code that launches kernels runs them on this session."""
-        with hosted(self):
+        with hosted(self), self.running_host_code():
             yield

@@ -94,6 +94,8 @@ class Launch:
     shared_bytes: int
     # `forall(0)` launches nothing, whereas a grid of 0 is an error.
     is_skipped: bool = False
+    # One of the emulator's.
+    stream: int = 0
 
     @property
     def function(self) -> Any:

@@ -64,6 +64,7 @@ def test_a_wrapper_with_streams_events_and_several_launches(session):
 def test_numpy_mapped_and_managed_arrays_go_straight_to_a_kernel(session):
     for out in (np.zeros(4, "f4"), cuda.mapped_array(4, "f4"), cuda.managed_array(4, "f4")):
         double[1, 4](cuda.In(ramp(4)), out)
+        cuda.synchronize()
         equal(out, 2 * ramp(4))
     assert (session.findings, session.warnings) == ([], [])
     double[1, 4](ramp(8)[::2], out)

@@ -4,6 +4,7 @@ Two bets make it fast: that memory which was only read so far will not be writte
 blocks are independent. When one is lost, memory is put back and the launch starts again without it.
 """
 
+import math
 import os
 import threading
 import time
@@ -26,7 +27,7 @@ from refcheck.emulator.engine.services import HEAP_BYTES, ThreadMemory, formatte
 from refcheck.emulator.engine.special_registers import special_value
 from refcheck.emulator.engine.vectors import thread_of
 from refcheck.emulator.engine.worker import FaultRecord, Shape, Worker, lazy_zeros
-from refcheck.emulator.memory import UNWRITTEN, Span
+from refcheck.emulator.memory import UNWRITTEN, Footprint, Span, common_runs, runs_of
 from refcheck.emulator.native.dialect import set_bits
 from refcheck.errors import UnsupportedError
 
@@ -46,6 +47,9 @@ _HARMLESS = (
     state.RAISED,
     state.UNFENCED_HOST_MAP,
 )
+# A bit for each role.
+_STRONG = sum(1 << role for role in range(16) if role >> state.SCOPE_SHIFT & 3)
+_STRONG_WRITES = sum(1 << role for role in range(16) if _STRONG >> role & role & state.WRITES)
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,7 @@ class Result:
     overlaps: list[int] = field(default_factory=list)
     # Of a sample: the blocks that came to their end.
     finished: set[int] = field(default_factory=set)
+    footprints: list[Footprint] = field(default_factory=list)
     # Puts memory back as it was before the launch.
     undo: Callable[[], None] = lambda: None
 
@@ -94,6 +99,10 @@ class Plan:
     # For a sample: the ranges of blocks to run, and the most pauses. It leaves memory as it was.
     sample: tuple[list[range], int | None] | None = None
     cores: int | None = None
+    # Whether other work may run beside it, so that the bytes which it uses matter.
+    needs_footprints: bool = False
+    # Only a cooperative launch has the grid's barrier.
+    has_grid_barrier: bool = True
 
 
 class OutOfMemory(UnsupportedError):
@@ -110,13 +119,17 @@ class _Saved:
     def __init__(self, span: Span) -> None:
         self._span, marks, data = span, span.marks, span.bytes()
         self._marks = marks.copy() if marks is not None and marks.any() else None
-        is_original = span.original is not None and np.array_equal(span.original, data)
-        self._data = span.original if is_original else data.copy()
+        same = span.original
+        self.data = same if same is not None and np.array_equal(same, data) else data.copy()
 
     def restore(self) -> None:
-        self._span.bytes()[:] = self._data
+        self._span.bytes()[:] = self.data
         if self._span.marks is not None:
             self._span.marks[:] = UNWRITTEN if self._marks is None else self._marks
+
+
+def _unit_shift(span: Span) -> int:
+    return math.gcd(4, *(array.itemsize for array in span.arrays)).bit_length() - 1
 
 
 def available_cores() -> int:
@@ -155,7 +168,14 @@ class _Attempt:
         self._horizons = lazy_zeros(4 * plan.shape.blocks)
         self._owned: list[Owned] = []
         self._template = self._preset()
-        self._owned += [*plan.space.variables.values(), *plan.space.heap.values()]
+        lasting = [*plan.space.variables.values(), *plan.space.heap.values()]
+        self._owned += lasting
+        # For each span, which units this launch read, and log2 of a unit's bytes.
+        self._reads: dict[Span, tuple[np.ndarray, int]] = {}
+        if plan.needs_footprints and not plan.sample:
+            for span in (*plan.spans, *(owned.span for owned in lasting)):
+                shift = span.read_shift if span.reads is not None else _unit_shift(span)
+                self._reads[span] = np.zeros((span.end - span.start >> shift) + 1, bool), shift
 
     def _preset(self) -> np.ndarray:
         plan, executable = self._plan, self._plan.executable
@@ -167,9 +187,8 @@ class _Attempt:
         self._owned += [parameters, workspace]
         for key, register in program.presets.items():
             if isinstance(key, str):
-                value = special_value(
-                    key, plan.shape, program, self._space.start_of(workspace.span)
-                )
+                barrier = self._space.start_of(workspace.span) * plan.has_grid_barrier
+                value = special_value(key, plan.shape, program, barrier)
             else:
                 owned = parameters if key is program.parameter_memory else self._space.variable(key)
                 value = self._space.start_of(owned.span)
@@ -180,6 +199,9 @@ class _Attempt:
         status = state.TRACKED if span in self._saved else state.UNTOUCHED
         number, start = self._space.number_of(span), self._space.start_of(span)
         worker.map(number, start, span, state.CONSTANT if is_constant else status)
+        if span in self._reads:
+            region, (reads, shift) = worker.region(number), self._reads[span]
+            region.reads, region.read_shift = reads.ctypes.data, shift
 
     def _add_worker(self) -> Worker:
         worker = Worker(self._plan.executable, self._plan.shape, self._template, self._horizons)
@@ -226,7 +248,29 @@ class _Attempt:
         if len(self.workers) > 1:
             self._printed.sort(key=lambda line: line[0])
         result.printed = "".join(text for _, text in self._printed)
+        result.footprints = [
+            each for span in self._reads for each in self._footprints(span) if len(each.runs)
+        ]
         return result
+
+    def _footprints(self, span: Span) -> Iterator[Footprint]:
+        number, (reads, shift) = self._space.number_of(span), self._reads[span]
+        if all(worker.region(number).status == state.UNTOUCHED for worker in self.workers):
+            return
+        if span.reads is not None:
+            span.reads |= reads
+        read = runs_of(reads, span.start, 1 << shift)
+        for start, step, is_written, roles in filter(
+            None, (worker.shadowed(number) for worker in self.workers)
+        ):
+            before = (span.start, self._saved[span].data) if span in self._saved else None
+            yield Footprint(span, "write", runs_of(is_written, start, step), before)
+            if roles.any():
+                yield Footprint(span, "atomic", runs_of(roles & _STRONG_WRITES != 0, start, step))
+                strong = runs_of(roles & _STRONG != 0, start, step)
+                rest = np.concatenate([[0], strong.ravel(), [2**62]]).reshape(-1, 2)
+                read = common_runs(read, rest)
+        yield Footprint(span, "read", read)
 
     def _run_in_parallel(self, blocks: range) -> None:
         step = -(-len(blocks) // (self._cores * _CHUNKS_PER_CORE))

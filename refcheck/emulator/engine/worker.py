@@ -16,7 +16,7 @@ from refcheck.emulator.engine.form import Allocation, Site
 from refcheck.emulator.engine.library import runtime
 from refcheck.emulator.engine.sanitizer import heap
 from refcheck.emulator.engine.state import LANES, Block, Launch, Op, Region, Subscript, Warp
-from refcheck.emulator.memory import Span
+from refcheck.emulator.memory import Span, bytes_at
 from refcheck.emulator.native.dialect import WORD, Array, set_bits
 from refcheck.errors import UnsupportedError
 
@@ -163,6 +163,29 @@ class Worker:
         if span.reads is not None:
             region.reads, region.read_shift = span.reads.ctypes.data, span.read_shift
         self.launch.region_count = max(self.launch.region_count, number + 1)
+
+    def shadowed(self, number: int) -> tuple[int, int, np.ndarray, np.ndarray] | None:
+        """A region's cells: the first one's address, the bytes in each, which had a weak write,
+        and the roles of their other accesses if any was strong. None if it has no cells.
+        """
+        if not (region := self.region(number)).cells.address:
+            return None
+        page_count, per_page = (region.size + 64 >> heap.PAGE_SHIFT) + 1, heap.PAGE_SHIFT
+        if not (pages := np.flatnonzero(bytes_at(region.pages, page_count))).size:
+            return None
+        low, high = (int(page) << per_page - region.shift for page in (pages[0], pages[-1] + 1))
+        cells, readers = (
+            bytes_at(each.address + 4 * low, 4 * (high - low)).view(np.uint32)
+            for each in (region.cells, region.readers)
+        )
+        is_written, roles = cells & heap.WRITER != 0, np.zeros(high - low, np.uint16)
+        if self.launch.depends_on_order:
+            others = np.where(cells & 3 == heap.BOTH, readers, np.where(is_written, 0, cells))
+            nodes = bytes_at(self.launch.nodes, heap.MAX_NODES * heap.NODE_BYTES).view(np.uint32)
+            # An access has its site here, and a list its roles.
+            word = nodes[4 * (others >> heap.NODE_SHIFT) + 3]
+            roles[:] = np.where(others & heap.LIST, word, 1 << (word >> state.ROLE_SHIFT & 15))
+        return region.host + (low << region.shift), 1 << region.shift, is_written, roles
 
     def resume(self, budget: int) -> int:
         self.launch.budget = budget

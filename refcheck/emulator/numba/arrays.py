@@ -11,6 +11,7 @@ import numpy as np
 
 from refcheck.dtypes import as_dtype
 from refcheck.emulator.current import hosting_session
+from refcheck.emulator.streams import Work
 from refcheck.errors import UnsupportedError
 
 _LOUD_BYTE = 0x5A
@@ -57,20 +58,24 @@ def allocate(
     return array
 
 
-def transfer(target: np.ndarray, source: np.ndarray) -> None:
-    """Copies values, and with them the knowledge of which were never written."""
-    session = hosting_session()
-    blank = session.memory.unwritten(source) if session else None
-    if blank is not None:
-        blank = np.broadcast_to(blank, target.shape)
-    # An output that gets nothing keeps its own poison, so that it is reported as unwritten.
-    kept = session.memory.unwritten(target) if blank is not None else None
-    if kept is None or session.memory.span_of(target).original is None:
+def transfer(target: np.ndarray, source: np.ndarray, stream: Any = 0, host: Any = None) -> None:
+    """`host` is the one of the two that is the host's, if either is."""
+    if (session := hosting_session()) is None:
         np.copyto(target, source, casting="unsafe")
-    else:
-        np.copyto(target, source, casting="unsafe", where=~(kept & blank))
-    if session:
-        session.memory.mark(target, blank)
+        return
+    # The driver stages pageable memory: a source at once, and a target before it returns.
+    is_pageable = host is not None and not session.order.is_pinned(host.ctypes.data)
+    reads = [] if is_pageable and host is source else [source]
+    work = Work.from_python("the copy", int(stream or 0))
+    with session.enqueued(work, session.memory.footprints(reads, [target])):
+        session.memory.copy(target, source)
+        if host is not None and (not stream or (is_pageable and host is target)):
+            session.order.synchronize(work.stream)
+
+
+def host_side(value: Any, array: np.ndarray) -> np.ndarray | None:
+    """`array`, which is the memory of `value`, if that is on the host."""
+    return array if host_array_of(value) is None and tensor_memory(value) is None else None
 
 
 def _check_compatible(device: np.ndarray, other: np.ndarray) -> None:
@@ -171,36 +176,35 @@ class SimulatedArray:
     def _view(self, array: np.ndarray) -> "SimulatedArray":
         return SimulatedArray(array, self.stream)
 
-    def __getitem__(self, key: Any) -> Any:
-        parts = key if isinstance(key, tuple) else (key,)
+    def getitem(self, item: Any, stream: Any = 0) -> Any:
+        parts = item if isinstance(item, tuple) else (item,)
         if not all(isinstance(part, int | np.integer | slice) for part in parts):
             raise TypeError("A device array takes only integers and slices as indexes.")
-        item = self.host_array[key]
-        return self._view(item) if isinstance(item, np.ndarray) else item.copy()
+        view = SimulatedArray(self.host_array[(*parts, ...)], stream or self.stream)
+        return view if view.ndim else view.copy_to_host()[()]
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def setitem(self, key: Any, value: Any, stream: Any = 0) -> None:
         parts = key if isinstance(key, tuple) else (key,)
         if not any(part is Ellipsis for part in parts):
             parts += (Ellipsis,)
-        transfer(self.host_array[parts], as_numpy(value))
+        source = as_numpy(value)
+        transfer(self.host_array[parts], source, stream or self.stream, host_side(value, source))
 
-    def getitem(self, item: Any, stream: Any = 0) -> Any:
-        return self[item]
-
-    def setitem(self, key: Any, value: Any, stream: Any = 0) -> None:
-        self[key] = value
+    __getitem__, __setitem__ = getitem, setitem
 
     def copy_to_host(self, ary: np.ndarray | None = None, stream: Any = 0) -> np.ndarray:
         if ary is None:
-            return self.host_array.copy(order="A")
+            ary = np.empty_like(self.host_array, order="A")
         _check_compatible(self.host_array, ary)
-        transfer(ary.squeeze(), self.host_array.squeeze())
+        target = ary.squeeze()
+        transfer(target, self.host_array.squeeze(), stream or self.stream, target)
         return ary
 
     def copy_to_device(self, ary: Any, stream: Any = 0) -> None:
         source = as_numpy(ary)
         _check_compatible(self.host_array, source)
-        transfer(self.host_array.squeeze(), source.squeeze())
+        source = source.squeeze()
+        transfer(self.host_array.squeeze(), source, stream or self.stream, host_side(ary, source))
 
     def bind(self, stream: Any = 0) -> "SimulatedArray":
         return SimulatedArray(self.host_array, stream)
@@ -224,7 +228,7 @@ class SimulatedArray:
         """A copy, as on a GPU."""
         source = self.host_array.transpose(axes)
         target = allocate(source.shape, source.dtype)
-        transfer(target, source)
+        transfer(target, source, self.stream)
         return self._view(target)
 
     def split(self, section: int, stream: Any = 0) -> Iterator["SimulatedArray"]:

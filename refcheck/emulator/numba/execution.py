@@ -68,4 +68,5 @@ def prepared(launch: Launch, given: tuple[Any, ...]) -> PtxLaunch | Finding:
         arguments.pointers,
         is_cooperative=layout.is_cooperative,
         diagnosis=partial(NumbaDiagnosis, launch, layout),
+        stream=launch.stream,
     )

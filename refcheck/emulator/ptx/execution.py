@@ -16,7 +16,9 @@ from refcheck.emulator.engine.form import Program
 from refcheck.emulator.engine.limits import LaunchError
 from refcheck.emulator.engine.naming import Names
 from refcheck.emulator.engine.worker import FaultRecord, Shape, Three
-from refcheck.emulator.memory import Memory, Span, Tracked
+from refcheck.emulator.memory import Footprint, Memory, Span, Tracked
+from refcheck.emulator.places import Place
+from refcheck.emulator.streams import DEFAULT_STREAM, Stream
 from refcheck.findings import Cause, Finding
 
 # A debug build is slow, so it runs only the first threads and the last block, and only so long.
@@ -46,6 +48,13 @@ class PtxLaunch:
     # Gives the shared arrays their shapes. It is slow, so it waits until there is a fault.
     describe_arrays: Callable[[], object] = lambda: None
     diagnosis: Callable[[Executable, Names, launch.Result], Diagnosis] = Diagnosis
+    stream: Stream = DEFAULT_STREAM
+    # The host's line, if that is not the Python that calls.
+    place: Callable[[], Place] | None = None
+    # Names for the pointers that are in `parameters` already.
+    arrays: Sequence[Tracked] = ()
+    # Host code in C++ must ask for this.
+    has_grid_barrier: bool = True
 
 
 @dataclass
@@ -55,6 +64,7 @@ class Outcome:
     depends_on_order: bool = False
     lines_run: LinesRun = field(default_factory=dict)
     causes: list[Cause] = field(default_factory=list)
+    footprints: list[Footprint] = field(default_factory=list)
 
 
 def _required_cluster(program: Program) -> Three | None:
@@ -102,7 +112,12 @@ def _static_warning(program: Program) -> list[Diagnostic]:
 
 
 def execute(
-    given: PtxLaunch, memory: Memory, space: AddressSpace, *, is_reordered: bool = False
+    given: PtxLaunch,
+    memory: Memory,
+    space: AddressSpace,
+    *,
+    is_reordered: bool = False,
+    needs_footprints: bool = False,
 ) -> Outcome:
     program = given.executable.program
     shape = replace(given.shape, cluster=given.shape.cluster or _required_cluster(program))
@@ -113,7 +128,7 @@ def execute(
             [Finding("launch", f"A GPU would refuse to launch {program.name}: {error}.")]
         )
     visible = memory.view_for((name, array) for _, name, array in given.pointers)
-    parameters, spans, arguments = bytearray(given.parameters), visible.spans, []
+    parameters, spans, arguments = bytearray(given.parameters), visible.spans, [*given.arrays]
     for place, name, array in given.pointers:
         arguments.append(tracked := Tracked.of(name, array))
         if (span := visible.span_of(array)) is None:
@@ -124,6 +139,7 @@ def execute(
     plan = launch.Plan(
         given.executable, shape, bytes(parameters), space, spans, resident, is_reordered
     )
+    plan.needs_footprints, plan.has_grid_barrier = needs_footprints, given.has_grid_barrier
 
     def diagnosed(plan: launch.Plan) -> tuple[launch.Result, Diagnosis]:
         result = launch.run(plan)
@@ -178,7 +194,9 @@ def execute(
         diagnostics.append(Caution(("abandoned", program.name), message))
     lines = _lines_run(result, samples[0][0], shape) if samples else result.lines_run
     explained = causes(given.executable, shape, result)
-    return Outcome(diagnostics, result.printed, result.depends_on_order, lines, explained)
+    return Outcome(
+        diagnostics, result.printed, result.depends_on_order, lines, explained, result.footprints
+    )
 
 
 def _whole_clusters(ranges: list[range], size: int) -> list[range]:

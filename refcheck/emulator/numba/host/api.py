@@ -1,10 +1,13 @@
 """What the functions of `numba.cuda` do while a session is hosting."""
 
 import contextlib
+import mmap
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from refcheck.emulator.current import hosting_session
 from refcheck.emulator.numba.arrays import (
@@ -18,6 +21,7 @@ from refcheck.emulator.numba.arrays import (
     transfer,
 )
 from refcheck.emulator.numba.host.devices import CONTEXT, GPUS, Device, Event, Stream
+from refcheck.emulator.page_watch import THIS_PROCESS, Pinned
 from refcheck.errors import UnsupportedError
 
 
@@ -25,10 +29,10 @@ class MappedArray(np.ndarray):
     """Memory that the host and the device both use in place."""
 
     def copy_to_host(self, ary: np.ndarray | None = None, stream: Any = 0) -> np.ndarray:
-        return SimulatedArray(np.asarray(self)).copy_to_host(ary)
+        return SimulatedArray(np.asarray(self)).copy_to_host(ary, stream)
 
     def copy_to_device(self, ary: Any, stream: Any = 0) -> None:
-        SimulatedArray(np.asarray(self)).copy_to_device(ary)
+        SimulatedArray(np.asarray(self)).copy_to_device(ary, stream)
 
 
 def warn_if_scattered(array: np.ndarray) -> None:
@@ -48,7 +52,7 @@ def _order_of(array: Any) -> str:
 def to_device(obj: Any, stream: Any = 0, copy: bool = True, to: Any = None) -> Any:
     if to is not None:
         if copy:
-            to.copy_to_device(obj)
+            to.copy_to_device(obj, stream)
         return to
     if host_array_of(obj) is not None or tensor_memory(obj) is not None:
         return as_cuda_array(obj)
@@ -56,7 +60,7 @@ def to_device(obj: Any, stream: Any = 0, copy: bool = True, to: Any = None) -> A
     warn_if_scattered(source)
     target = allocate(source.shape, source.dtype, order=_order_of(source), like=source)
     if copy:
-        transfer(target, source)
+        transfer(target, source, stream, source)
     return SimulatedArray(target, stream)
 
 
@@ -111,13 +115,39 @@ def broadcasting(numbas_own: Callable[..., Any]) -> Callable[..., SimulatedArray
     return broadcast
 
 
+def _pin(array: np.ndarray, owns_pages: bool = False) -> Callable[[], None]:
+    """Of an array that the session knows. Returns what undoes it."""
+    session, (start, end) = hosting_session(), byte_bounds(array)
+    pinned = Pinned(session.memory.span_of(array), start, end, THIS_PROCESS, start, owns_pages)
+    session.order.pin(pinned)
+    order = weakref.ref(session.order)
+    return lambda: alive.unpin(pinned) if (alive := order()) else None
+
+
+@contextlib.contextmanager
+def pinned(*arrays: np.ndarray) -> Iterator[None]:
+    session = hosting_session()
+    with contextlib.ExitStack() as undo:
+        for array in (array for array in arrays if array.size):
+            if session.memory.span_of(array) is None:
+                undo.callback(session.memory.forget, session.memory.add(None, array, True).start)
+            undo.callback(_pin(array))
+        # So does the driver, before it lets the pages go.
+        undo.callback(session.order.synchronize)
+        yield
+
+
 def pinned_array(
     shape: Any, dtype: Any = np.float64, strides: Any = None, order: Any = "C"
 ) -> np.ndarray:
-    array = np.empty(shape, dtype, order)
+    model = np.empty(shape, dtype, order)
+    pages = mmap.mmap(-1, max(model.nbytes, 1), access=mmap.ACCESS_COPY)
+    array = np.ndarray(model.shape, model.dtype, pages, order=order)  # type: ignore[arg-type]
     poison(array)
     # The host writes it unseen, so an element counts as unwritten for as long as it holds poison.
     hosting_session().memory.add_while_alive(None, array, written=False, watch=True)
+    if array.size:
+        weakref.finalize(array, _pin(array, owns_pages=True)).atexit = False
     return array if strides is None else np.lib.stride_tricks.as_strided(array, strides=strides)
 
 
@@ -138,7 +168,8 @@ def mapped_array_like(ary: Any, *_: Any, **__: Any) -> MappedArray:
 @contextlib.contextmanager
 def mapped(*arrays: np.ndarray, stream: Any = 0) -> Iterator[Any]:
     views = [SimulatedArray(array, stream) for array in arrays]
-    yield views[0] if len(views) == 1 else views
+    with pinned(*arrays):
+        yield views[0] if len(views) == 1 else views
 
 
 def is_cuda_array(obj: Any) -> bool:
@@ -164,7 +195,7 @@ def detect() -> bool:
 
 
 def _nothing(*arguments: Any, **options: Any) -> None:
-    """There is nothing to wait for, to free or to profile."""
+    """There is nothing to free or to profile."""
 
 
 def _no_context(*arguments: Any) -> contextlib.AbstractContextManager[None]:
@@ -173,18 +204,22 @@ def _no_context(*arguments: Any) -> contextlib.AbstractContextManager[None]:
 
 _OWN = (
     *(to_device, device_array, device_array_like, pinned_array, pinned_array_like, mapped),
+    pinned,
     *(mapped_array, mapped_array_like, is_cuda_array, as_cuda_array, select_device, detect),
 )
-_STREAMS = ("stream", "default_stream", "legacy_default_stream", "per_thread_default_stream")
 _TRUE = ("is_available", "is_supported_version", "is_bfloat16_supported")
 
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _OWN},
-    **dict.fromkeys((*_STREAMS, "external_stream"), lambda *_: Stream()),
+    "stream": CONTEXT.create_stream,
+    "default_stream": lambda: Stream(0),
+    "legacy_default_stream": lambda: Stream(1),
+    "per_thread_default_stream": lambda: Stream(2),
+    "external_stream": Stream,
+    **dict.fromkeys(("synchronize", "close"), CONTEXT.synchronize),
     **dict.fromkeys(_TRUE, lambda: True),
-    **dict.fromkeys(("synchronize", "close", "cuda_error"), _nothing),
-    **dict.fromkeys(("profile_start", "profile_stop"), _nothing),
-    **dict.fromkeys(("pinned", "defer_cleanup", "profiling"), _no_context),
+    **dict.fromkeys(("cuda_error", "profile_start", "profile_stop"), _nothing),
+    **dict.fromkeys(("defer_cleanup", "profiling"), _no_context),
     "managed_array": mapped_array,
     "event": Event,
     "event_elapsed_time": lambda evtstart, evtend: evtstart.elapsed_time(evtend),

@@ -1,11 +1,12 @@
-"""Stand-ins for the device, its context, streams and events. All work is done at once."""
+"""Stand-ins for the device, its context, streams and events."""
 
 import contextlib
 import ctypes
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
+from refcheck.emulator import streams
+from refcheck.emulator.current import hosting_session
 from refcheck.emulator.engine import limits
 from refcheck.emulator.numba.internals import COMPUTE_CAPABILITY
 from refcheck.errors import UnsupportedError
@@ -13,50 +14,61 @@ from refcheck.errors import UnsupportedError
 _MEMORY_BYTES = 80 * 2**30
 
 
+def _wait_for(what: streams.Stream | streams.Event | None = None) -> None:
+    if session := hosting_session():
+        session.order.synchronize(what)
+
+
 class Stream:
-    handle = ctypes.c_void_p(0)
+    def __init__(self, handle: streams.Stream) -> None:
+        self.handle = ctypes.c_void_p(handle)
 
     def __int__(self) -> int:
-        return 0
+        return self.handle.value or 0
 
     def __repr__(self) -> str:
         return "<simulated CUDA stream>"
 
     def synchronize(self) -> None:
-        """There is never anything to wait for."""
+        _wait_for(int(self))
 
     @contextlib.contextmanager
     def auto_synchronize(self) -> Iterator["Stream"]:
         yield self
+        self.synchronize()
 
     def add_callback(self, callback: Callable[..., Any], arg: Any = None) -> None:
+        # It may tell the host that the stream has come so far.
+        self.synchronize()
         callback(self, 0, arg)
 
     async def async_done(self) -> "Stream":
+        self.synchronize()
         return self
 
 
-class Event:
+class Event(streams.Event):
     def __init__(self, timing: bool = True) -> None:
-        self._seconds: float | None = None
+        super().__init__()
 
     def record(self, stream: Any = 0) -> None:
-        self._seconds = time.perf_counter()
+        hosting_session().order.record(self, int(stream or 0))
 
     def query(self) -> bool:
+        self.synchronize()
         return True
 
     def synchronize(self) -> None:
-        """There is never anything to wait for."""
+        _wait_for(self)
 
     def wait(self, stream: Any = 0) -> None:
-        """Launches already run in the order in which they were made."""
+        hosting_session().order.wait(int(stream or 0), self)
 
     def elapsed_time(self, evtend: "Event") -> float:
         """Milliseconds on the CPU, which say nothing about a GPU."""
-        if self._seconds is None or evtend._seconds is None:
+        if self.seconds is None or evtend.seconds is None:
             raise RuntimeError("Both events must be recorded before they are timed.")
-        return 1000 * (evtend._seconds - self._seconds)
+        return 1000 * (evtend.seconds - self.seconds)
 
 
 class Device:
@@ -99,7 +111,7 @@ class Context:
     deallocations: ClassVar[list[Any]] = []  # None is ever pending.
 
     def synchronize(self) -> None:
-        """There is never anything to wait for."""
+        _wait_for()
 
     def reset(self) -> None:
         """Memory is freed when its arrays are."""
@@ -113,7 +125,7 @@ class Context:
         return MemoryInfo(_MEMORY_BYTES, _MEMORY_BYTES)
 
     def create_stream(self) -> Stream:
-        return Stream()
+        return Stream(streams.new_stream())
 
     def defer_cleanup(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -1,7 +1,9 @@
 """What `@cuda.jit` functions do while a session is hosting."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -79,14 +81,14 @@ def lazy_jit(jit: Callable[..., Any]) -> Callable[..., Any]:
     return replacement
 
 
-def _copy_for(argument: Any, others: tuple[Any, ...]) -> Any:
+def _copy_for(argument: Any, others: tuple[Any, ...], stream: Any) -> Any:
     """A NumPy array goes to the device and back. Where that can make no difference, it stays."""
     if type(argument) in (cuda.In, cuda.Out) and type(argument.value) is np.ndarray:
-        return to_device(argument.value, copy=isinstance(argument, cuda.In))
+        return to_device(argument.value, stream, copy=isinstance(argument, cuda.In))
     if type(argument) is np.ndarray:
         hosts = [other for other in others if type(other) is np.ndarray]
         if not argument.flags.aligned or any(np.may_share_memory(argument, a) for a in hosts):
-            return to_device(argument)
+            return to_device(argument, stream)
     return argument
 
 
@@ -98,15 +100,23 @@ def _launch(configured: Any, *arguments: Any) -> None:
     for argument in arguments:
         if isinstance(argument, np.ndarray) and not isinstance(argument, MappedArray):
             warn_if_scattered(argument)
-    copies = [
-        _copy_for(each, arguments[:n] + arguments[n + 1 :]) for n, each in enumerate(arguments)
+    given = configured.stream if isinstance(configured, ForAll) else vars(configured).get("_on")
+    session, stream = hosting_session(), given if isinstance(given, Stream) else 0
+    passed = [
+        _copy_for(each, arguments[:n] + arguments[n + 1 :], stream)
+        for n, each in enumerate(arguments)
     ]
-    hosting_session().launch(launch, tuple(copies))
-    for argument, copy in zip(arguments, copies, strict=True):
-        if copy is not argument and not isinstance(argument, cuda.In):
+    session.launch(replace(launch, stream=int(stream)), tuple(passed))
+    for argument, on_device in zip(arguments, passed, strict=True):
+        if on_device is not argument and not isinstance(argument, cuda.In):
             host = getattr(argument, "value", argument)
             if host.flags.writeable:
-                copy.copy_to_host(host)
+                on_device.copy_to_host(host)
+        elif isinstance(argument, np.ndarray) and not isinstance(argument, MappedArray):
+            # As its copy back to the host would.
+            is_asynchronous = stream and session.order.is_pinned(argument.ctypes.data)
+            if not is_asynchronous:
+                session.order.synchronize(int(stream))
 
 
 def _recompile(dispatcher: Any) -> None:
@@ -119,11 +129,15 @@ def _recompile(dispatcher: Any) -> None:
 def dispatcher_patches() -> Iterator[Patch]:
     configure, compile_for_gpu = Dispatcher.configure, Dispatcher.compile
 
-    def configure_without_stream(
+    def configure_on_any_stream(
         self: Any, griddim: Any, blockdim: Any, stream: Any = 0, sharedmem: int = 0
     ) -> Any:
-        stream = 0 if isinstance(stream, Stream) else stream
-        return configure(self, griddim, blockdim, stream, sharedmem)
+        if not isinstance(stream, Stream):
+            return configure(self, griddim, blockdim, stream, sharedmem)
+        # Numba takes only a real stream, and keeps each configuration for the next caller.
+        configured = copy.copy(configure(self, griddim, blockdim, 0, sharedmem))
+        configured._on = stream
+        return configured
 
     def compile_later(self: Any, signature: Any) -> Any:
         return (compile_for_gpu if internals.is_compiling() else _compile)(self, signature)
@@ -131,7 +145,7 @@ def dispatcher_patches() -> Iterator[Patch]:
     yield internals.config, "CUDA_LOW_OCCUPANCY_WARNINGS", 0
     yield LaunchConfiguration, "__call__", _launch
     yield ForAll, "__call__", _launch
-    yield Dispatcher, "configure", configure_without_stream
+    yield Dispatcher, "configure", configure_on_any_stream
     yield Dispatcher, "compile", compile_later
     yield Dispatcher, "recompile", _recompile
     yield Dispatcher, "specialize", lambda self, *arguments: self

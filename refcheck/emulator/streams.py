@@ -1,0 +1,266 @@
+"""The order that streams and events give to launches and copies, and the races that it leaves.
+
+Work is done at once, in the order in which the host asks for it. Vector clocks say which of it a
+GPU would be free to overlap.
+"""
+
+import contextlib
+import itertools
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from refcheck.emulator.memory import Footprint, Span, Tracked, common_runs
+from refcheck.emulator.page_watch import PageWatch, Pinned
+from refcheck.emulator.places import Place, at_place, python_line
+from refcheck.findings import Access, Finding
+from refcheck.wording import subscript
+
+_VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
+_NO_THREAD = (0, 0, 0)
+# One count for the process, so that an event from another session orders nothing here.
+_times = itertools.count(1)
+
+
+# A stream is its handle, which also says whether it takes turns with the legacy default stream.
+Stream = int
+DEFAULT_STREAM, _LEGACY, _PER_THREAD = range(3)
+_NON_BLOCKING = 8
+_handles = itertools.count(2**32, 16)
+_thread = threading.local()
+Clock = dict[Stream, int]
+
+
+def new_stream(is_blocking: bool = True) -> Stream:
+    return next(_handles) + _NON_BLOCKING * (not is_blocking)
+
+
+def is_blocking(stream: Stream) -> bool:
+    return not stream & _NON_BLOCKING
+
+
+def _resolved(stream: Stream) -> Stream:
+    if stream == _PER_THREAD:
+        return int(vars(_thread).setdefault("stream", new_stream()))
+    return DEFAULT_STREAM if stream == _LEGACY else stream
+
+
+class Event:
+    def __init__(self) -> None:
+        self.clock: Clock = {}
+        self.seconds: float | None = None
+
+
+@dataclass(eq=False)
+class Work:
+    """A launch, a copy or a fill."""
+
+    # As in "the launch of scale".
+    name: str
+    stream: Stream
+    # The host's line. Finding it may be slow.
+    place: Callable[[], Place]
+    # The arrays by the names that this work has for them.
+    arrays: Iterable[Tracked] = ()
+    time: int = 0
+
+    @classmethod
+    def from_python(cls, name: str, stream: Stream) -> "Work":
+        return cls(name, stream, python_line())
+
+
+class Use(NamedTuple):
+    work: Work
+    action: Literal["read", "write", "atomic"]
+    runs: np.ndarray
+
+
+@dataclass
+class _History:
+    """For each stream, its uses of some memory that the host has not waited for, oldest first."""
+
+    uses: dict[Stream, dict[object, Use]] = field(default_factory=dict)
+
+    def add(self, use: Use) -> None:
+        own, key = self.uses.setdefault(use.work.stream, {}), (use.action, hash(use.runs.tobytes()))
+        # Whatever is unordered with the older of two equal uses is so with the newer.
+        own.pop(key, None)
+        own[key] = use
+
+    def after(self, clock: Clock) -> Iterator[Use]:
+        for stream, uses in self.uses.items():
+            for use in reversed(uses.values()):
+                if use.work.time <= clock.get(stream, 0):
+                    break
+                yield use
+
+    def keep_after(self, clock: Clock) -> None:
+        for stream, uses in list(self.uses.items()):
+            if next(reversed(uses.values())).work.time <= clock.get(stream, 0):
+                del self.uses[stream]
+
+
+def _join(clock: Clock, other: Clock) -> None:
+    clock.update({stream: n for stream, n in other.items() if n > clock.get(stream, 0)})
+
+
+def _element(span: Span, works: Iterable[Work], address: int) -> tuple[str, Tracked | None]:
+    for array in (*span.arrays, *(array for work in works for array in work.arrays)):
+        if array.name and (index := array.index_of(address)) is not None:
+            return subscript(array.name, index) if index else array.name, array
+    return f"byte {address - span.start} of {span.origin or 'an array'}", None
+
+
+def _race(text: str, array: Tracked | None, address: int, *accesses: tuple[str, Place]) -> Finding:
+    sites = [Access(verb, _NO_THREAD, _NO_THREAD, line, file) for verb, (file, line) in accesses]
+    return Finding(
+        "race",
+        text[0].upper() + text[1:],
+        array.name if array else None,
+        sites[0].line,
+        sites[0].file,
+        index=array.index_of(address) if array else None,
+        accesses=tuple(sites),
+    )
+
+
+class Order:
+    """What one session's streams have waited for. `report` and `warn` are the session's."""
+
+    def __init__(
+        self, report: Callable[[list[Finding]], None], warn: Callable[[object, str], None]
+    ) -> None:
+        self._report, self._warn = report, warn
+        self._host: Clock = {}
+        self._clocks: dict[Stream, Clock] = {}
+        self._histories: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
+        self._pinned: dict[Pinned, _History] = {}
+        self._found: list[Finding] = []
+        self._depth = 0
+        self.watch = PageWatch(self._on_host_access)
+
+    def _clock_of(self, stream: Stream) -> Clock:
+        """What precedes the next work on a stream."""
+        clock = self._clocks.setdefault(stream := _resolved(stream), {})
+        _join(clock, self._host)
+        for other in self._clocks if stream == DEFAULT_STREAM else [DEFAULT_STREAM]:
+            if is_blocking(stream) and is_blocking(other) and other != stream:
+                _join(clock, self._clocks.get(other, {}))
+        return clock
+
+    def record(self, event: Event, stream: Stream) -> Event:
+        event.clock, event.seconds = dict(self._clock_of(stream)), time.perf_counter()
+        return event
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        _join(self._clock_of(stream), event.clock)
+
+    def synchronize(self, what: Stream | Event | None = None) -> None:
+        """The host waits for a stream, an event, or the whole device."""
+        with self.inside_cuda():
+            if what is None:
+                for clock in self._clocks.values():
+                    _join(self._host, clock)
+                self._clocks.clear()
+            else:
+                _join(self._host, what.clock if isinstance(what, Event) else self._clock_of(what))
+
+    def submit(self, work: Work, footprints: Iterable[Footprint]) -> list[Finding]:
+        """Puts work on its stream, and returns its races with earlier work."""
+        work.stream = _resolved(work.stream)
+        clock, races = self._clock_of(work.stream), list[Finding]()
+        work.time = clock[work.stream] = next(_times)
+        for footprint in footprints:
+            span, use = footprint.span, Use(work, footprint.action, footprint.runs)
+            histories = [self._histories.setdefault(key, _History()) for key in span.identities]
+            for history in histories:
+                history.keep_after(self._host)
+            unordered = (other for history in histories for other in history.after(clock))
+            races += itertools.islice(
+                filter(None, (self._conflict(footprint, use, other) for other in unordered)), 1
+            )
+            histories[0].add(use)
+            for pinned, history in list(self._pinned.items()):
+                if pinned.start < span.end and span.start < pinned.end:
+                    history.add(use)
+        return races
+
+    def _conflict(self, footprint: Footprint, use: Use, other: Use) -> Finding | None:
+        if use.action == other.action != "write":
+            return None
+        if not len(common := common_runs(use.runs, other.runs)):
+            return None
+        changed = footprint.first_change(common) if use.action == other.action else common[0, 0]
+        address = int(common[0, 0] if changed is None else changed)
+        element, array = _element(footprint.span, (use.work, other.work), address)
+        place, other_place = use.work.place(), other.work.place()
+        first = f"{use.work.name}{at_place(place)} {_VERBS[use.action]} {element}"
+        second = f"{other.work.name}{at_place(other_place, place)}"
+        if changed is None:
+            self._warn(
+                ("same value", place, other_place),
+                f"On two streams, {first} and {second} writes the same value there, in no order. "
+                "That is harmless only as long as the values agree.",
+            )
+            return None
+        is_default = DEFAULT_STREAM in (use.work.stream, other.work.stream)
+        text = (
+            f"{first}, and {second} {_VERBS[other.action]} it on another stream, with nothing to "
+            "order the two. Use one stream, or record an event after the earlier and make the "
+            "later one's stream wait for it."
+        ) + " The default stream gives a non-blocking one no order." * is_default
+        return _race(text, array, address, (use.action, place), (other.action, other_place))
+
+    def pin(self, pinned: Pinned) -> None:
+        """From now on the host must wait for work on this memory before it uses it."""
+        self._pinned[pinned] = _History()
+
+    def unpin(self, pinned: Pinned) -> None:
+        self.watch.release(pinned)
+        self._pinned.pop(pinned, None)
+
+    def is_pinned(self, address: int) -> bool:
+        return any(pinned.start <= address < pinned.end for pinned in list(self._pinned))
+
+    @contextlib.contextmanager
+    def inside_cuda(self) -> Iterator[None]:
+        """Around all that the emulator does to memory, which is no access of the host's."""
+        self._depth += 1
+        try:
+            if self._depth == 1:
+                self.watch.release_all()
+            yield
+        finally:
+            self._depth -= 1
+            for pinned, history in [] if self._depth else list(self._pinned.items()):
+                history.keep_after(self._host)
+                uses = list(history.after(self._host))
+                reads, writes = ([u.runs for u in uses if u.action == a] for a in ("read", "write"))
+                self.watch.guard(pinned, reads, writes)
+        if self._found and not self._depth:
+            found, self._found = self._found, []
+            self._report(found)
+
+    def _on_host_access(
+        self, pinned: Pinned, address: int, is_write: bool, locate: Callable[[], Place]
+    ) -> bool:
+        """Whether it is a race. This runs in a signal's handler, so the finding must wait."""
+        for use in self._pinned[pinned].after(self._host):
+            conflicts = use.action == "write" or (use.action == "read" and is_write)
+            if conflicts and len(common_runs(use.runs, np.array([[address, address + 1]]))):
+                action, place, other = "write" if is_write else "read", locate(), use.work.place()
+                element, array = _element(pinned.span, [use.work], address)
+                text = (
+                    f"The host {_VERBS[action]} {element}{at_place(place)}, but "
+                    f"{use.work.name}{at_place(other, place if place[1] else None)}, which "
+                    f"{_VERBS[use.action]} it, may not have finished. Synchronize its stream first."
+                )
+                accesses = [(action, place)] * bool(place[1]) + [(use.action, other)]
+                self._found.append(_race(text, array, address, *accesses))
+                return True
+        return False
