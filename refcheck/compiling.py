@@ -49,9 +49,10 @@ def cached_object(key: object, build: Callable[[], bytes]) -> bytes:
     code = build()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(sealed(code))
-        os.replace(file.name, path)
+        # Whole or not at all, for another run that reads it, and for one that is interrupted.
+        with tempfile.TemporaryDirectory(dir=path.parent.parent) as folder:
+            (written := Path(folder, path.name)).write_bytes(sealed(code))
+            os.replace(written, path)
         # The digest's first letter picks one write in 16 to drop the oldest files.
         if path.name.startswith("0"):
             _trim(path.parent)

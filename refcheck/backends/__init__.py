@@ -62,7 +62,8 @@ def open_backend(job: Job) -> Iterator[Backend]:
     if choice.is_emulated and not job.kernel.has_host_code and paged_sides(job.guard):
         # The emulator checks every index itself, and pages would add nothing.
         job = replace(job, guard=InvalidRegion())
-    if not (job.isolate or job.timeout or paged_sides(job.guard)):
+    isolates = job.isolate or (job.kernel.can_end_process and not choice.is_emulated)
+    if not (isolates or job.timeout or paged_sides(job.guard)):
         yield choice.backend(job, choice.devices)
         return
 

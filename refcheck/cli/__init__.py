@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from refcheck.cli import bench, compare, doctor, run
+from refcheck.cli import bench, compare, doctor, run, sanitize
 from refcheck.cli.common import report_broken
 from refcheck.errors import UsageError, ValidationError
 from refcheck.gpu.numba_target import allowing_small_grids
@@ -23,7 +23,7 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     parser = _Parser(prog="refcheck", description="Tell whether a GPU kernel is right.")
     parser.add_argument("--version", action="version", version=f"refcheck {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (run, bench, compare, doctor):
+    for module in (sanitize, run, bench, compare, doctor):
         module.add_command(commands)
     wanted = arguments[0] if arguments else ""
     # Plugins take seconds to import, which refcheck's own commands need not wait for.
@@ -43,10 +43,20 @@ def _parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
     return parser
 
 
+def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = _parser(arguments)
+    if list(arguments[:1]) != ["sanitize"]:
+        return parser.parse_args(arguments)
+    own, passed = sanitize.split(arguments)
+    options, other_words = parser.parse_known_args(own)
+    options.other_words, options.passed = other_words, passed
+    return options
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        options = _parser(arguments).parse_args(arguments)
+        options = _parsed(arguments)
         with allowing_small_grids():
             return int(options.command(options))
     except ValidationError as error:

@@ -1,9 +1,12 @@
 """`refcheck doctor`."""
 
 import argparse
+import importlib.util
 import platform
+import sysconfig
 from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,7 +37,7 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _numba_kernel() -> Any:
+def _numba_kernel() -> Callable[[int], Any]:
     from numba import cuda
 
     @cuda.jit
@@ -43,15 +46,23 @@ def _numba_kernel() -> Any:
         if i < x.size:
             y[i] = 2 * x[i]
 
-    return double
+    return lambda blocks: double[blocks, 64]
 
 
-def _cpp_kernel() -> Any:
-    source = """__global__ void twice(const float* x, float* y) {
-      int i = blockIdx.x * blockDim.x + threadIdx.x;
-      if (i < 10000) y[i] = 2 * x[i];
-    }"""
-    return cuda_module(source)["twice"]
+_TWICE = """__global__ void twice(const float* x, float* y) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < 10000) y[i] = 2 * x[i];
+}"""
+_LAUNCHER = "void solve(const float* x, float* y, int blocks) { twice<<<blocks, 64>>>(x, y); }"
+
+
+def _cpp_kernel() -> Callable[[int], Any]:
+    return lambda blocks: cuda_module(_TWICE)["twice"][blocks, 64]
+
+
+def _host_function() -> Callable[[int], Any]:
+    solve = cuda_module(_TWICE + _LAUNCHER)["solve"]
+    return lambda blocks: lambda x, y: solve(x, y, blocks)
 
 
 def _try_device(device: DeviceChoice, make: Callable[[], Any] = _numba_kernel) -> tuple[bool, str]:
@@ -60,7 +71,7 @@ def _try_device(device: DeviceChoice, make: Callable[[], Any] = _numba_kernel) -
         double = make()
         inputs = np.arange(1, 10_001, dtype=np.float32), out(10_000, "float32")
         right, wrong = (
-            check(double[blocks, 64], lambda x: 2 * x, inputs, strategy=Exact(), device=device)
+            check(double(blocks), lambda x: 2 * x, inputs, strategy=Exact(), device=device)
             for blocks in (157, 156)
         )
     except Exception as error:
@@ -86,7 +97,7 @@ def _doctor(options: argparse.Namespace) -> int:
 
     show("refcheck", __version__)
     show("python", platform.python_version())
-    for package in ("numpy", "numba", "ml_dtypes", "numba-cuda", "torch"):
+    for package in ("numpy", "numba", "ml_dtypes", "numba-cuda", "torch", "triton"):
         show(package, _version(package))
 
     healthy, text = _try_device("cpu")
@@ -97,8 +108,20 @@ def _doctor(options: argparse.Namespace) -> int:
         works, text = _try_device("auto", _cpp_kernel)
         healthy &= works
         show("CUDA C++", text)
-        if toolkit.nvcc() is None:
-            show("", f"source with host code needs nvcc and g++; {toolkit.INSTALL_HINT}, and g++")
+    if reason := toolkit.why_no_host_code():
+        show("host code", f"none: a .cu program, a host function or an extension {reason}")
+    else:
+        works, text = _try_device("cpu", _host_function)
+        healthy &= works
+        show("host code", text)
+    if (
+        importlib.util.find_spec("torch")
+        and not Path(sysconfig.get_path("include"), "Python.h").exists()
+    ):
+        show(
+            "extensions",
+            "none: they need Python's headers; on Debian or Ubuntu, apt install python3-dev",
+        )
     if reason := driver.why_no_gpu():
         show("GPU", f"none: {reason}; kernels run on the emulator")
     else:

@@ -4,40 +4,23 @@ import contextlib
 import re
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
 from functools import cached_property, partial
 
 from refcheck.cpp.signature import Signature
 from refcheck.emulator.engine.assembler import Executable
-from refcheck.emulator.engine.form import Program
 from refcheck.emulator.engine.library import runtime
+from refcheck.emulator.ptx.cpp_source import describe_shared_arrays, has_no_return, qualified_name
 from refcheck.emulator.ptx.module import PtxModule
 from refcheck.emulator.ptx.syntax import PtxError
-from refcheck.emulator.ptx.variables import Linkage, described
+from refcheck.emulator.ptx.variables import Linkage
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding, FindingError
 from refcheck.toolchain import compiler, logs, toolkit
 from refcheck.toolchain.compiler import Build, NameRefused
-from refcheck.toolchain.source import NO_HEADERS, Source
+from refcheck.toolchain.source import Source
 
 _MOST_LISTED = 30
 _TEMPLATE_KERNEL = re.compile(r"template\s*<[^;{}]*?__global__[^;{}]*?(\w+)\s*\([^;{}]*\)\s*\{")
-_SHARED = r"(?:static\s+)?__shared__(?:\s+static)?(?=[^;]*\b(?:{})\b)"
-_RETURN = re.compile(r"\b(return\s*;|return\s+\w+\s*[(<][^;]*\)\s*;|goto|exit)")
-_MACRO_RETURN = re.compile(r"#\s*define(?:.*\\\n)*.*\b(return|goto)\b")
-_LENGTH = re.compile(r"L?(\d{1,4})")
-
-
-def qualified_name(symbol: str) -> str:
-    """Of a mangled function, with `<...>` for a template's arguments."""
-    parts, at = [], 3 if symbol.startswith("_ZN") else 2
-    while symbol.startswith("_Z") and (length := _LENGTH.match(symbol, at)):
-        at = length.end() + int(length[1])
-        parts.append(symbol[length.end() : at])
-        if not symbol.startswith("_ZN"):
-            break
-    name = "::".join(part for part in parts if not part.startswith("_GLOBAL__N"))
-    return name + "<...>" * symbol.startswith("I", at) if parts else symbol
 
 
 class Compiled:
@@ -147,43 +130,17 @@ class Compiled:
         runtime()
         with self._explained():
             executable, unoptimised = self.module.executable(self.symbol, self.name), None
-        executable.program.marks_returns = self._has_no_return(executable.program)
+        executable.program.marks_returns = has_no_return(self._source, executable.program)
         if self._unoptimised:
             with contextlib.suppress(PtxError, UnsupportedError):
                 unoptimised = self._unoptimised[0].executable(self._unoptimised[1], self.name)
         return executable, unoptimised, registers
 
-    def _has_no_return(self, program: Program) -> bool:
-        """If so, a thread that misses a barrier has skipped it, and not left on purpose."""
-        source = self._source
-        numbers = [line for file, line in program.lines if file == source.path]
-        if source.is_ptx or not numbers or len(numbers) < len(program.lines):
-            return False
-        # A macro from one of the user's headers may hide one.
-        if source.headers_digest != NO_HEADERS or _MACRO_RETURN.search(source.text):
-            return False
-        lines = source.text.split("\n")
-        first = max(
-            (n for n, line in enumerate(lines[: max(numbers)]) if "__global__" in line), default=0
-        )
-        return not _RETURN.search("\n".join(lines[min(first, min(numbers) - 1) : max(numbers)]))
-
     def describe_arrays(self) -> None:
-        """DWARF leaves out a function's shared arrays, so they are compiled once as local ones."""
-        if self._are_arrays_described or self._source.is_ptx:
-            return
-        self._are_arrays_described = True
-        programs = [each.program for each in self.for_emulator[:2] if each]
-        arrays = [array for p in programs for array in p.shared[1:] if array.shape is None]
-        pattern = _SHARED.format("|".join(re.escape(array.name or "") for array in arrays))
-        source = replace(self._source, text=re.sub(pattern, "", self._source.text))
-        with contextlib.suppress(FindingError, NameRefused, UsageError):
-            if arrays and source != self._source:
-                build = compiler.build(source, self._asked, self._architecture, compiler.DEBUG)
-                debug = PtxModule(build.ptx).debug
-                for array in arrays:
-                    kinds = [
-                        k for k in debug.variables_named(array.name or "") if k.size == array.size
-                    ]
-                    if len({kind.shape for kind in kinds}) == 1:
-                        described(array, "", kinds[0])
+        if not self._are_arrays_described and not self._source.is_ptx:
+            self._are_arrays_described = True
+            describe_shared_arrays(
+                self._source,
+                [each.program for each in self.for_emulator[:2] if each],
+                lambda s: compiler.build(s, self._asked, self._architecture, compiler.DEBUG).ptx,
+            )

@@ -1,5 +1,6 @@
 """Launches a compiled kernel on a GPU."""
 
+import contextlib
 import ctypes
 import weakref
 from collections.abc import Iterator
@@ -71,6 +72,24 @@ def _copies(packed: Packed, device: int) -> Iterator[tuple[View, View]]:
     return ((span, clone(span, device)) for span in spans)
 
 
+@contextlib.contextmanager
+def on_device(packed: Packed, context: PrimaryContext) -> Iterator[bytes]:
+    """The parameters, with pointers into the GPU. Arrays on the host go there and back."""
+    copies, data = list(_copies(packed, context.ordinal)), bytearray(packed.parameters)
+    for place, _, view in packed.pointers:
+        moved = (
+            c.address - s.address for s, c in copies if s.bounds[0] <= view.address < s.bounds[1]
+        )
+        address = view.address + (next(moved, 0) if view.device is None else 0)
+        data[place : place + 8] = address.to_bytes(8, "little")
+    yield bytes(data)
+    for span, copy in copies:
+        # What the kernel left alone may be read-only.
+        result = clone(copy, None)
+        if result.numpy().tobytes() != span.numpy().tobytes():
+            copy_span(span, result)
+
+
 def launch(
     owner: object,
     compiled: Compiled,
@@ -87,29 +106,18 @@ def launch(
         if (last := _last_launched.get(owner)) is not loaded:
             loaded.take_over(last.variables if last and last.context is context else {})
             _last_launched[owner] = loaded
-        copies = list(_copies(packed, context.ordinal))
-        data = ctypes.create_string_buffer(packed.parameters)
-        for place, _, view in packed.pointers:
-            moved = (
-                c.address - s.address
-                for s, c in copies
-                if s.bounds[0] <= view.address < s.bounds[1]
-            )
-            address = view.address + (next(moved, 0) if view.device is None else 0)
-            ctypes.c_uint64.from_buffer(data, place).value = address
-        places = [ctypes.addressof(data) + p.offset for p in compiled.signature.parameters]
-        try:
-            _launch(loaded, compiled, shape, stream, (ctypes.c_void_p * len(places))(*places))
-        except (driver.DriverError, LaunchError) as error:
-            given = f"grid {shape.grid}, block {shape.block}, {shape.dynamic_bytes} shared bytes"
-            raise FindingError(
-                Finding("launch", f"the device refused the launch ({given}): {error}")
-            ) from None
-        for span, copy in copies:
-            # What the kernel left alone may be read-only.
-            result = clone(copy, None)
-            if result.numpy().tobytes() != span.numpy().tobytes():
-                copy_span(span, result)
+        with on_device(packed, context) as parameters:
+            data = ctypes.create_string_buffer(parameters)
+            places = [ctypes.addressof(data) + p.offset for p in compiled.signature.parameters]
+            try:
+                _launch(loaded, compiled, shape, stream, (ctypes.c_void_p * len(places))(*places))
+            except (driver.DriverError, LaunchError) as error:
+                given = (
+                    f"grid {shape.grid}, block {shape.block}, {shape.dynamic_bytes} shared bytes"
+                )
+                raise FindingError(
+                    Finding("launch", f"the device refused the launch ({given}): {error}")
+                ) from None
 
 
 def _launch(loaded: _Loaded, compiled: Compiled, shape: Shape, stream: int, pointers: Any) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from refcheck import emulator
+from refcheck.cpp.declarations import require_host_function
 from refcheck.errors import NoGpuError, UnsupportedError, UsageError
 from refcheck.findings import Finding, FindingError
 from refcheck.gpu import driver
@@ -20,6 +21,8 @@ from refcheck.toolchain.source import Source, source_of
 
 if TYPE_CHECKING:
     from refcheck.cpp.building import Compiled
+    from refcheck.cpp.host_function import HostFunction
+    from refcheck.cpp.signature import Packed
 
 Three = tuple[int, int, int]
 # Below this, an integer in the stream's place is no handle, but the shared bytes of `<<<...>>>`.
@@ -29,7 +32,7 @@ compile_listeners: list[Callable[[], contextlib.AbstractContextManager[object]]]
 
 
 def cuda_module(source: "str | os.PathLike[str]", *, options: Sequence[str] = ()) -> "CudaModule":
-    """CUDA C++ or PTX, whose kernels are `module[name][grid, block]`.
+    """CUDA C++ or PTX. A kernel is `module[name][grid, block]`, a host function `module[name]`.
 
     Nothing is compiled until the first check or launch.
 
@@ -100,7 +103,7 @@ def read_source(given: object, options: Sequence[str]) -> Source:
 class CudaModule:
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._compiled: dict[tuple[str, int | None], Compiled | Finding] = {}
+        self._compiled: dict[tuple[object, ...], Any] = {}
         self._linkage: Any = None
         self._lock = threading.Lock()
 
@@ -130,27 +133,45 @@ class CudaModule:
             except FindingError as error:
                 raise FindingError(self.with_source(error.finding)) from None
 
-    def compiled(self, name: str, device: int | None) -> "Compiled":
-        """For a GPU, or for the emulator."""
-        if (name, device) not in self._compiled:
+    def _once(self, key: tuple[object, ...], compile_: Callable[[], Any]) -> Any:
+        if key not in self._compiled:
             with self.compiling(), self._lock:
-                self._compiled[name, device] = self._compile(name, device)
-        if isinstance(known := self._compiled[name, device], Finding):
+                from refcheck.emulator.ptx.variables import Linkage
+
+                self._linkage = self._linkage or Linkage()
+                try:
+                    self._compiled[key] = compile_()
+                except FindingError as error:
+                    self._compiled[key] = self.with_source(error.finding)
+        if isinstance(known := self._compiled[key], Finding):
             raise FindingError(known)
         return known
 
-    def _compile(self, name: str, device: int | None) -> "Compiled | Finding":
-        from refcheck.cpp.building import Compiled, Linkage
+    def _architecture(self, device: int | None) -> str:
         from refcheck.toolchain.compiler import architecture_for
 
-        self._linkage = self._linkage or Linkage()
         capability = None if device is None else driver.context(device).capability
-        try:
-            return Compiled(
-                self.source, name, architecture_for(self.source, capability), self._linkage
-            )
-        except FindingError as error:
-            return self.with_source(error.finding)
+        return architecture_for(self.source, capability)
+
+    def compiled(self, name: str, device: int | None) -> "Compiled":
+        """For a GPU, or for the emulator."""
+
+        def compile_() -> "Compiled":
+            from refcheck.cpp.building import Compiled
+
+            return Compiled(self.source, name, self._architecture(device), self._linkage)
+
+        return self._once((name, device), compile_)
+
+    def host_function(self, name: str, device: int | None) -> "HostFunction":
+        def compile_() -> "HostFunction":
+            from refcheck.cpp.host_function import HostFunction
+
+            require_host_function(self.source, name)
+            architecture = None if device is None else self._architecture(device)
+            return HostFunction(self.source, name, self._linkage, architecture)
+
+        return self._once((name, device, "host"), compile_)
 
 
 def _three(given: Any, what: str) -> Three:
@@ -184,6 +205,8 @@ def _handle_of(stream: Any) -> int:
 
 @dataclass(frozen=True)
 class CudaKernel:
+    """A kernel that has no launch shape yet; or a host function, which needs none."""
+
     module: CudaModule
     name: str
 
@@ -198,13 +221,39 @@ class CudaKernel:
         shape = _three(grid, "grid"), _three(block, "block")
         return CudaLaunch(self, *shape, _handle_of(stream), operator.index(shared))
 
-    def __call__(self, *arguments: Any) -> None:
-        raise self.no_launch_shape()
+    def __call__(self, *arguments: Any) -> Any:
+        require_host_function(self.module.source, self.name)
+        if (session := _session_for(self.name)) is not None:
+            return self.emulate(arguments, session)
+        function = self.compiled(ordinal := driver.current_device())
+        return function.call_on_gpu(function.signature.pack(arguments), driver.context(ordinal))
 
-    def no_launch_shape(self) -> UsageError:
-        return UsageError(
-            f'kernel {self.name} has no launch shape; give module["{self.name}"][grid, block]'
+    def compiled(self, device: int | None) -> "HostFunction":
+        return self.module.host_function(self.name, device)
+
+    def emulate(self, arguments: Sequence[Any], session: emulator.Session) -> Any:
+        """Inside the session's `running_host_code`."""
+        try:
+            function = self.compiled(None)
+        except FindingError as error:
+            return session.note_launch([error.finding])
+        return function.emulate(_on_host(function.signature.pack(arguments)), session)
+
+
+def _session_for(name: str) -> emulator.Session | None:
+    """None if a call goes to the GPU."""
+    if (session := emulator.hosting_session()) is None and (reason := driver.why_no_gpu()):
+        raise NoGpuError(
+            f"{name} was launched outside a check, which needs a GPU, but {reason}; "
+            "launch it inside refcheck.simulate()"
         )
+    return session
+
+
+def _on_host(packed: "Packed") -> "Packed":
+    if on_gpu := [name for _, name, view in packed.pointers if view.device is not None]:
+        raise UnsupportedError(f"the emulator cannot reach {on_gpu[0]}, which is in GPU memory")
+    return packed
 
 
 @dataclass(frozen=True)
@@ -222,13 +271,8 @@ class CudaLaunch:
         return CudaLaunch, (self.kernel, self.grid, self.block, 0, self.shared_bytes)
 
     def __call__(self, *arguments: Any) -> None:
-        if (session := emulator.hosting_session()) is not None:
+        if (session := _session_for(self.kernel.name)) is not None:
             self.emulate(arguments, session)
-        elif reason := driver.why_no_gpu():
-            raise NoGpuError(
-                f"{self.kernel.name} was launched outside a check, which needs a GPU, but "
-                f"{reason}; launch it inside refcheck.simulate()"
-            )
         else:
             self._launch_on_gpu(arguments)
 
@@ -247,9 +291,7 @@ class CudaLaunch:
         except FindingError as error:
             session.note_launch([error.finding])
             return
-        parameters, pointers = compiled.signature.pack(arguments)
-        if on_gpu := [name for _, name, view in pointers if view.device is not None]:
-            raise UnsupportedError(f"the emulator cannot reach {on_gpu[0]}, which is in GPU memory")
+        parameters, pointers = _on_host(compiled.signature.pack(arguments))
         shape = Shape(self.grid, self.block, self.shared_bytes)
         arrays = [(place, name, view.numpy()) for place, name, view in pointers]
         launch = PtxLaunch(

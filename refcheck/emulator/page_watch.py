@@ -4,6 +4,7 @@ Such pages are protected, so that the access faults. If it was to another byte o
 page is opened for that one instruction.
 """
 
+import contextlib
 import ctypes
 import mmap
 import platform
@@ -29,6 +30,10 @@ _TRAP_FLAG, _IS_WRITE = 0x100, 2
 # A step takes two signals, so after this many a page that is touched stays open.
 _MOST_STEPS = 2**12
 _POISON = 0xFF
+
+
+class Ended(Exception):
+    """The host's process is gone."""
 
 
 class Host(Protocol):
@@ -81,8 +86,13 @@ class PageWatch:
         self, pinned: Pinned, reads: Sequence[np.ndarray], writes: Sequence[np.ndarray]
     ) -> None:
         """The runs are those that unfinished work uses."""
-        if not reads and not writes:
-            return
+        if reads or writes:
+            with contextlib.suppress(Ended):
+                self._guard(pinned, reads, writes)
+
+    def _guard(
+        self, pinned: Pinned, reads: Sequence[np.ndarray], writes: Sequence[np.ndarray]
+    ) -> None:
         host, moved = pinned.host, pinned.address - pinned.start
         low, high, slack = pinned.address, pinned.end + moved, (PAGE - 1) * pinned.owns_pages
         first = -(-low // PAGE) * PAGE
@@ -110,8 +120,11 @@ class PageWatch:
                 host.protect(start, end - start, access)
 
     def release(self, pinned: Pinned) -> None:
-        if (guard := self._guards.pop(pinned, None)) is None:
-            return
+        if (guard := self._guards.pop(pinned, None)) is not None:
+            with contextlib.suppress(Ended):
+                self._release(pinned, guard)
+
+    def _release(self, pinned: Pinned, guard: _Guard) -> None:
         host = pinned.host
         if guard.pages.size:
             host.protect(guard.first, guard.pages.size * PAGE, OPEN)

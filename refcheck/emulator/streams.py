@@ -40,6 +40,10 @@ def new_stream(is_blocking: bool = True) -> Stream:
     return next(_handles) + _NON_BLOCKING * (not is_blocking)
 
 
+def exists(stream: Stream) -> bool:
+    return stream <= _PER_THREAD or (2**32 <= stream < 2**36 and not stream % _NON_BLOCKING)
+
+
 def is_blocking(stream: Stream) -> bool:
     return not stream & _NON_BLOCKING
 
@@ -159,6 +163,11 @@ class Order:
 
     def wait(self, stream: Stream, event: Event) -> None:
         _join(self._clock_of(stream), event.clock)
+
+    def merge(self, stream: Stream, branches: Iterable[Stream]) -> None:
+        """A stream waits for others, which get no more work."""
+        for branch in branches:
+            _join(self._clock_of(stream), self._clocks.pop(branch, {}))
 
     def synchronize(self, what: Stream | Event | None = None) -> None:
         """The host waits for a stream, an event, or the whole device."""

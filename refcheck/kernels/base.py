@@ -48,6 +48,8 @@ class Kernel:
     takes_device_arrays = False
     # Whether a launch runs the user's Python, which may keep state or work out of sight.
     has_host_code = True
+    # Whether it is native code that a crash may end, which on a GPU only a worker contains.
+    can_end_process = False
 
     def __init__(self, given: Any, function: Any = None) -> None:
         self.given = given

@@ -1,4 +1,4 @@
-"""A configured CUDA C++ or PTX kernel: `module[name][grid, block]`."""
+"""A CUDA C++ or PTX kernel, `module[name][grid, block]`, or a host function, `module[name]`."""
 
 import contextlib
 import sys
@@ -10,6 +10,7 @@ import numpy as np
 from refcheck.arrays.reading import label
 from refcheck.arrays.view import View
 from refcheck.cpp import module as cpp
+from refcheck.cpp.declarations import require_host_function
 from refcheck.cpp.module import CudaKernel, CudaLaunch, CudaModule
 from refcheck.dtypes import bits_type
 from refcheck.emulator import Session, is_hosting
@@ -28,11 +29,13 @@ class CppKernel(Kernel):
     def __init__(self, given: Any) -> None:
         if isinstance(given, CudaModule):
             raise UsageError('kernel is a whole module; give module["name"][grid, block]')
-        if isinstance(given, CudaKernel):
-            raise given.no_launch_shape()
         super().__init__(given)
-        self._launch: CudaLaunch = given
-        self.name = given.kernel.name
+        self._launch: CudaLaunch | CudaKernel = given
+        self._is_host_function = self.can_end_process = isinstance(given, CudaKernel)
+        named = given if self._is_host_function else given.kernel
+        self.name, self._source = named.name, named.module.source
+        if self._is_host_function:
+            require_host_function(self._source, self.name)
 
     @classmethod
     def accepts(cls, given: object) -> bool:
@@ -40,24 +43,24 @@ class CppKernel(Kernel):
 
     @property
     def file(self) -> str | None:
-        return self._launch.kernel.module.source.path
+        return self._source.path
 
     @property
     def runs_on_emulator(self) -> bool:
         return True
 
-    def _signature(self) -> Any:
+    def _compiled(self) -> Any:
         """None if the source is broken, which the launch will report."""
         device = None if is_hosting() or driver.why_no_gpu() else driver.current_device()
         try:
-            return self._launch.compiled(device).signature
+            return self._launch.compiled(device)
         except FindingError:
             return None
 
     def argument_names(self, arguments: Arguments) -> list[str]:
-        if (signature := self._signature()) is None:
+        if (compiled := self._compiled()) is None:
             return [place_of(array.path) for array in arguments.arrays]
-        names = [parameter.name for parameter in signature.parameters]
+        names = [parameter.name for parameter in compiled.signature.parameters]
         return [label(names[array.path[0]], array.path[1:]) for array in arguments.arrays]  # type: ignore[call-overload]
 
     def require_fit(self, arguments: Arguments) -> None:
@@ -70,23 +73,25 @@ class CppKernel(Kernel):
             array = arguments.arrays[number]
             return array.view.as_type(bits_type(array.view.dtype)) if array.as_bits else array.view
 
-        if (signature := self._signature()) is not None:
-            signature.pack(arguments.filled(as_passed)[0], takes_addresses=False)
-        if not arguments.outputs:
+        if (compiled := self._compiled()) is not None:
+            compiled.signature.pack(arguments.filled(as_passed)[0], takes_addresses=False)
+        may_return = self._is_host_function and (not compiled or compiled.result_type is not None)
+        if not arguments.outputs and not may_return:
             raise UsageError(
-                "inputs mark no output, and a CUDA kernel returns none; mark what it writes with "
-                "refcheck.out(shape, dtype) or refcheck.inout(array)"
+                f"inputs mark no output, and {self.name} returns no number; mark what it writes "
+                "with refcheck.out(shape, dtype) or refcheck.inout(array)"
             )
 
     def wrap(self, argument: Argument, view: View, within: View) -> Any:
         return view
 
     def launch(self, inputs: Inputs, kwargs: Keywords) -> Any:
-        self._launch(*inputs)
+        return self._launch(*inputs)
 
     @contextlib.contextmanager
     def emulated(self, session: Session) -> Iterator[Callable[[Inputs, Keywords], Any]]:
-        yield lambda inputs, kwargs: self._launch.emulate(inputs, session)
+        with session.running_host_code() if self._is_host_function else contextlib.nullcontext():
+            yield lambda inputs, kwargs: self._launch.emulate(inputs, session)
 
     @classmethod
     @contextlib.contextmanager

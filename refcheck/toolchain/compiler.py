@@ -27,7 +27,7 @@ OPTIMISED, DEBUG = ("-lineinfo",), ("-G",)
 OPTIMISED_DEBUG = ("-G", "--dopt=on")
 LINKED = ("-lineinfo", "-rdc=true")
 _EMULATED_ARCHITECTURE = "90a"
-_NAME_FILE, _NAME_VARIABLE = "__nv_name_map", "refcheck_wanted_kernel"
+NAME_FILE, _NAME_VARIABLE = "__nv_name_map", "refcheck_wanted_kernel"
 # Of C and C++ headers, NVRTC has none. This stands in for what device code uses of these.
 _STAND_IN = Path(__file__).with_name("standard_headers.h")
 _C_HEADERS = ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib", "string")
@@ -35,6 +35,7 @@ _HEADERS = [header for name in _C_HEADERS for header in (f"{name}.h", f"c{name}"
 _HEADERS += ["cuda_runtime.h", "cuda_runtime_api.h", "device_launch_parameters.h"]
 _HOST_ERROR = re.compile(r'host function|JIT mode|open source file "[\w/]+"|"cuda[A-Z]\w+"')
 _LIBRARY_HEADER = re.compile(r"\b(curand|cublas|cufft|cusparse)\w*\.h\b")
+_CLOSED_HEADER = re.compile(r"\b(cudnn|cusolver|cutensor|nccl|npp|nvjpeg|nvToolsExt)\w*\.h\b")
 _ARCHITECTURE = re.compile(r"(?:-arch|--gpu-architecture)=(?:sm|compute)_(\w+)")
 # nvcc takes these, and they say nothing of the device code that is checked.
 _IGNORED = re.compile(r"-O\d|-g|-gencode.*|-Xcompiler.*|--?expt-.*|--extended-lambda|-lineinfo|-G")
@@ -109,7 +110,7 @@ def _with_nvcc(
 ) -> Build:
     text = f"#line 1 {json.dumps(source.path or UNNAMED, ensure_ascii=False)}\n{source.text}\n"
     if name is not None:
-        text += f'#line 1 "{_NAME_FILE}"\n__device__ auto* {_NAME_VARIABLE} = &{name};\n'
+        text += f'#line 1 "{NAME_FILE}"\n__device__ auto* {_NAME_VARIABLE} = &{name};\n'
     with tempfile.TemporaryDirectory() as folder:
         given, ptx, cubin = (Path(folder, "source" + end) for end in (".cu", ".ptx", ".cubin"))
 
@@ -139,7 +140,7 @@ def _compile(source: Source, name: str | None, target: str, options: list[str]) 
         return _with_nvrtc(source, name, target, options)
     except _Refused as refusal:
         file, error = logs.first_error(str(refusal))
-        if _NAME_FILE in file or logs.is_from_assembler(str(refusal)):
+        if NAME_FILE in file or logs.is_from_assembler(str(refusal)):
             raise
         if (nvcc := toolkit.nvcc()) is not None:
             return _with_nvcc(nvcc, source, name, target, options)
@@ -171,17 +172,26 @@ def build(source: Source, name: str | None, architecture: str, mode: Sequence[st
         log = str(refusal)
     else:
         return Build._make([*json.loads(texts), code])
+    is_from_assembler = logs.is_from_assembler(log)
+    ptx = (
+        _compile(source, name, "compute_" + architecture, options).ptx if is_from_assembler else ""
+    )
+    raise failure_of(log, source, ptx)
+
+
+def failure_of(log: str, source: Source, ptx: str = "") -> Exception:
     file, error = logs.first_error(log)
-    if _NAME_FILE in file:
-        raise NameRefused(error)
+    if NAME_FILE in file:
+        return NameRefused(error)
     if logs.refuses_options(log):
-        raise UsageError(f"the compiler refuses options={list(source.options)}: {log.strip()}")
+        return UsageError(f"the compiler refuses options={list(source.options)}: {log.strip()}")
     if logs.is_from_assembler(log):
-        ptx = _compile(source, name, "compute_" + architecture, options).ptx
-        raise FindingError(logs.assembler_finding(log, source, ptx))
+        return FindingError(logs.assembler_finding(log, source, ptx))
     if library := _LIBRARY_HEADER.search(error):
-        raise UnsupportedError(f"{error}; pip install nvidia-{library[1]} for its headers")
-    raise FindingError(logs.compiler_finding(log, source))
+        return UnsupportedError(f"{error}; pip install nvidia-{library[1]} for its headers")
+    if closed := _CLOSED_HEADER.search(error):
+        return UnsupportedError(f"{closed[0]} is of a library that the extra 'cpp' lacks: {error}")
+    return FindingError(logs.compiler_finding(log, source))
 
 
 def assemble(source: Source, architecture: str) -> bytes:

@@ -4,7 +4,7 @@ import re
 
 from refcheck.findings import Finding
 from refcheck.toolchain.source import Source
-from refcheck.toolchain.toolkit import file_of, unescaped
+from refcheck.toolchain.toolkit import UNNAMED, file_of, unescaped
 
 _ERROR = re.compile(
     r"^(.+?)(?:\((\d+)\)|:(\d+)(?::\d+)?): (?:catastrophic |fatal )?error(?: #[\w-]+)?: (.*)", re.M
@@ -12,6 +12,7 @@ _ERROR = re.compile(
 _USED_BEFORE_SET = re.compile(r"^(.+?)\((\d+)\): warning #549-D: (.*)", re.M)
 _INSTANTIATED_AT = re.compile(r"at line (\d+) of (.+)")
 _ASSEMBLER_ERROR = re.compile(r"ptxas .*?(?:line (\d+); )?(?:error|fatal) *: (.*)")
+_LINKER_ERROR = re.compile(r"(?:(/[^:\n]+):(\d+): )?((?:undefined ref|multiple def).*?')")
 _REGISTERS = re.compile(r"Compiling entry function '([\w$]+)'(?s:.*?)Used (\d+) registers")
 _BAD_OPTION = re.compile(
     r"(unknown|unrecognized|invalid|unsupported).* (option|architecture)", re.I
@@ -60,6 +61,16 @@ def compiler_finding(log: str, source: Source) -> Finding:
     lines = [f"the compiler refused the source: {first[4].strip()}"]
     lines += [f"also line {error[2] or error[3]}: {error[4].strip()}" for error in others]
     return Finding("compile", "\n".join(lines), line=int(line), file=file_of(path, source)[0])
+
+
+def linker_finding(log: str) -> Finding:
+    if error := _LINKER_ERROR.search(log):
+        file, line, text = error.groups()
+        file = None if file == UNNAMED else file
+        return Finding(
+            "compile", f"the linker refused it: {text}", line=int(line) if line else None, file=file
+        )
+    return Finding("compile", f"the linker refused it: {log.strip()}")
 
 
 def assembler_finding(log: str, source: Source, ptx: str) -> Finding:

@@ -15,7 +15,11 @@ _PATH_OPTION = re.compile(
     r"(-I|--include-path=|-isystem=?|--pre-include=|-include=?)(.+)", re.DOTALL
 )
 NO_HEADERS = hashlib.sha256().hexdigest()
-_TAKES_A_WORD = ("-I", "-D", "-U", "-isystem", "-include", "-gencode")
+_TAKES_A_WORD = ("-I", "-D", "-U", "-isystem", "-include", "-gencode", "-L", "-l")
+_TAKES_A_VALUE = (
+    *("-arch", "-code", "-std", "-rdc", "-Xcompiler", "-Xptxas", "--compiler-options"),
+    *("--default-stream", "--generate-code", "--gpu-architecture"),
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,9 @@ def _joined(options: Sequence[str]) -> Iterator[str]:
     if isinstance(options, str) or not all(isinstance(o, str | os.PathLike) for o in options):
         raise UsageError(f'options={options!r} must be a list of words, such as ["-DTILE=16"]')
     words = map(os.fspath, options)
-    return (word + next(words, "") if word in _TAKES_A_WORD else word for word in words)
+    for word in words:
+        joint = "" if word in _TAKES_A_WORD else "=" if word in _TAKES_A_VALUE else None
+        yield word if joint is None else word + joint + next(words, "")
 
 
 def _headers_digest(text: str, folders: list[str], first: list[str]) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -37,6 +38,18 @@ def nvcc() -> Path | None:
     )
     found = next(filter(None, beside), None)
     return Path(found) if found and shutil.which("g++") else None
+
+
+def why_no_host_code() -> str | None:
+    """What host code in C++ needs that this machine lacks, and how to get it."""
+    if sys.platform != "linux":
+        return "needs Linux"
+    missing = [tool for tool in ("g++", "nm", "addr2line") if not shutil.which(tool)]
+    if missing:
+        return f"needs the system's {missing[0]}; on Debian or Ubuntu, apt install g++"
+    if nvrtc_version() is None or nvcc() is None:
+        return f"needs nvcc; {INSTALL_HINT}"
+    return None
 
 
 def file_of(path: str, source: Source) -> tuple[str | None, bool]:

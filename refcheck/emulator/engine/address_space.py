@@ -49,7 +49,7 @@ class AddressSpace:
         self.variables: dict[Allocation, Owned] = {}
         # By device address.
         self.heap: dict[int, Owned] = {}
-        self.heap_bytes = 0
+        self.heap_bytes, self.heap_limit = 0, 8 * 2**20
         # So that a use after `free` can be named.
         self._freed: deque[Owned] = deque(maxlen=1024)
         self._spans: weakref.WeakValueDictionary[int, Span] = weakref.WeakValueDictionary()

@@ -23,7 +23,7 @@ from refcheck.emulator.engine.hangs import HangWatch
 from refcheck.emulator.engine.library import runtime
 from refcheck.emulator.engine.runtime.collectives import CollectiveOp
 from refcheck.emulator.engine.runtime.collectives import collective as _collective
-from refcheck.emulator.engine.services import HEAP_BYTES, ThreadMemory, formatted
+from refcheck.emulator.engine.services import ThreadMemory, formatted
 from refcheck.emulator.engine.special_registers import special_value
 from refcheck.emulator.engine.vectors import thread_of
 from refcheck.emulator.engine.worker import FaultRecord, Shape, Worker, lazy_zeros
@@ -411,7 +411,7 @@ class _Attempt:
 
     def _malloc(self, worker: Worker, size: int) -> int:
         worker.launch.has_communicated = True
-        if self._space.heap_bytes + size > HEAP_BYTES:
+        if self._space.heap_bytes + size > self._space.heap_limit:
             return 0
         owned = allocate(Allocation("memory from malloc", "global", size), is_written=False)
         self._map(worker, owned.span)

@@ -10,7 +10,6 @@ from refcheck.emulator.engine.state import Warp
 
 # Their numbers of arguments.
 SERVICES = {"vprintf": 2, "__assertfail": 5, "malloc": 1, "free": 1}
-HEAP_BYTES = 8 * 2**20
 _LONGEST_TEXT = 2**16
 _CONVERSION = re.compile(r"%([-+ #0]*)(\d*|\*)(?:\.(\d*|\*))?(hh|h|ll|l|z|j|t)?([a-zA-Z%])")
 

@@ -101,6 +101,17 @@ def _resident_blocks(given: PtxLaunch) -> int:
     return fitting - fitting % shape.cluster_size
 
 
+def _with_cluster(given: PtxLaunch) -> PtxLaunch:
+    cluster = given.shape.cluster or _required_cluster(given.executable.program)
+    return replace(given, shape=replace(given.shape, cluster=cluster))
+
+
+def checked_shape(given: PtxLaunch) -> Shape:
+    """Raises LaunchError for one that a GPU would refuse."""
+    _resident_blocks(given := _with_cluster(given))
+    return given.shape
+
+
 def _static_warning(program: Program) -> list[Diagnostic]:
     if program.static_shared_bytes <= limits.PORTABLE_SHARED_BYTES:
         return []
@@ -119,10 +130,10 @@ def execute(
     is_reordered: bool = False,
     needs_footprints: bool = False,
 ) -> Outcome:
-    program = given.executable.program
-    shape = replace(given.shape, cluster=given.shape.cluster or _required_cluster(program))
+    given = _with_cluster(given)
+    program, shape = given.executable.program, given.shape
     try:
-        resident = _resident_blocks(replace(given, shape=shape))
+        resident = _resident_blocks(given)
     except LaunchError as error:
         return Outcome(
             [Finding("launch", f"A GPU would refuse to launch {program.name}: {error}.")]

@@ -34,14 +34,14 @@ class PtxModule:
         return {entry.name: entry for entry in self.syntax.entries}
 
     @cached_property
-    def _variables(self) -> Variables:
+    def variables(self) -> Variables:
         return Variables(self.syntax, self.debug, self._linkage)
 
     def executable(self, symbol: str, name: str) -> Executable:
         with self._lock:
             if symbol not in self._executables:
                 entry = self.entries[symbol]
-                lowering = Lowering(self._variables, entry, name, self._name_file, self._file)
+                lowering = Lowering(self.variables, entry, name, self._name_file, self._file)
                 self._executables[symbol] = Executable(lowering.program)
             return self._executables[symbol]
 
