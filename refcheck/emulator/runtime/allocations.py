@@ -2,6 +2,8 @@
 
 import contextlib
 import enum
+import mmap
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -10,7 +12,7 @@ from typing import Literal
 import numpy as np
 
 from refcheck.emulator.engine.address_space import ALIGNMENT
-from refcheck.emulator.memory import GAP, WRITTEN, Footprint, Span, Tracked, bytes_at
+from refcheck.emulator.memory import GAP, UNWRITTEN, WRITTEN, Footprint, Span, Tracked, bytes_at
 from refcheck.emulator.page_watch import Pinned
 from refcheck.emulator.places import at_place
 from refcheck.emulator.runtime.calls import Call, Error, NativeHost, Refused
@@ -23,6 +25,7 @@ MEMORY_BYTES = 80 * 2**30
 _POISON = np.uint32(0x7FF7A5C3)
 # A larger allocation is left as zeros, so that only the pages which are used take memory.
 _MOST_POISONED_BYTES = 2**28
+_MAP_NORESERVE = 0x4000
 # What each `cudaMemcpyKind` but the default says of the source and of the target.
 _IS_ON_DEVICE = {0: (False, False), 1: (False, True), 2: (True, False), 3: (True, True)}
 
@@ -78,12 +81,18 @@ class Rows:
         return np.ndarray((self.height, self.width), np.uint8, data.data, 0, (self.pitch, 1))
 
 
+def _zeros(size: int) -> np.ndarray:
+    if size <= _MOST_POISONED_BYTES:
+        return np.zeros(size, np.uint8)
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+
+
 def _poison(span: Span) -> None:
     data = span.bytes()
     if data.size <= _MOST_POISONED_BYTES:
         data[data.size // 4 * 4 :] = 0xFF
         data[: data.size // 4 * 4].view(np.uint32)[:] = _POISON
-    span.marks = np.zeros(data.size, np.uint8)
+    span.marks = _zeros(data.size)
 
 
 def _span(start: int, size: int, call: Call) -> Span:
@@ -100,6 +109,8 @@ class Allocations:
         self._live: dict[int, Allocation] = {}
         # So that a use after free can be named.
         self._freed: deque[Allocation] = deque(maxlen=1024)
+        # Where the last fill of each span ended.
+        self._fill_ends: weakref.WeakKeyDictionary[Span, int] = weakref.WeakKeyDictionary()
 
     @property
     def bytes_in_use(self) -> int:
@@ -136,9 +147,11 @@ class Allocations:
         if not size:
             return 0
         if size + self.bytes_in_use > MEMORY_BYTES:
+            text = f"The {call.name}{at_place(call.place())} asks for {size:,} bytes, and fails."
+            self.session.warn(("memory", call.place()), text + " An H100 has 80 GiB.")
             raise Refused(Error.OUT_OF_MEMORY)
         if kind == Kind.DEVICE:
-            storage = np.zeros(size + 2 * ALIGNMENT, np.uint8)
+            storage = _zeros(size + 2 * ALIGNMENT)
             span = _span(storage.ctypes.data + -storage.ctypes.data % ALIGNMENT, size, call)
             address = self.device_address(span, span.start)
         else:
@@ -357,11 +370,18 @@ class Allocations:
             with self._mirrored(rows), self.session.enqueued(work, [footprint]):
                 array[...] = row
                 self.session.memory.mark(array)
+                self._fill_ends[span] = int(footprint.runs[-1, 1])
                 self._after_write(span)
             if "Async" not in call.name and self._kind_at(rows.address) == Kind.PINNED:
                 self.session.order.synchronize(stream)
 
         return run
+
+    def note_numbers(self, span: Span, start: int, size: int) -> None:
+        """A kernel has a pointer to numbers there. One that a fill stopped inside has no value."""
+        end, marks = self._fill_ends.pop(span, span.end) - span.start, span.marks
+        if marks is not None and end < marks.size and marks[end] == UNWRITTEN:
+            marks[end - (end + span.start - start) % size : end] = UNWRITTEN
 
     def _after_write(self, span: Span) -> None:
         """Kernels are faster with no marks to check."""

@@ -375,6 +375,8 @@ class Server:
                 size = max(kind.target.size if kind.target else 1, 1)
                 length = max(span.end - address, 0) // size
                 arrays.append(Tracked(name, address, (length,), (size,), size))
+                if kind.target and kind.target.kind in ("float", "signed", "unsigned"):
+                    self.allocations.note_numbers(span, address, size)
                 sizes[span] = math.gcd(size, sizes.get(span, 0))
         for span, size in sizes.items():
             if span.origin:
