@@ -99,6 +99,13 @@ def _cuda(tensor: Any, device: object = None, non_blocking: bool = False, **kwar
     return _to(tensor, CUDA, **kwargs)
 
 
+def _layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    """On the CPU, the gradients of a narrow weight and bias are summed in the narrow type."""
+    wide = (t if t is None or t.itemsize > 2 else t.float() for t in (x, weight, bias))
+    result = torch.nn.functional.layer_norm(next(wide), shape, *wide, eps)
+    return _placed(result.to(x.dtype), _side(x))
+
+
 _METHODS: dict[Any, Callable[..., Any]] = {
     _Tensor.to: _to,
     _Tensor.cuda: _cuda,
@@ -155,6 +162,8 @@ class _StandIn(TorchFunctionMode):
             return _ANSWERS[function] if is_told else function(*args, **kwargs)
         if function in _METHODS:
             return _METHODS[function](*args, **kwargs)
+        if function is torch.nn.functional.layer_norm and _passes_for_cuda(None, args[0]):
+            return _layer_norm(*args, **kwargs)
         if function is _Tensor.data_ptr and is_for_user(sys._getframe(1)):
             storages.expose(args[0])
         if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from triton._C.libtriton import nvidia
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import CompiledKernel
 from triton.runtime import driver
@@ -77,6 +78,19 @@ class _Driver:
         pass
 
 
+class _CublasLt:
+    """Triton's binding, against which its tutorials and tests compare. `b` is transposed."""
+
+    def __init__(self, workspace: Any) -> None:
+        pass
+
+    def matmul(self, a: Any, b: Any, c: Any) -> None:
+        c.copy_(a.float() @ b.float().T)
+
+    def gemm(self, a: Any, b: Any, c: Any, d: Any, alpha: float, beta: float) -> None:
+        d.copy_(alpha * a.float() @ b.float().T + (beta * c.float() if beta else 0))
+
+
 def _own_caches(function: Any) -> Any:
     return vars(function).setdefault("_emulator_caches", defaultdict(function.create_binder))
 
@@ -101,6 +115,7 @@ def _launcher(kernel: Any) -> Callable[..., None]:
 
 def _patches() -> Iterator[Patch]:
     yield driver, "_active", _Driver()
+    yield nvidia.cublas, "CublasLt", _CublasLt
     yield JITFunction, "device_caches", property(_own_caches, _set_real_caches)
     yield CompiledKernel, "_init_handles", launching.load
     yield CompiledKernel, "run", property(_launcher)

@@ -2,15 +2,25 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 from refcheck.emulator.engine import state
 from refcheck.emulator.engine.assembler import Executable
-from refcheck.emulator.engine.diagnostics import VERBS, Caution, Diagnosis, Diagnostic, at_line
+from refcheck.emulator.engine.diagnostics import (
+    VERBS,
+    Caution,
+    Diagnosis,
+    Diagnostic,
+    at_line,
+    sentence,
+)
 from refcheck.emulator.engine.form import Site
 from refcheck.emulator.engine.launch import Result
 from refcheck.emulator.engine.naming import Names, Target
 from refcheck.emulator.engine.worker import FaultRecord
 from refcheck.emulator.memory import Span, Tracked
+from refcheck.emulator.ptx.syntax import Function
+from refcheck.emulator.triton.replicas import only_tested
 from refcheck.emulator.triton.run import Trial
 from refcheck.findings import Access, Finding, Kind
 
@@ -70,8 +80,11 @@ class TritonDiagnosis(Diagnosis):
     BARRIER = WARP_BARRIER = "tl.debug_barrier()"
     names: _Names
 
-    def __init__(self, num_ctas: int, executable: Executable, names: Names, result: Result) -> None:
+    def __init__(
+        self, entry: Function, num_ctas: int, executable: Executable, names: Names, result: Result
+    ) -> None:
         super().__init__(executable, _Names(names, num_ctas), result)
+        self._entry = entry
 
     def _of_memory(self, kind: Kind, fault: FaultRecord, text: str, target: Target) -> Finding:
         access, _ = self._own(fault)
@@ -127,6 +140,29 @@ class TritonDiagnosis(Diagnosis):
         if race.site.location[:2] == race.other_site.location[:2]:
             return "Two stores go to one element: check the offsets and the mask."
         return order
+
+    def _is_peek(self, read: Site, atomic: Site) -> bool:
+        """As in Triton's own tutorial: `if tl.load(count) == 0: tl.atomic_xchg(count, 1)`."""
+        first, second = read.location, atomic.location
+        precedes = first.file == second.file and (first.line or 0) <= (second.line or 0)
+        is_pair = (read.action, atomic.action) == ("read", "atomic") and precedes
+        path: Any = first.path
+        return is_pair and path is not None and path[1] in only_tested(self._entry)
+
+    def _race(self, fault: FaultRecord) -> Diagnostic:
+        assert fault.other_site is not None
+        sites = fault.site, fault.other_site
+        if not self._is_one_program(fault) or not (
+            self._is_peek(*sites) or self._is_peek(*sites[::-1])
+        ):
+            return super()._race(fault)
+        target = self.names.target(fault.address_or_value)
+        return Caution(
+            ("peek", target.name, frozenset(site.location[:2] for site in sites)),
+            sentence(f"{self._pair(fault, target)}, with nothing to order the two. ")
+            + "So the program's warps may take different branches; unless both give the same "
+            f"result, put a {self.BARRIER} after the load.",
+        )
 
     def _same_value(self, fault: FaultRecord) -> Caution | None:
         # Triton itself has several threads of a program store one element.

@@ -21,6 +21,7 @@ from refcheck.emulator.engine.worker import Shape, Three
 from refcheck.emulator.memory import Memory
 from refcheck.emulator.ptx.execution import Pointer, PtxLaunch
 from refcheck.emulator.ptx.module import PtxModule
+from refcheck.emulator.ptx.syntax import Function
 from refcheck.emulator.triton.arguments import Arguments
 from refcheck.emulator.triton.diagnostics import TritonDiagnosis, naming_trial
 from refcheck.emulator.triton.replicas import drop_unused_replicas
@@ -34,10 +35,10 @@ _REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00..\0\0(.)\0\0\0", re.DOTALL)
 
 
 @lru_cache(maxsize=128)
-def _executable(ptx: str, name: str, threads: int) -> Executable:
+def _executable(ptx: str, name: str, threads: int) -> tuple[Executable, Function]:
     module = PtxModule(ptx, name_file=lambda path: (path, path.startswith(_LIBRARY)))
     drop_unused_replicas(module.entries[name], threads)
-    return module.executable(name, name)
+    return module.executable(name, name), module.entries[name]
 
 
 def load(kernel: Any) -> None:
@@ -82,7 +83,7 @@ def _recorded(trial: Trial | None, pointers: list[Pointer], memory: Memory) -> I
 def _run(kernel: Any, grid: Three, values: Sequence[Any]) -> None:
     session, metadata = hosting_session(), kernel.metadata
     with session.compiling():
-        executable = _executable(kernel.asm["ptx"], kernel.name, 32 * metadata.num_warps)
+        executable, entry = _executable(kernel.asm["ptx"], kernel.name, 32 * metadata.num_warps)
     blocks = (grid[0] * metadata.num_ctas, *grid[1:])
     shape = Shape(
         blocks, (32 * metadata.num_warps, 1, 1), metadata.shared, (metadata.num_ctas, 1, 1)
@@ -96,7 +97,7 @@ def _run(kernel: Any, grid: Three, values: Sequence[Any]) -> None:
         bytes(arguments.words),
         arguments.pointers,
         is_cooperative=metadata.launch_cooperative_grid,
-        diagnosis=partial(TritonDiagnosis, metadata.num_ctas),
+        diagnosis=partial(TritonDiagnosis, entry, metadata.num_ctas),
     )
     run = session.triton
     run.has_tf32_dot = run.has_tf32_dot or bool(TF32_DOT.search(kernel.asm.get("ttir", "")))

@@ -24,6 +24,7 @@ from refcheck.emulator.ptx.syntax import (
     Negated,
     Register,
     Selected,
+    SourceLine,
     Special,
     Sum,
 )
@@ -88,9 +89,17 @@ class _Analysis:
         # Of others: the threads in which it is sure to be zero, and in which it is sure not to be.
         self._zero: dict[Any, Any] = {}
         self._nonzero: dict[Any, Any] = {}
+        assigned: dict[Any, list[Any]] = defaultdict(list)
         for step, written in zip(steps, self._writes, strict=True):
-            if step.guard is None and len(written) == 1 and len(self._writers[written[0]]) == 1:
-                self._evaluate(step, written[0])
+            if step.guard is not None or len(written) != 1:
+                continue
+            # Each arm of a branch may work out the same value.
+            (values := assigned[written[0]]).append(value := self._evaluate(step))
+            if len(values) == len(self._writers[written[0]]):
+                if value is not None and all(np.array_equal(each, value) for each in values):
+                    self._values[written[0]] = value
+                elif len(values) == 1:
+                    self._note_zeros(step, written[0])
 
     def _value(self, operand: Any) -> Any:
         return np.int64(operand % 2**63) if type(operand) is int else self._values.get(operand)
@@ -100,25 +109,26 @@ class _Analysis:
             return (value == 0) == zero
         return (self._zero if zero else self._nonzero).get(operand, False)
 
-    def _evaluate(self, step: Instruction, result: Register) -> None:
-        opcode, words, operands = step.opcode, step.modifiers, step.operands[1:]
-        if not words or "f" in words[-1] or "hi" in words:
-            return
-        values = [self._value(operand) for operand in operands]
-        if all(value is not None for value in values):
-            # Indexes of threads are small, so signs do not come into it.
-            values = [value & (1 << min(TYPE_BITS.get(words[-1], 32), 62)) - 1 for value in values]
-            if opcode == "setp" and words[0] in _COMPARISONS and len(values) == 2:
-                self._values[result] = 1 * getattr(operator, words[0])(*values)
-            elif opcode == "shfl" and words[1] == "idx" and np.ndim(values[0]):
-                self._values[result] = values[0][self._tid & ~_LANE_BITS | values[1] & _LANE_BITS]
-            elif opcode in _ARITHMETIC and "f" not in "".join(words):
-                self._values[result] = _ARITHMETIC[opcode](*values)
-        elif opcode == "and":
+    def _evaluate(self, step: Instruction) -> Any:
+        opcode, words = step.opcode, step.modifiers
+        values = [self._value(operand) for operand in step.operands[1:]]
+        if not words or any(v is None for v in values) or any(w[0] in "fh" for w in words):
+            return None
+        # Indexes of threads are small, so signs do not come into it.
+        values = [value & (1 << min(TYPE_BITS.get(words[-1], 32), 62)) - 1 for value in values]
+        if opcode == "setp" and words[0] in _COMPARISONS and len(values) == 2:
+            return 1 * getattr(operator, words[0])(*values)
+        if opcode == "shfl" and words[1] == "idx" and np.ndim(values[0]):
+            return values[0][self._tid & ~_LANE_BITS | values[1] & _LANE_BITS]
+        return _ARITHMETIC[opcode](*values) if opcode in _ARITHMETIC else None
+
+    def _note_zeros(self, step: Instruction, result: Register) -> None:
+        operands = step.operands[1:]
+        if step.opcode == "and":
             self._zero[result] = np.logical_or(*(self._is_sure(o, zero=True) for o in operands))
-        elif opcode == "or":
+        elif step.opcode == "or":
             self._nonzero[result] = np.logical_or(*(self._is_sure(o, zero=False) for o in operands))
-        elif opcode == "setp" and words[0] == "eq" and operands[1:] == (0,):
+        elif step.opcode == "setp" and step.modifiers[0] == "eq" and operands[1:] == (0,):
             self._zero[result] = self._is_sure(operands[0], zero=False)
 
     def bits_that_run(self, step: Instruction) -> int:
@@ -203,3 +213,12 @@ def drop_unused_replicas(function: Function, threads: int) -> None:
         steps: Iterator[Instruction | Label]
         steps = (each for step in body for each in new.get(id(step), [step]))
         function.body = list(steps)
+
+
+def only_tested(function: Function) -> set[SourceLine | None]:
+    """The places of the loads whose values go into comparisons and nothing else."""
+    steps = [step for step in function.body or () if isinstance(step, Instruction)]
+    operands = (operand for s in steps if s.opcode != "setp" for operand in s.operands[1:])
+    used = {register for operand in operands for register in _registers(operand)}
+    loads = filter(_is_load, steps)
+    return {load.source for load in loads if used.isdisjoint(_registers(load.operands[0]))}
