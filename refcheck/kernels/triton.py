@@ -8,9 +8,22 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
+from refcheck.arrays.reading import NUMPY, TORCH
+from refcheck.arrays.view import View
 from refcheck.emulator.triton.run import TF32_DOT
 from refcheck.errors import UsageError
-from refcheck.kernels.base import Inputs, Kernel, Keywords, Pausable, Recipe, modules_of
+from refcheck.findings import Finding
+from refcheck.kernels.base import (
+    Inputs,
+    Kernel,
+    Keywords,
+    Pausable,
+    Recipe,
+    gist_of,
+    is_installed,
+    modules_of,
+)
+from refcheck.plan.arguments import Argument
 
 _JIT = "triton.runtime.jit"
 _JIT_OPTIONS = (
@@ -59,6 +72,37 @@ def _runtime_knobs() -> Any:
     return runtime if hasattr(getattr(runtime, "launch_enter_hook", None), "add") else None
 
 
+def _place_in_kernel(error: Any) -> tuple[str | None, int | None]:
+    """The error has only the text of its function, and a line in that."""
+    kinds = tuple(_kinds_of(sys.modules[_JIT].JITFunction))
+    for function in (each for each in gc.get_referrers(*kinds) if type(each) in kinds):
+        file = function.fn.__code__.co_filename
+        if function.src is error.src and hasattr(error.node, "lineno") and not is_installed(file):
+            head = next(n for n, s in enumerate(function.raw_src) if s.lstrip().startswith("def "))
+            return file, function.starting_line_number + head + error.node.lineno - 1
+    return None, None
+
+
+def refusal_in(error: BaseException) -> Finding | None:
+    """The finding, if Triton refused to compile or to load a kernel."""
+    if (triton := sys.modules.get("triton")) is None:
+        return None
+    if isinstance(error, triton.OutOfResources):
+        return Finding("launch", f"the device refused the kernel: {gist_of(error)}")
+    if not isinstance(error, triton.CompilationError | triton.runtime.errors.PTXASError):
+        return None
+    # There is one error for each call on the way to the cause.
+    file, line, cause = None, None, error
+    while isinstance(cause, triton.CompilationError):
+        if (place := _place_in_kernel(cause))[0]:
+            file, line = place
+        if cause.__cause__ is None:
+            break
+        cause = cause.__cause__
+    gist = getattr(cause, "error_message", None) or gist_of(cause)
+    return Finding("compile", f"the compiler refused the kernel: {gist}", file=file, line=line)
+
+
 class TritonKernel(Kernel):
     """Plain, autotuned or Gluon. Its launch is host code: a grid or a heuristic may be Python."""
 
@@ -78,11 +122,18 @@ class TritonKernel(Kernel):
     def runs_on_emulator(self) -> bool:
         return True
 
+    def wrap(self, argument: Argument, view: View, within: View) -> Any:
+        """Triton takes no NumPy array, which is also what an `out` is when there is no input."""
+        return (TORCH if argument.library is NUMPY else argument.library).wrap(view, within)
+
     def compile(self, inputs: Inputs, kwargs: Keywords) -> None:
         parts = _parts(self.given)
         # An autotuner compiles between launches, which must be timed.
         if _is_a(parts["self"], "JITFunction"):
             parts["self"].run(*inputs, grid=parts["grid"], warmup=True, **kwargs)._init_handles()
+
+    def finding_for(self, error: BaseException) -> Finding:
+        return refusal_in(error) or super().finding_for(error)
 
     @classmethod
     def needs_gpu(cls, error: BaseException) -> bool:

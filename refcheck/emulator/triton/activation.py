@@ -1,6 +1,7 @@
 """Turns Triton over to the emulator. What it then compiles or chooses is kept from real use."""
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 
 from triton._C.libtriton import nvidia
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler.compiler import CompiledKernel
 from triton.runtime import driver
 from triton.runtime.autotuner import Autotuner
@@ -18,6 +20,10 @@ from refcheck.emulator.engine import limits
 from refcheck.emulator.patching import Patch, patched
 from refcheck.emulator.triton import interpreted, launching
 from refcheck.emulator.triton.autotuning import emulated_run
+from refcheck.errors import UnsupportedError
+
+# In Gluon's IR, and in PTX.
+_TCGEN05 = re.compile(r"\bttng\.(?:tc_gen5|tmem)_|\btcgen05\.[a-z]+[.:_]")
 
 
 class _Utilities:
@@ -113,6 +119,17 @@ def _launcher(kernel: Any) -> Callable[..., None]:
     return partial(_launch, kernel)
 
 
+def _refusing_tcgen05(stage: Callable[..., Any]) -> Callable[..., Any]:
+    """For an H100 the compiler would fail, and blame a kernel that may be right."""
+
+    def checked(backend: Any, code: Any, metadata: Any, options: Any, capability: int) -> Any:
+        if capability < 100 and _TCGEN05.search(str(code)):
+            raise UnsupportedError("the emulator is an H100, and does not run Blackwell's tcgen05")
+        return stage(backend, code, metadata, options, capability)
+
+    return checked
+
+
 def _patches() -> Iterator[Patch]:
     yield driver, "_active", _Driver()
     yield nvidia.cublas, "CublasLt", _CublasLt
@@ -120,6 +137,8 @@ def _patches() -> Iterator[Patch]:
     yield CompiledKernel, "_init_handles", launching.load
     yield CompiledKernel, "run", property(_launcher)
     yield Autotuner, "run", emulated_run(Autotuner.run)
+    for stage in ("gluon_to_ttgir", "make_cubin"):
+        yield CUDABackend, stage, _refusing_tcgen05(getattr(CUDABackend, stage))
 
 
 def take_over(undo: contextlib.ExitStack) -> None:

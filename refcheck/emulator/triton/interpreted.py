@@ -8,11 +8,19 @@ from typing import Any
 
 import triton.language as tl
 from triton import knobs
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import JITFunction, KernelInterface
 
 from refcheck.emulator.patching import Patch, patched
 
 _INTERPRETER = "triton.runtime.interpreter"
+
+
+class _Layout(KernelInterface):
+    """Python lets an object change its class only for one whose first bases lead to the same."""
+
+
+class _Compiled(_Layout, JITFunction):
+    pass
 
 
 @contextlib.contextmanager
@@ -22,7 +30,7 @@ def _as_compiled(function: Any) -> Iterator[None]:
     if "_compiled" not in own:
         own["_compiled"] = vars(JITFunction(function.fn, **function.kwargs))
         own["_compiled"]["pre_run_hooks"] = function.pre_run_hooks
-    function.__class__, function.__dict__ = JITFunction, own["_compiled"]
+    function.__class__, function.__dict__ = _Compiled, own["_compiled"]
     try:
         yield
     finally:

@@ -1,0 +1,90 @@
+"""Tensor descriptors and Gluon. The faults are model-labelled."""
+
+import torch
+
+from tests.triton_kernels.case import Case, Fault, normal
+
+HALVES = normal(72, 136, dtype=torch.float16), normal(136, 80, dtype=torch.float16)
+
+CASES = [
+    Case(
+        "host_descriptors",
+        HALVES,
+        torch.matmul,
+        """
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+@triton.jit
+def kernel(a, b, c, K):
+    m, n = 64 * tl.program_id(0), 64 * tl.program_id(1)
+    total = tl.zeros((64, 64), tl.float32)
+    for k in range(0, K, 64):
+        total = tl.dot(a.load([m, k]), b.load([k, n]), total)
+    c.store([m, n], total.to(tl.float16))
+
+def host_descriptors(a, b):
+    c = a.new_empty(len(a), b.shape[1])
+    kernel[(2, 2)](*(TensorDescriptor.from_tensor(x, [64, 64]) for x in (a, b, c)), len(b))
+    return c
+""",
+        (Fault("64 * tl.program_id(0)", "32 * tl.program_id(0)", "race", "c.store"),),
+    ),
+    Case(
+        "device_descriptors",
+        (normal(40, 48),),
+        lambda x: 2 * x,
+        """
+@triton.jit
+def kernel(x, y, M, N):
+    source = tl.make_tensor_descriptor(x, [M, N], [N, 1], [32, 32])
+    target = tl.make_tensor_descriptor(y, [M, N], [N, 1], [32, 32])
+    m, n = 32 * tl.program_id(0), 32 * tl.program_id(1)
+    target.store([m, n], 2 * source.load([m, n]))
+
+def device_descriptors(x):
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
+    kernel[(2, 2)](x, y := torch.empty_like(x), *x.shape)
+    triton.set_allocator(triton.runtime._allocation.NullAllocator())
+    return y
+""",
+        (
+            Fault("x, [M, N]", "x, [N, N]", "out-of-bounds-read", "source.load"),
+            Fault("y, [M, N]", "y, [N, N]", "out-of-bounds-write", "target.store"),
+        ),
+    ),
+    Case(
+        "gluon_copy",
+        (normal(64, 32),),
+        lambda x: x + 1,
+        """
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+@gluon.jit
+def kernel(x, y):
+    row = 32 * gl.program_id(0)
+    tile = gl.allocate_shared_memory(gl.float32, [32, 32], x.layout)
+    full = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(full, count=1)
+    mbarrier.expect(full, 4096)
+    tma.async_copy_global_to_shared(x, [row, 0], full, tile)
+    mbarrier.wait(full, 0)
+    tile.store(tile.load(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])) + 1)
+    fence_async_shared()
+    tma.async_copy_shared_to_global(y, [row, 0], tile)
+    tma.store_wait(0)
+
+def gluon_copy(x):
+    layout, y = gl.NVMMASharedLayout.get_default_for([32, 32], gl.float32), torch.empty_like(x)
+    kernel[(2,)](*(TensorDescriptor.from_tensor(each, [32, 32], layout) for each in (x, y)))
+    return y
+""",
+        (
+            Fault("mbarrier.wait(full, 0)", "pass", "race", "tile.store"),
+            Fault("    fence_async_shared()", "    pass", "race", "tile.store"),
+            Fault("full, 4096", "full, 8192", "barrier", "mbarrier.wait"),
+        ),
+    ),
+]
