@@ -2,11 +2,14 @@
 
 import contextlib
 import enum
+import functools
 import mmap
+import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -18,6 +21,7 @@ from refcheck.emulator.places import at_place
 from refcheck.emulator.runtime.calls import Call, Error, NativeHost, Refused
 from refcheck.emulator.session import Session
 from refcheck.emulator.streams import Stream, Work
+from refcheck.errors import UnsupportedError
 from refcheck.wording import count_of
 
 MEMORY_BYTES = 80 * 2**30
@@ -26,6 +30,8 @@ _POISON = np.uint32(0x7FF7A5C3)
 # A larger allocation is left as zeros, so that only the pages which are used take memory.
 _MOST_POISONED_BYTES = 2**28
 _MAP_NORESERVE = 0x4000
+# Beside a byte that is used stand its mark, its shadow, and copies from before a launch.
+_BYTES_PER_BYTE = 6
 # What each `cudaMemcpyKind` but the default says of the source and of the target.
 _IS_ON_DEVICE = {0: (False, False), 1: (False, True), 2: (True, False), 3: (True, True)}
 
@@ -81,6 +87,15 @@ class Rows:
         return np.ndarray((self.height, self.width), np.uint8, data.data, 0, (self.pitch, 1))
 
 
+@functools.cache
+def machine_bytes() -> int:
+    """A container may have less than its machine."""
+    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):
+        return min(whole, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return whole
+
+
 def _zeros(size: int) -> np.ndarray:
     if size <= _MOST_POISONED_BYTES:
         return np.zeros(size, np.uint8)
@@ -111,6 +126,8 @@ class Allocations:
         self._freed: deque[Allocation] = deque(maxlen=1024)
         # Where the last fill of each span ended.
         self._fill_ends: weakref.WeakKeyDictionary[Span, int] = weakref.WeakKeyDictionary()
+        # For each span that has been used, how many of its bytes.
+        self._used: dict[Span, int] = {}
 
     @property
     def bytes_in_use(self) -> int:
@@ -159,6 +176,18 @@ class Allocations:
         _poison(span)
         return self._add(kind, span, address, storage)
 
+    def require_room(self, call: Call, span: Span, size: int) -> None:
+        """Memory costs nothing until it is used, and then too much would end the process."""
+        if span.origin and size > self._used.get(span, 0):
+            self._used[span] = size
+            if (used := sum(self._used.values())) * _BYTES_PER_BYTE > machine_bytes():
+                raise UnsupportedError(
+                    f"the host code uses {used / 2**30:.1f} GiB of device memory"
+                    f"{at_place(call.place())}; to check that takes {_BYTES_PER_BYTE} times as "
+                    f"much, and this machine has {machine_bytes() / 2**30:.1f} GiB; "
+                    "run a smaller problem"
+                )
+
     def share_variable(self, call: Call, span: Span) -> int:
         """Moves a `__managed__` variable, which no kernel has used yet, to managed memory."""
         values, size = span.bytes().copy(), span.end - span.start
@@ -194,6 +223,7 @@ class Allocations:
         del self._live[allocation.address]
         span, memory = allocation.span, self.session.memory
         memory.spans = [other for other in memory.spans if other is not span]
+        self._used.pop(span, None)
         if allocation.pinned:
             self.session.order.unpin(allocation.pinned)
         if allocation.kind in (Kind.PINNED, Kind.MANAGED):
@@ -250,6 +280,7 @@ class Allocations:
         elif offset < 0 or offset + rows.extent > size:
             problem = f"but it has {count_of(size, 'byte')}"
         else:
+            self.require_room(call, span, offset + rows.extent)
             array = rows.of(bytes_at(start, rows.extent))
             if span.origin or span.marks is None or span.marks_of(array).max() < GAP:
                 return span, array

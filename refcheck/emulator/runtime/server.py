@@ -365,7 +365,7 @@ class Server:
             call, stream, lambda on: self._run(call, kernel, replace(launch, stream=on))
         )
 
-    def _with_arrays(self, kernel: Kernel, launch: PtxLaunch) -> PtxLaunch:
+    def _with_arrays(self, call: Call, kernel: Kernel, launch: PtxLaunch) -> PtxLaunch:
         """Names the memory that each pointer leads to, and gives an extension's their bounds."""
         parameters, arrays, space = bytearray(launch.parameters), [], self._session.address_space
         sizes: dict[Span, int] = {}
@@ -379,6 +379,7 @@ class Server:
                     self.allocations.note_numbers(span, address, size)
                 sizes[span] = math.gcd(size, sizes.get(span, 0))
         for span, size in sizes.items():
+            self.allocations.require_room(call, span, span.end - span.start)
             if span.origin:
                 length = (span.end - span.start) // size
                 span.arrays = [Tracked(None, span.start, (length,), (size,), size)]
@@ -395,7 +396,7 @@ class Server:
         session = self._session
         with session.compiling():
             launch = replace(launch, unoptimised=kernel.unoptimised)
-        launch = self._with_arrays(kernel, launch)
+        launch = self._with_arrays(call, kernel, launch)
         for warning in kernel.warnings:
             session.warn(warning, warning)
         with self.allocations.for_kernel():

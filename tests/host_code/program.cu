@@ -1,0 +1,33 @@
+// Its first argument picks what it does.
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+
+__global__ void reverse(int* values, bool has_barrier) {
+  __shared__ int tile[WIDTH];
+  tile[threadIdx.x] = threadIdx.x;
+  if (has_barrier) __syncthreads();
+  values[threadIdx.x] = tile[WIDTH - 1 - threadIdx.x];
+  if (threadIdx.x == 0) printf("from the kernel\n");
+}
+
+__global__ void count(int* total) { *total += blockIdx.x; }
+
+int main(int argc, char** argv) {
+  std::string task = argc > 1 ? argv[1] : "";
+  int *values, first = 0;
+  for (int n = 1; n < argc; n++) printf("[%s]", argv[n]);
+  puts("");
+  cudaMalloc(&values, WIDTH * sizeof(int));
+  reverse<<<1, WIDTH>>>(values, task != "race");
+  if (task == "global-race") count<<<4, 1>>>(values + 1);
+  cudaMemcpy(&first, values, sizeof first, cudaMemcpyDeviceToHost);
+  printf("first is %d\n", first);
+  if (task == "crash") *(volatile int*)(size_t)(first - WIDTH + 1) = 0;
+  if (task == "texture") cudaDestroyTextureObject(0);
+  if (task == "huge") cudaMalloc(&values, 70ull << 30), cudaMemset(values, 0, 70ull << 30);
+  if (task == "wait") printf("%d\n", getpid()), fflush(stdout), pause();
+  return task == "fail" ? 3 : 0;
+}

@@ -1,0 +1,28 @@
+import pytest
+
+from tests.host_code import cases
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.name)
+def test_right_host_code_passes_with_no_warning(case, device):
+    report = cases.check(case, device=device)
+    assert report.passed and not report.warnings, report
+    assert report.device == device
+
+
+@pytest.mark.parametrize(
+    ("case", "fault"),
+    [
+        pytest.param(case, fault, id=f"{case.name}-{n}")
+        for case in cases.CASES
+        for n, fault in enumerate(case.faults)
+    ],
+)
+def test_a_fault_gets_its_kind_and_its_line(case, fault):
+    report = cases.check(case, fault, device="cpu")
+    found = [finding for finding in report.findings if finding.kind == fault.kind]
+    assert found, report
+    lines = {each.line for finding in found for each in (finding, *finding.accesses)}
+    assert fault.at == "" or cases.line_of(case, fault) in lines, report
