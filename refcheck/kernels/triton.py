@@ -25,7 +25,7 @@ from refcheck.kernels.base import (
 )
 from refcheck.plan.arguments import Argument
 
-_JIT = "triton.runtime.jit"
+_JIT, _COMPILER = "triton.runtime.jit", "triton.backends.nvidia.compiler"
 _JIT_OPTIONS = (
     *("do_not_specialize", "do_not_specialize_on_alignment"),
     *("debug", "noinline", "launch_metadata"),
@@ -89,7 +89,7 @@ def refusal_in(error: BaseException) -> Finding | None:
         return None
     if isinstance(error, triton.OutOfResources):
         return Finding("launch", f"the device refused the kernel: {gist_of(error)}")
-    if not isinstance(error, triton.CompilationError | triton.runtime.errors.PTXASError):
+    if not isinstance(error, triton.CompilationError) and _COMPILER not in modules_of(error):
         return None
     # There is one error for each call on the way to the cause.
     file, line, cause = None, None, error

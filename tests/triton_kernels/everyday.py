@@ -100,6 +100,25 @@ def scale_in_place(x):
 """,
         (Fault("0) * N +", "0) * (N - 1) +", "race", "tl.store", "x"),),
     ),
+    # Every thread loads and branches, but only one stores.
+    Case(
+        "clamp_in_place",
+        (normal(8),),
+        torch.relu,
+        """
+@triton.jit
+def kernel(x, y):
+    at = tl.program_id(0)
+    v = tl.load(x + at)
+    if v < 0:
+        tl.store(x + at, 0.0)
+
+def clamp_in_place(x):
+    kernel[(len(x),)](x := x.clone(), x.new_zeros(8, 128))
+    return x
+""",
+        (Fault("at, 0.0)", "at, 0.0); tl.store(y + 128 * at + tl.arange(0, 128), 1.0)", "race"),),
+    ),
     Case(
         "two_passes",
         (normal(6, 64),),

@@ -52,6 +52,23 @@ def device_descriptors(x):
             Fault("y, [M, N]", "y, [N, N]", "out-of-bounds-write", "target.store"),
         ),
     ),
+    # Four threads hold each maximum. All put it in the shared memory that the product read.
+    Case(
+        "row_maxima",
+        (normal(64, 64, dtype=torch.float16), normal(64, 64, dtype=torch.float16, seed=1)),
+        lambda a, b: (a @ b).amax(1),
+        """
+@triton.jit
+def kernel(a, b, y):
+    i = tl.arange(0, 64)
+    at = 64 * i[:, None] + i[None]
+    tl.store(y + i, tl.max(tl.dot(tl.load(a + at), tl.load(b + at)), 1))
+
+def row_maxima(a, b):
+    kernel[(1,)](a, b, y := a.new_empty(64))
+    return y
+""",
+    ),
     Case(
         "gluon_copy",
         (normal(64, 32),),

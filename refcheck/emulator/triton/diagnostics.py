@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from refcheck.emulator.engine import state
+from refcheck.emulator.engine import async_faults, state
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.diagnostics import (
     VERBS,
@@ -121,8 +121,10 @@ class TritonDiagnosis(Diagnosis):
     def _remedy(self, race: FaultRecord, target: Target) -> str:
         assert race.other_site is not None
         sites = race.site, race.other_site
-        if target.space != "global" or any(site.is_asynchronous for site in sites):
-            return super()._remedy(race, target)
+        if advice := async_faults.race_advice(race.other_site, race.site):
+            return advice
+        if target.space != "global":
+            return "A barrier or an mbarrier between them gives an order."
         if all(site.scope and not site.is_volatile for site in sites):
             return 'An atomic with scope="cta" is atomic only within its program.'
         if self._is_one_program(race):

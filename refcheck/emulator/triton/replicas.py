@@ -10,6 +10,8 @@ Layouts are linear in the bits of a thread's index, so a set of threads is a mas
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -33,7 +35,7 @@ _TID, _LANE_BITS = Special("%tid.x"), 31
 # Their operands matter wherever they run, whatever becomes of a result.
 _EFFECTS = {
     *("ld", "st", "atom", "red", "cp", "ldmatrix", "stmatrix", "wgmma", "tensormap", "mbarrier"),
-    *("bra", "brx", "call", "bar", "barrier"),
+    *("bra", "brx", "call", "trap", "bar", "barrier"),
 }
 _ACROSS_LANES = {"shfl", "vote", "redux", "match", "elect", "mma", "movmatrix"}
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -68,10 +70,52 @@ def _is_load(step: Instruction) -> bool:
     return step.opcode == "ld" and "global" in step.modifiers
 
 
+def _decided_by_branches(body: list[Instruction | Label]) -> dict[int, list[int]]:
+    """For each branch that ends no loop, the instructions that run before its two ways meet."""
+    steps: list[Instruction] = []
+    places = {}
+    for item in body:
+        if isinstance(item, Label):
+            places[item] = len(steps)
+        else:
+            steps.append(item)
+    end = len(steps)
+    jumps: dict[int, list[Any]] = {}
+    for at, step in enumerate(steps):
+        if step.opcode in ("bra", "brx", "ret", "exit"):
+            labels = [o for o in step.operands if isinstance(o, Label)]
+            targets = [places[each] for label in labels for each in label.targets or [label]]
+            jumps[at] = (targets or [end]) + [at + 1] * (step.guard is not None)
+    # A basic block goes by its start.
+    starts = sorted({0, end, *places.values(), *(at + 1 for at in jumps)})
+    stops = dict(pairwise(starts))
+    successors = {start: jumps.get(stop - 1, [stop]) for start, stop in stops.items()}
+    bit = {start: 1 << n for n, start in enumerate(starts)}
+    postdominators, before = dict.fromkeys(stops, -1) | {end: bit[end]}, None
+    while before != postdominators:
+        before = dict(postdominators)
+        for start in reversed(stops):
+            common = reduce(operator.and_, (postdominators[s] for s in successors[start]))
+            postdominators[start] = common | bit[start]
+    decided = {}
+    for start, stop in stops.items():
+        seen, blocks = postdominators[start] & ~bit[start], [start]
+        for block in blocks:
+            for successor in successors[block]:
+                if not seen & bit[successor]:
+                    seen |= bit[successor]
+                    blocks.append(successor)
+        if steps[stop - 1].opcode == "bra" and seen >= 0 and not seen & bit[start]:
+            decided[stop - 1] = [at for block in blocks[1:] for at in range(block, stops[block])]
+    return decided
+
+
 class _Analysis:
     """Flow-insensitive: LLVM assigns most registers once."""
 
-    def __init__(self, steps: list[Instruction], threads: int) -> None:
+    def __init__(self, body: list[Instruction | Label], threads: int) -> None:
+        steps = [step for step in body if isinstance(step, Instruction)]
+        self._body = body
         self._steps, self._tid = steps, np.arange(threads)
         self._all = (1 << (threads - 1).bit_length()) - 1
         self._reads: list[list[Any]] = []
@@ -167,17 +211,23 @@ class _Analysis:
     def loads(self) -> Iterator[tuple[Instruction, int, int]]:
         """Each load, the bits across which it repeats, and those of the repeats that are used."""
         dependences, used = self._dependences(), [0] * len(self._steps)
-        for at, step in enumerate(self._steps):
-            if _is_load(step):
-                used[at] = dependences[at]
-            elif step.opcode in _EFFECTS:
-                used[at] = self.bits_that_run(step)
-        todo = [at for at, bits in enumerate(used) if bits or self._steps[at].opcode in _EFFECTS]
+        # Such a branch matters only to the threads in which something that it decides does.
+        decided, branches = _decided_by_branches(self._body), defaultdict(list)
+        for branch, places in decided.items():
+            for at in places:
+                branches[at].append(branch)
+        todo = [
+            at for at, s in enumerate(self._steps) if s.opcode in _EFFECTS and at not in decided
+        ]
+        for at in todo:
+            step = self._steps[at]
+            used[at] = dependences[at] if _is_load(step) else self.bits_that_run(step)
         reached = set(todo)
         while todo:
             at = todo.pop()
             bits = used[at] | _LANE_BITS * (self._steps[at].opcode in _ACROSS_LANES)
-            for writer in (w for register in self._reads[at] for w in self._writers[register]):
+            writers = (w for register in self._reads[at] for w in self._writers[register])
+            for writer in (*writers, *branches[at]):
                 if bits & ~used[writer] or writer not in reached:
                     used[writer] |= bits
                     reached.add(writer)
@@ -207,7 +257,7 @@ def _rewritten(load: Instruction, repeats: int, used: int) -> Iterator[Instructi
 
 def drop_unused_replicas(function: Function, threads: int) -> None:
     body = function.body or []
-    analysis = _Analysis([step for step in body if isinstance(step, Instruction)], threads)
+    analysis = _Analysis(body, threads)
     if analysis.has_replicated_store():
         new = {id(load): [*_rewritten(load, *bits)] for load, *bits in analysis.loads()}
         steps: Iterator[Instruction | Label]

@@ -4,7 +4,7 @@ An access is forgotten only once another in the cell would conflict with all tha
 """
 
 from refcheck.emulator.engine.faults import report_pair
-from refcheck.emulator.engine.sanitizer.clocks import scope_of, unknown, unordered
+from refcheck.emulator.engine.sanitizer.clocks import covers, scope_of, unknown, unordered
 from refcheck.emulator.engine.sanitizer.heap import (
     BOTH,
     KIND_BITS,
@@ -309,7 +309,9 @@ def check(warp: Warp, op: Op, index: int, lanes: int, cell: int, is_same: bool) 
         return
     if others and not site & PENDING:
         head = access_of(launch, first_of(launch, others))
-        if head.block != warp.block.number or head.time >= warp.block.synced:
+        clock = warp.clocks[trailing_zeros(lanes)]
+        is_settled = head.time < warp.block.synced or covers(launch, clock, head)
+        if head.block != warp.block.number or not is_settled:
             # The reads are forgotten now, so no later write may pass as one of the same value.
             site |= UPDATE << ROLE_SHIFT
             cell = access_node(launch, warp.block, warp.time, site, 1) | cell & 127
