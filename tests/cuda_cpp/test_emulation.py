@@ -167,6 +167,25 @@ def test_an_instruction_that_the_emulator_lacks_is_named_even_if_it_never_runs()
         check(body)
 
 
+def test_a_shared_array_of_a_namespace_has_its_plain_name():
+    before = "namespace m10 { extern __shared__ char tile[]; }"
+    report = check("y[t] = m10::tile[t];", shape=(1, 64, 0, 64), before=before)
+    assert finding(report, "uninitialized-read").argument == "tile"
+
+
+def test_one_missing_proxy_fence_is_one_finding():
+    body = """__shared__ alignas(16) int s[64];
+      if (t < 32) s[t] = x[t];
+      __syncthreads();
+      if (t >= 32) s[t] = x[t];
+      __syncthreads();
+      if (!t) asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 256;"
+        "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
+        :: "l"(y), "r"((int)__cvta_generic_to_shared(s)) : "memory");"""
+    (found,) = check(body).findings
+    assert "proxy fence" in found.message
+
+
 def test_shared_arrays_lie_as_on_a_gpu(device):
     source = """__global__ void k(int* y) {
       __shared__ volatile char a[3]; __shared__ volatile float b[5]; __shared__ volatile short c;

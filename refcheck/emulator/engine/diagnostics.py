@@ -39,6 +39,10 @@ def at_line(access: Access, beside: Access | None = None) -> str:
     return f"at line {access.line}" + f" of {access.file or 'the source'}" * is_elsewhere
 
 
+def _verb(site: Site | None) -> str:
+    return (site.verb or VERBS.get(site.action, "uses")) if site else "uses"
+
+
 def _lines(fault: FaultRecord) -> set[tuple[object, ...]]:
     return {site.location[:2] for site in (fault.site, fault.other_site) if site}
 
@@ -95,6 +99,10 @@ class Diagnosis:
             return None  # A named barrier is meant for some threads only.
         if fault.kind == state.MISSED_COLLECTIVE and fault.site.location.path is None:
             return None  # PTX itself lets the others wait for that exit. Source languages do not.
+        if fault.kind == state.UNFENCED_PROXY:
+            alike = (f for f in self._result.faults if f.kind == fault.kind)
+            if fault is not next(f for f in alike if f.site.location == fault.site.location):
+                return None  # One fence serves all the writes.
         reserved = self._executable.program.reserved
         if reserved and self.names.target(fault.address_or_value).name == reserved.name:
             return None  # Only CUDA's own code goes there.
@@ -129,7 +137,7 @@ class Diagnosis:
     def _of_memory(self, kind: Kind, fault: FaultRecord, text: str, target: Target) -> Finding:
         access, thread = self._own(fault)
         text = (
-            f"{thread} {VERBS.get(access.action, 'uses')} {target.element} {at_line(access)}{text}"
+            f"{thread} {_verb(fault.site)} {target.element} {at_line(access)}{text}"
         )
         return finding_of(kind, text, access, target=target, count=fault.count)
 
@@ -262,9 +270,9 @@ class Diagnosis:
     def _pair(self, fault: FaultRecord, target: Target, what: str = "it") -> str:
         (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
         return (
-            f"{thread} {VERBS[access.action]} {target.element} {at_line(access)}, "
+            f"{thread} {_verb(fault.site)} {target.element} {at_line(access)}, "
             f"and {other_thread} "
-            f"{VERBS[other.action]} {what} {at_line(other, access)}"
+            f"{_verb(fault.other_site)} {what} {at_line(other, access)}"
         )
 
     def _race(self, fault: FaultRecord) -> Diagnostic:
@@ -305,7 +313,7 @@ class Diagnosis:
         target = self.names.target(fault.address_or_value)
         text = template.format(
             thread=thread,
-            verb=VERBS.get(access.action),
+            verb=_verb(fault.site),
             element=target.element,
             at=at_line(access),
             other_thread=other_thread,

@@ -56,6 +56,8 @@ class Site(NamedTuple):
     needs_no_fence: bool = False
     # Of an access in the async proxy: the instruction, and the wait that ends it.
     operation: tuple[str, str] | None = None
+    # What a finding says that it does, where that is more than its action.
+    verb: str | None = None
     # Whether an optimiser may have moved it out of a branch, as it can a load from a fixed place.
     may_be_hoisted: bool = False
     # Whether some of what it loads is only masked, or stored again in shared memory, as padding is.

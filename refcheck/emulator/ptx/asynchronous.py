@@ -65,10 +65,11 @@ def _barrier(c: Context, m: Modifiers, address: Operand) -> Place:
     return c.place(address, space_of(m))
 
 
-def _read(c: Context, place: Place) -> Register:
+def _read(c: Context, place: Place, verb: str) -> Register:
     """As any other access, it must come after the barrier's `init`."""
     word = Register(64)
-    c.access(loads.load, place, "b64", [word], c.site("read", scope=state.CLUSTER_SCOPE))
+    site = c.site("read", scope=state.CLUSTER_SCOPE, verb=verb)
+    c.access(loads.load, place, "b64", [word], site)
     return word
 
 
@@ -103,7 +104,7 @@ def _update(
     after_copies: bool = False,
 ) -> None:
     # The comparison is a use of the word, so that a barrier that nothing set up is found.
-    c.compute("setp.eq.u64", _read(c, place), 0)
+    c.compute("setp.eq.u64", _read(c, place, "arrives at"), 0)
     counts = c.exactly(arrivals, "u32"), drops, c.exactly(more_bytes, "u32"), after_copies
     _emit(c, mbarriers.arrive, place, [c.result(result, "b64"), *counts], flags)
 
@@ -112,7 +113,8 @@ def _test(c: Context, m: Modifiers, operands: Operands) -> None:
     result, address, phase = counted(operands[:3], 3)
     place = _barrier(c, m, address)
     awaited = c.compute("and.b32", phase, 1) if m.has("parity") else c.compute("shr.u64", phase, 63)
-    has_ended = c.compute("setp.ne.u32", c.compute("shr.u64", _read(c, place), 63), awaited)
+    word = _read(c, place, "waits at")
+    has_ended = c.compute("setp.ne.u32", c.compute("shr.u64", word, 63), awaited)
     acquires = m.choice("acquire", "relaxed") != "relaxed"
     _emit(c, mbarriers.after_test, place, [has_ended], state.ACQUIRES * acquires)
     c.assign("mov.pred", result, has_ended)

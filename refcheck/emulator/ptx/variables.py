@@ -113,7 +113,7 @@ class Variables:
             made.itemsize, made.shape = variable.itemsize, variable.shape if made.size else None
         for _, name, kind in self.debug.variables_in(variable.name) if space != "local" else ():
             if kind.size == made.size or not made.size:
-                described(made, name, kind)
+                described(made, source_name(name), kind)
         return made
 
     def in_global_memory(self, variable: Variable) -> Allocation:
