@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import cache
 
 from refcheck.arrays.reading import label
 from refcheck.arrays.transfer import zeros_like
@@ -9,13 +10,14 @@ from refcheck.arrays.view import View
 from refcheck.backends import open_backend
 from refcheck.backends.base import Job, Outcome
 from refcheck.backends.bitwise import identical
-from refcheck.backends.poison import FIRST
+from refcheck.backends.poison import FIRST, FillPatterns
 from refcheck.findings import Finding
 from refcheck.judge import judge_output
 from refcheck.plan.expectation import ExpectedOutput
 from refcheck.plan.gradients import Variant, gradient_name, variants_of
 from refcheck.report.data import Report
 from refcheck.strategies.pair import Pair
+from refcheck.strategies.tolerance import Tolerance
 from refcheck.tolerance.auto import Auto
 
 # What a job's outputs should be.
@@ -31,6 +33,7 @@ def with_backward(
         return report
     job = job.through(first.graphed)
     if not report:
+        report = _with_races_traced(report, job, first)
         if not any(isinstance(key, str) for key in first.outputs or ()):
             report = _lacking(report, "gradients, since the backward pass did not run to its end")
     elif not has_variants:
@@ -85,9 +88,32 @@ def _with_graphs_noted(report: Report, job: Job, first: Outcome) -> Report:
     return replace(report, findings=(*report.findings, finding))
 
 
-def _run(job: Job) -> Outcome:
+def _run(job: Job, fill: FillPatterns = FIRST) -> Outcome:
     with open_backend(job) as backend:
-        return backend.run(FIRST)
+        return backend.run(fill)
+
+
+def _count_of_nan(view: View) -> int:
+    return Pair(view, view).scan(Tolerance()).mismatches
+
+
+def _with_races_traced(report: Report, job: Job, first: Outcome) -> Report:
+    """A race on a workspace of the backward pass goes by the gradient that the workspace feeds."""
+
+    @cache
+    def fed_by(array: str) -> list[str]:
+        clean, dyed = first.outputs or {}, _run(job, FIRST._replace(dyed=array)).outputs or {}
+        names = [key for key in dyed if isinstance(key, str) and key in clean]
+        return [name for name in names if _count_of_nan(dyed[name]) > _count_of_nan(clean[name])]
+
+    def traced(finding: Finding) -> Finding:
+        array, is_race = finding.argument, (finding.kind, finding.phase) == ("race", "backward")
+        if not (is_race and array and array not in job.names and (fed := fed_by(array))):
+            return finding
+        message = f"{finding.message} {array} goes into {' and '.join(fed)}."
+        return replace(finding, message=message, argument=fed[0])
+
+    return replace(report, findings=tuple(map(traced, report.findings)))
 
 
 def _agree(actual: View, other: View | None) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from refcheck import emulator
 from refcheck.arrays.reading import Path, label, leaves, values_of
 from refcheck.arrays.view import View
-from refcheck.backends.passes import Launch, Passes, in_pass, refuses_graphs
+from refcheck.backends.passes import Launch, Passes, dye, in_pass, refuses_graphs
 from refcheck.backends.poison import FillPatterns, poison_allocators
 from refcheck.backends.redzones import Buffer, InvalidRegion, Placement, find_corruption
 from refcheck.coverage import Coverage
@@ -259,6 +259,8 @@ class LocalBackend:
             if self.clock:
                 self.clock.resume()
         run.forward = outputs, findings
+        if session and run.fill.dyed:
+            session.after_launch = partial(dye, run.fill.dyed)
         passes.backward()
         return returned
 

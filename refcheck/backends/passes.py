@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from refcheck.arrays import torch_modules
 from refcheck.arrays.autodiff import TAPES, Misfit
@@ -18,6 +20,10 @@ from refcheck.plan.expectation import private_copy
 from refcheck.plan.gradients import gradient_name
 from refcheck.precision import format_of
 
+if TYPE_CHECKING:
+    from refcheck.emulator.engine.diagnostics import Diagnostic
+    from refcheck.emulator.ptx.execution import PtxLaunch
+
 Launch = Callable[[Inputs, Keywords], Any]
 
 
@@ -27,6 +33,13 @@ def in_pass(phase: Phase, findings: Iterable[Finding]) -> list[Finding]:
         return re.sub(r"^[A-Z](?=[a-z]* [^.]+\.)", lambda first: first[0].lower(), finding.message)
 
     return [replace(f, message=f"in the {phase} pass, {told(f)}", phase=phase) for f in findings]
+
+
+def dye(name: str, launch: "PtxLaunch", diagnostics: "list[Diagnostic]") -> None:
+    """If a launch on the emulator raced on the array of this name, fill that with NaN."""
+    if any(isinstance(f, Finding) and (f.kind, f.argument) == ("race", name) for f in diagnostics):
+        for array in (array for _, own, array in launch.pointers if own == name):
+            array[...] = np.frombuffer(b"\xff" * array.itemsize, array.dtype)[0]
 
 
 def refuses_graphs(error: BaseException) -> bool:
@@ -167,29 +180,35 @@ class Passes:
                 warnings.append(f"{message}; it is converted, at the cost of a copy")
         return findings, warnings
 
+    def _reuse(self, number: int) -> str | None:
+        """A warning, if the kernel took this array's memory for something that it hands back."""
+        name, array = self._names[number], self._arguments.arrays[number]
+        if number in self._plan.incoming.values():
+            return (
+                f"the backward pass writes over its incoming gradient {name}, which is wrong "
+                "if anything else reads that, as a residual connection does"
+            )
+        if array.is_weight or number not in self._views:
+            return None
+        address = self._views[number].address
+        if address in self._tape.returned_addresses:
+            role = "its own gradient"
+        elif any(TORCH.owns(y) and y.data_ptr() == address for y in self._tape.graphed.values()):
+            role = "a result"
+        else:
+            return None
+        return (
+            f"the input {name} is written over and returned as {role}, which is wrong if "
+            "anything reads it later; mark it with inout() if that is meant"
+        )
+
     def excused(self, findings: list[Finding]) -> tuple[list[Finding], dict[str, str]]:
-        """Fused kernels save memory by writing a gradient over an activation or an incoming one.
+        """Fused layers save memory by writing what they return over an activation.
 
         Gives the other findings, and a warning for each such array.
         """
-        reused = {}
         changed = {f.argument for f in findings if f.kind == "input-modified"}
-        for number, (name, array) in enumerate(
-            zip(self._names, self._arguments.arrays, strict=True)
-        ):
-            if name in changed and number in self._plan.incoming.values():
-                reused[name] = (
-                    f"the backward pass writes over its incoming gradient {name}, which is wrong "
-                    "if anything else reads that, as a residual connection does"
-                )
-            elif (
-                name in changed
-                and not array.is_weight
-                and self._views[number].address in self._tape.returned_addresses
-            ):
-                reused[name] = (
-                    f"the input {name} is written over and returned as its own gradient, which is "
-                    "wrong if anything reads it later; mark it inout(compared=False) if it is meant"
-                )
+        warnings = {name: self._reuse(n) for n, name in enumerate(self._names) if name in changed}
+        reused = {name: warning for name, warning in warnings.items() if warning}
         others = [f for f in findings if f.kind != "input-modified" or f.argument not in reused]
         return others, reused

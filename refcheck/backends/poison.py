@@ -30,6 +30,8 @@ class FillPatterns(NamedTuple):
     fenced: int = 0
     # Which configuration an autotuned kernel takes on the emulator.
     configuration: int = 0
+    # A kernel's parameter that gets NaN after a backward launch races on it, to show what it feeds.
+    dyed: str = ""
 
 
 FIRST, SECOND = FillPatterns(0, 0), FillPatterns(-1, -1)

@@ -55,6 +55,8 @@ class Session:
         # Entered while a front end compiles, which a `timeout` does not count.
         self.compiling: Callable[[], contextlib.AbstractContextManager[object]]
         self.compiling = contextlib.nullcontext
+        # Hears of each launch that has run, and of what it found.
+        self.after_launch: Callable[[PtxLaunch, list[Diagnostic]], None] | None = None
         self.order = Order(self.note, self.warn)
         # What host code keeps here, as a process, which ends with the block of `running_host_code`.
         self.hosts: dict[object, Any] = {}
@@ -142,6 +144,8 @@ class Session:
         add_coverage(self.coverage, covered)
         if not self.is_repeat:
             print(outcome.printed, end="")
+        if self.after_launch:
+            self.after_launch(launch, outcome.diagnostics)
         return outcome.diagnostics
 
     @contextlib.contextmanager

@@ -151,6 +151,17 @@ def test_an_activation_may_become_its_own_gradient_and_a_parameter_may_not():
     assert told(problem.check(in_place(1))) == [("input-modified", "weight")]
 
 
+def test_an_activation_may_become_the_result_and_a_parameter_may_not():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.data.mul_(2))
+        backward = staticmethod(lambda ctx, g: 2 * g)
+
+    (warning,) = validate(Double.apply, lambda x: 2 * x, (randn(9),)).warnings
+    assert "x is written over and returned as a result" in warning
+    for x in (torch.nn.Parameter(randn(9)), randn(9, requires_grad=False)):
+        assert told(check(Double.apply, lambda x: 2 * x, (x,))) == [("input-modified", "x")]
+
+
 def beyond(tensor):
     return tensor.data.as_strided((1,), (1,), tensor.storage_offset() + tensor.numel())
 
