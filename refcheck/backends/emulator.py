@@ -62,7 +62,7 @@ class EmulatorBackend(LocalBackend):
             returned, failure = self.attempt(launch, inputs, kwargs)
         tracked = bool(session.launches) or not job.kernel.has_host_code
         findings = [*session.findings, *filter(None, [failure])]
-        has_finished = not any(finding.kind in _UNFINISHED for finding in findings)
+        has_finished = not (session.was_abandoned or any(f.kind in _UNFINISHED for f in findings))
         # Host code may have read an input itself, or copied it.
         unread = session.unread(may_be_all=not job.kernel.has_host_code) if has_finished else ()
         outcome = Outcome(

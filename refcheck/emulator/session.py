@@ -49,6 +49,8 @@ class Session:
         # Whether atomics, blocks and warps go in the second order; and whether that can matter.
         self.is_reordered = False
         self.depends_on_order = False
+        # Whether a long launch was stopped after its fault, which leaves no values to judge.
+        self.was_abandoned = False
         # If not, the host code may be plain PyTorch, and a tensor's `device` stays the CPU.
         self.is_gpu_code = True
         self.triton = TritonRun()
@@ -137,6 +139,7 @@ class Session:
                 work.arrays = [*launch.arrays, *(Tracked.of(*p[1:]) for p in launch.pointers)]
                 outcome.diagnostics += self.order.submit(work, outcome.footprints)
         self.depends_on_order |= outcome.depends_on_order
+        self.was_abandoned |= outcome.was_abandoned
         self.causes |= dict.fromkeys(outcome.causes)
         covered: Coverage = {}
         for (file, line), count in outcome.lines_run.items():

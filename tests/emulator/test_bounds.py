@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from numba import cuda, float32, int32
 
+from refcheck import check, out
 from tests.emulator.harness import Out, clean, fault, ramp, run, source, warning
+from tests.support import kinds
 
 
 @cuda.jit
@@ -172,3 +174,5 @@ def test_a_loop_that_only_a_stray_read_would_end_is_stopped(monkeypatch):
     session = run(kernel[1, 32], ramp(4), Out(1))
     assert [finding.kind for finding in session.findings] == ["out-of-bounds-read"]
     assert "stopped" in session.warnings[0]
+    report = check(kernel[1, 32], lambda x: 4, (ramp(4), out(1, "int32")), device="cpu")
+    assert kinds(report) == {"out-of-bounds-read"} and not report.outputs

@@ -136,9 +136,7 @@ class Diagnosis:
 
     def _of_memory(self, kind: Kind, fault: FaultRecord, text: str, target: Target) -> Finding:
         access, thread = self._own(fault)
-        text = (
-            f"{thread} {_verb(fault.site)} {target.element} {at_line(access)}{text}"
-        )
+        text = f"{thread} {_verb(fault.site)} {target.element} {at_line(access)}{text}"
         return finding_of(kind, text, access, target=target, count=fault.count)
 
     def _beyond_dynamic_bytes(self) -> str:

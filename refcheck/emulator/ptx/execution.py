@@ -65,6 +65,7 @@ class Outcome:
     lines_run: LinesRun = field(default_factory=dict)
     causes: list[Cause] = field(default_factory=list)
     footprints: list[Footprint] = field(default_factory=list)
+    was_abandoned: bool = False
 
 
 def _required_cluster(program: Program) -> Three | None:
@@ -206,7 +207,13 @@ def execute(
     lines = _lines_run(result, samples[0][0], shape) if samples else result.lines_run
     explained = causes(given.executable, shape, result)
     return Outcome(
-        diagnostics, result.printed, result.depends_on_order, lines, explained, result.footprints
+        diagnostics,
+        result.printed,
+        result.depends_on_order,
+        lines,
+        explained,
+        result.footprints,
+        result.was_abandoned,
     )
 
 
