@@ -120,7 +120,7 @@ def load_handlers(handlers: Iterable[Lanewise]) -> None:
     """Each is compiled once in a process, whichever kernels use it."""
     if missing := {handler.symbol: handler for handler in handlers if not handler.address}:
         text = "\n".join(handler.definition for handler in missing.values())
-        code = NativeCode(object_code([text], missing))
+        code = NativeCode(cached_object((text, processor()), lambda: object_code([text], missing)))
         _loaded.append(code)
         for symbol, handler in missing.items():
             handler.address = code.address(symbol)

@@ -13,6 +13,7 @@ import triton
 from triton.runtime import _allocation
 from triton.runtime.errors import OutOfResources
 
+from refcheck.compiling import without_collections
 from refcheck.emulator.current import hosting_session
 from refcheck.emulator.engine import limits
 from refcheck.emulator.engine.address_space import ALIGNMENT
@@ -35,6 +36,7 @@ _REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00..\0\0(.)\0\0\0", re.DOTALL)
 
 
 @lru_cache(maxsize=128)
+@without_collections()
 def _executable(ptx: str, name: str, threads: int) -> tuple[Executable, Function]:
     module = PtxModule(ptx, name_file=lambda path: (path, path.startswith(_LIBRARY)))
     drop_unused_replicas(module.entries[name], threads)
