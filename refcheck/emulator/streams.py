@@ -9,6 +9,7 @@ import itertools
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -23,6 +24,7 @@ from refcheck.wording import subscript
 
 _VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
 _NO_THREAD = (0, 0, 0)
+_MOST_POSTPONED = 256
 # One count for the process, so that an event from another session orders nothing here.
 _times = itertools.count(1)
 
@@ -46,6 +48,15 @@ def exists(stream: Stream) -> bool:
 
 def is_blocking(stream: Stream) -> bool:
     return not stream & _NON_BLOCKING
+
+
+def current_stream() -> Stream:
+    """This thread's, in PyTorch's sense, which Triton and extensions launch on."""
+    return getattr(_thread, "current", DEFAULT_STREAM)
+
+
+def set_current_stream(stream: Stream) -> None:
+    _thread.current = stream
 
 
 def _resolved(stream: Stream) -> Stream:
@@ -133,6 +144,29 @@ def _race(text: str, array: Tracked | None, address: int, *accesses: tuple[str, 
     )
 
 
+def host_race(
+    uses: Iterable[Use],
+    action: Literal["read", "write"],
+    runs: np.ndarray,
+    locate: Callable[[], Place],
+    describe: Callable[[Work, int], tuple[str, Tracked | None]],
+) -> Finding | None:
+    """Of the host's access with unfinished work. `describe` names the element at an address."""
+    for use in uses:
+        conflicts = use.action == "write" or (use.action == "read" and action == "write")
+        if conflicts and len(common := common_runs(use.runs, runs)):
+            address, place, other = int(common[0, 0]), locate(), use.work.place()
+            element, array = describe(use.work, address)
+            text = (
+                f"The host {_VERBS[action]} {element}{at_place(place)}, but "
+                f"{use.work.name}{at_place(other, place if place[1] else None)}, which "
+                f"{_VERBS[use.action]} it, may not have finished. Synchronize its stream first."
+            )
+            accesses = [(action, place)] * bool(place[1]) + [(use.action, other)]
+            return _race(text, array, address, *accesses)
+    return None
+
+
 class Order:
     """What one session's streams have waited for. `report` and `warn` are the session's."""
 
@@ -146,11 +180,28 @@ class Order:
         self._pinned: dict[Pinned, _History] = {}
         self._found: list[Finding] = []
         self._depth = 0
+        self._postponed: deque[Callable[[], None]] = deque(maxlen=_MOST_POSTPONED)
         self.watch = PageWatch(self._on_host_access)
+
+    def soon(self, stream: Stream, submit: Callable[[], None]) -> None:
+        """For work that is costly to submit, and can race only once there is a second stream."""
+        if stream == DEFAULT_STREAM and self._clocks.keys() <= {DEFAULT_STREAM}:
+            self._postponed.append(submit)
+        else:
+            submit()
+
+    def catch_up(self) -> None:
+        while self._postponed:
+            self._postponed.popleft()()
+
+    def is_pending(self, work: Work) -> bool:
+        return work.time > self._host.get(work.stream, 0)
 
     def _clock_of(self, stream: Stream) -> Clock:
         """What precedes the next work on a stream."""
-        clock = self._clocks.setdefault(stream := _resolved(stream), {})
+        if (stream := _resolved(stream)) != DEFAULT_STREAM:
+            self.catch_up()
+        clock = self._clocks.setdefault(stream, {})
         _join(clock, self._host)
         for other in self._clocks if stream == DEFAULT_STREAM else [DEFAULT_STREAM]:
             if is_blocking(stream) and is_blocking(other) and other != stream:
@@ -158,6 +209,7 @@ class Order:
         return clock
 
     def record(self, event: Event, stream: Stream) -> Event:
+        self.catch_up()
         event.clock, event.seconds = dict(self._clock_of(stream)), time.perf_counter()
         return event
 
@@ -171,6 +223,8 @@ class Order:
 
     def synchronize(self, what: Stream | Event | None = None) -> None:
         """The host waits for a stream, an event, or the whole device."""
+        if what in (None, DEFAULT_STREAM):
+            self._postponed.clear()
         with self.inside_cuda():
             if what is None:
                 for clock in self._clocks.values():
@@ -259,17 +313,12 @@ class Order:
         self, pinned: Pinned, address: int, is_write: bool, locate: Callable[[], Place]
     ) -> bool:
         """Whether it is a race. This runs in a signal's handler, so the finding must wait."""
-        for use in self._pinned[pinned].after(self._host):
-            conflicts = use.action == "write" or (use.action == "read" and is_write)
-            if conflicts and len(common_runs(use.runs, np.array([[address, address + 1]]))):
-                action, place, other = "write" if is_write else "read", locate(), use.work.place()
-                element, array = _element(pinned.span, [use.work], address)
-                text = (
-                    f"The host {_VERBS[action]} {element}{at_place(place)}, but "
-                    f"{use.work.name}{at_place(other, place if place[1] else None)}, which "
-                    f"{_VERBS[use.action]} it, may not have finished. Synchronize its stream first."
-                )
-                accesses = [(action, place)] * bool(place[1]) + [(use.action, other)]
-                self._found.append(_race(text, array, address, *accesses))
-                return True
-        return False
+        finding = host_race(
+            self._pinned[pinned].after(self._host),
+            "write" if is_write else "read",
+            np.array([[address, address + 1]]),
+            locate,
+            lambda work, at: _element(pinned.span, [work], at),
+        )
+        self._found += filter(None, [finding])
+        return finding is not None

@@ -103,6 +103,8 @@ class Plan:
     needs_footprints: bool = False
     # Only a cooperative launch has the grid's barrier.
     has_grid_barrier: bool = True
+    # At each pause it gets the share of the blocks that have begun. It may raise.
+    on_progress: Callable[[float], None] = lambda share: None
 
 
 class OutOfMemory(UnsupportedError):
@@ -161,6 +163,7 @@ class _Attempt:
         self.may_stay_parallel = False
         self._result = Result()
         self._lock, self._is_over = threading.Lock(), False
+        self._begun = 0
         self._saved = {span: _Saved(span) for span in tracked}
         self._heap = dict(plan.space.heap), plan.space.heap_bytes
         self._printed: list[tuple[int, str]] = []
@@ -316,7 +319,8 @@ class _Attempt:
         launch, result, watch = worker.launch, self._result, HangWatch(worker)
         deadline, budget = time.monotonic() + PATIENCE_SECONDS, _BUDGET
         while True:
-            reason = worker.resume(budget)
+            before, reason = launch.started, worker.resume(budget)
+            self._begun += launch.started - before
             budget = _BUDGET if reason == state.PAUSED else launch.budget
             if reason == state.FINISHED:
                 if (blocks := next(ranges, None)) is None:
@@ -329,6 +333,7 @@ class _Attempt:
             elif reason == state.SERVICE and self._serve(worker):
                 pass
             elif reason == state.PAUSED and not watch.look(self._written()):
+                self._plan.on_progress(self._begun / self._plan.shape.blocks)
                 if time.monotonic() > deadline:
                     if any(fault.kind not in _HARMLESS for fault in worker.faults()):
                         result.was_abandoned = self._is_over = True

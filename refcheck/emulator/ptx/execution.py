@@ -55,6 +55,7 @@ class PtxLaunch:
     arrays: Sequence[Tracked] = ()
     # Host code in C++ must ask for this.
     has_grid_barrier: bool = True
+    on_progress: Callable[[float], None] = lambda share: None
 
 
 @dataclass
@@ -177,7 +178,7 @@ def execute(
         # What becomes of an unwritten local value may show only at the block's end.
         if cut_short := {f.thread >> 10 for f in run.faults if _is_local_read(f)} - run.finished:
             sample([range(min(cut_short), min(cut_short) + 1)], None)
-    result, diagnosis = diagnosed(plan)
+    result, diagnosis = diagnosed(replace(plan, on_progress=given.on_progress))
     doubtful = [f for f in result.faults if samples and not _is_real(f, diagnosis, samples)]
     if doubtful and (unseen := {f.thread >> 10 for f in doubtful} - samples[0][0].finished):
         result.undo()

@@ -12,6 +12,7 @@ import torch
 from refcheck.emulator.patching import Patch, patched
 from refcheck.emulator.pytorch import cuda
 from refcheck.emulator.pytorch.tensors import CPU, OPERATORS, is_cuda, is_for_user, standing_in
+from refcheck.emulator.streams import current_stream
 
 
 def _for_user(owner: Any, name: str, replacement: Callable[..., Any]) -> Patch:
@@ -87,7 +88,7 @@ def _patches() -> Iterator[Patch]:
     generator = torch.Generator
     yield _class_for_user(torch, "Generator", lambda device=CPU: generator(CPU))
     # What the code that `torch.compile` generates for a GPU imports.
-    yield torch._C, "_cuda_getCurrentRawStream", lambda device: 0
+    yield torch._C, "_cuda_getCurrentRawStream", lambda device: current_stream()
     yield torch._C._dynamo.guards, "_empty_strided_cuda", _empty_strided
     yield from _autocast_patches()
     # Where user's code runs with no mode on.

@@ -1,13 +1,14 @@
-"""`torch.cuda` for one H100. Launches run at once, so streams and events have nothing to do."""
+"""`torch.cuda` for one H100. Work runs at once, so streams and events only give it an order."""
 
 import contextlib
-import time
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from refcheck.emulator import streams
+from refcheck.emulator.current import hosting_session
 from refcheck.emulator.engine import limits
 from refcheck.emulator.pytorch.tensors import CUDA
 
@@ -36,42 +37,101 @@ def _giving(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
+def _order() -> streams.Order:
+    """Outside a session nothing is left to order."""
+    session = hosting_session()
+    return session.order if session else streams.Order(_giving(None), _giving(None))
+
+
 class Event:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._time = 0.0
+        self._event = streams.Event()
 
-    def record(self, stream: object = None) -> None:
-        self._time = time.perf_counter()
+    def record(self, stream: "Stream | None" = None) -> None:
+        _order().record(self._event, (stream or _current_stream()).cuda_stream)
+
+    def wait(self, stream: "Stream | None" = None) -> None:
+        _order().wait((stream or _current_stream()).cuda_stream, self._event)
+
+    def synchronize(self) -> None:
+        _order().synchronize(self._event)
+
+    def query(self) -> bool:
+        self.synchronize()
+        return True
 
     def elapsed_time(self, end_event: "Event") -> float:
         """The emulator's own milliseconds."""
-        return 1000 * (end_event._time - self._time)
+        if self._event.seconds is None or end_event._event.seconds is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return 1000 * (end_event._event.seconds - self._event.seconds)
 
-    wait = synchronize = _giving(None)
-    query = _giving(True)
 
+class Stream:
+    """As on a GPU, a new one does not take turns with the default stream."""
 
-class Stream(contextlib.nullcontext[Any]):
-    cuda_stream, device, device_index, priority = 0, CUDA, 0, 0
+    device, device_index, priority = CUDA, 0, 0
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(self)
+        self.cuda_stream = streams.new_stream(is_blocking=False)
+        self._outer: list[streams.Stream] = []
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and other.cuda_stream == self.cuda_stream
+
+    def __hash__(self) -> int:
+        return self.cuda_stream
+
+    def __enter__(self) -> "Stream":
+        self._outer.append(streams.current_stream())
+        streams.set_current_stream(self.cuda_stream)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        streams.set_current_stream(self._outer.pop())
 
     def record_event(self, event: Event | None = None) -> Event:
-        (event := event or Event()).record()
+        (event := event or Event()).record(self)
         return event
 
-    wait_event = wait_stream = synchronize = _giving(None)
-    query = _giving(True)
+    def wait_event(self, event: Event) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: "Stream") -> None:
+        self.wait_event(stream.record_event())
+
+    def synchronize(self) -> None:
+        _order().synchronize(self.cuda_stream)
+
+    def query(self) -> bool:
+        self.synchronize()
+        return True
+
+
+def _stream_of(stream_ptr: streams.Stream, device: object = None) -> Stream:
+    (stream := Stream()).cuda_stream = stream_ptr
+    return stream
+
+
+def _current_stream(device: object = None) -> Stream:
+    return _stream_of(streams.current_stream())
+
+
+def _set_stream(stream: Stream | None) -> None:
+    if stream:
+        streams.set_current_stream(stream.cuda_stream)
+
+
+def _using(stream: Stream | None) -> contextlib.AbstractContextManager[object]:
+    return stream or contextlib.nullcontext()
 
 
 def _seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-_DEFAULT_STREAM = Stream()
 _NO_WORK = (
-    *("init", "synchronize", "set_device", "set_stream", "empty_cache"),
+    *("init", "set_device", "empty_cache"),
     *("reset_peak_memory_stats", "reset_max_memory_allocated"),
 )
 _COUNTERS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
@@ -80,7 +140,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_NO_WORK, _giving(None)),
     **dict.fromkeys(_COUNTERS, _giving(0)),
     **dict.fromkeys(("is_available", "is_bf16_supported", "is_tf32_supported"), _giving(True)),
-    **dict.fromkeys(("current_stream", "default_stream"), _giving(_DEFAULT_STREAM)),
     **dict.fromkeys(("manual_seed", "manual_seed_all"), _seed),
     "device_count": _giving(1),
     "current_device": _giving(0),
@@ -90,7 +149,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "get_arch_list": lambda: ["sm_90"],
     "mem_get_info": _giving((_MEMORY_BYTES, _MEMORY_BYTES)),
     "is_current_stream_capturing": _giving(False),
-    "stream": _giving(contextlib.nullcontext()),
+    "stream": _using,
+    "current_stream": _current_stream,
+    "default_stream": lambda device=None: _stream_of(streams.DEFAULT_STREAM),
+    "set_stream": _set_stream,
+    "synchronize": lambda device=None: _order().synchronize(),
     "initial_seed": torch.initial_seed,
     "get_rng_state": lambda device=None: torch.get_rng_state(),
     "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
@@ -98,5 +161,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 CLASSES: dict[str, Callable[..., Any]] = {
     "Event": Event,
     "Stream": Stream,
+    "ExternalStream": _stream_of,
+    "StreamContext": _using,
     **dict.fromkeys(("device", "device_of", "_DeviceGuard"), _giving(contextlib.nullcontext())),
 }

@@ -53,7 +53,7 @@ class _Interface:
         }
 
 
-def _view(tensor: Any) -> np.ndarray:
+def view_of(tensor: Any) -> np.ndarray:
     if not tensor.numel():
         return np.empty(tuple(tensor.shape), f"V{tensor.itemsize}")
     return np.asarray(_Interface(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize))
@@ -68,7 +68,7 @@ def storage_of(value: object) -> Any:
     return tensor.untyped_storage() if tensor.is_cpu and not is_wrapper else None
 
 
-def _spans_in(storage: Any) -> list[Any]:
+def spans_in(storage: Any) -> list[Any]:
     start, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
     return [s for s in hosting_session().memory.spans if s.start < end and start < s.end]
 
@@ -76,7 +76,7 @@ def _spans_in(storage: Any) -> list[Any]:
 def side_of(storage: Any) -> Side:
     if (record := _records.get(storage)) is not None:
         return record.side
-    is_given = any(array.name for span in _spans_in(storage) for array in span.arrays)
+    is_given = any(array.name for span in spans_in(storage) for array in span.arrays)
     return _records.setdefault(storage, _Record(Side.GIVEN if is_given else Side.PLAIN)).side
 
 
@@ -85,7 +85,7 @@ def place(storage: Any, side: Side) -> None:
     _records.setdefault(storage, _Record(side))
 
 
-def _register(storage: Any, poison: int | None = None) -> None:
+def register(storage: Any, poison: int | None = None) -> None:
     side_of(storage)
     record, memory = _records[storage], hosting_session().memory
     extent = storage.data_ptr(), storage.nbytes()
@@ -93,7 +93,7 @@ def _register(storage: Any, poison: int | None = None) -> None:
         record.bytes = np.asarray(_Interface(extent[0], extent[1:], (1,), 1)).view(np.uint8)
         record.known_to.clear()
     # An argument of a check has bounds already, and its storage holds its redzones too.
-    if memory in record.known_to or _spans_in(storage):
+    if memory in record.known_to or spans_in(storage):
         return
     if poison is not None:
         record.bytes.fill(poison)
@@ -105,14 +105,14 @@ def _register(storage: Any, poison: int | None = None) -> None:
 def expose(tensor: Any) -> None:
     """Lets kernels reach all of a tensor's storage, by a parameter or by an address in memory."""
     if (storage := storage_of(tensor)) is not None and storage.nbytes():
-        _register(storage)
+        register(storage)
 
 
 def start_unwritten(tensor: Any) -> None:
     """For what `torch.empty` has just made."""
     if (storage := storage_of(tensor)) is not None and storage.nbytes():
         is_floating = tensor.is_floating_point() or tensor.is_complex()
-        _register(storage, _POISON[is_floating][hosting_session().is_reordered])
+        register(storage, _POISON[is_floating][hosting_session().is_reordered])
 
 
 def note_resize(tensor: Any) -> None:
@@ -126,7 +126,7 @@ def note_write(tensor: Any, index: Any = ...) -> None:
     storage = storage_of(tensor)
     if storage is None or not (record := _records.get(storage)) or not record.has_unwritten:
         return
-    if (span := hosting_session().memory.span_of(view := _view(tensor))) is not None:
+    if (span := hosting_session().memory.span_of(view := view_of(tensor))) is not None:
         written = torch.zeros(tensor.shape, dtype=torch.bool, device="cpu")
         written[index] = True
         span.marks_of(view)[written.numpy()] = WRITTEN
@@ -141,7 +141,7 @@ def device_array(tensor: Any, name: str) -> np.ndarray:
                 "make it inside the check, or give a tensor on the CPU"
             )
         expose(tensor.as_subclass(torch.Tensor))
-        array = _view(tensor)
+        array = view_of(tensor)
         # Packed types have no counterpart in NumPy.
         with contextlib.suppress(TypeError, ValueError):
             return array.view(as_dtype(tensor.dtype))

@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from refcheck.emulator.current import hosting_session, is_hosting
-from refcheck.emulator.pytorch import storages
+from refcheck.emulator.pytorch import ordering, storages
 from refcheck.emulator.pytorch.operators import Operators
 from refcheck.emulator.pytorch.storages import Side
 
@@ -90,6 +90,8 @@ def _to(tensor: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
         args, kwargs = (args, kwargs | {"device": CPU}) if not args else ((CPU, *args[1:]), kwargs)
     elif isinstance(target, str | torch.device) and was == Side.DEVICE:
         side = Side.HOST
+    elif isinstance(target, str | torch.device) and was == Side.GIVEN and "non_blocking" in kwargs:
+        side, copy = Side.HOST, True
     is_move = was != Side.GIVEN and (side >= Side.GIVEN) != (was == Side.DEVICE)
     is_move &= storages.storage_of(tensor) is not None
     return _placed(tensor.to(*args, **kwargs, **({"copy": True} if copy or is_move else {})), side)
@@ -161,7 +163,8 @@ class _StandIn(TorchFunctionMode):
             is_told = _passes_for_cuda(function, args[0]) and is_for_user(sys._getframe(1))
             return _ANSWERS[function] if is_told else function(*args, **kwargs)
         if function in _METHODS:
-            return _METHODS[function](*args, **kwargs)
+            ordering.note(function, args, kwargs, result := _METHODS[function](*args, **kwargs))
+            return result
         if function is torch.nn.functional.layer_norm and _passes_for_cuda(None, args[0]):
             return _layer_norm(*args, **kwargs)
         if function is _Tensor.data_ptr and is_for_user(sys._getframe(1)):
@@ -175,11 +178,11 @@ class _StandIn(TorchFunctionMode):
                 return _cuda(function(*args, **kwargs))
         elif device is not None:
             side = Side.PLAIN
-        if kwargs.get("pin_memory"):
-            kwargs = kwargs | {"pin_memory": False}
-        result = function(*args, **kwargs)
+        unpinned = {"pin_memory": False} if kwargs.get("pin_memory") else {}
+        result = function(*args, **kwargs | unpinned)
         if side != Side.PLAIN:
             _placed(result, side)
+        ordering.note(function, args, kwargs, result)
         if function not in _UNWRITTEN:
             _note_writes(name, args, kwargs)
         elif "out" not in kwargs and is_for_user(sys._getframe(1)):

@@ -18,6 +18,7 @@ from triton.runtime.jit import JITFunction
 from refcheck.emulator.current import is_hosting
 from refcheck.emulator.engine import limits
 from refcheck.emulator.patching import Patch, patched
+from refcheck.emulator.streams import current_stream
 from refcheck.emulator.triton import interpreted, launching
 from refcheck.emulator.triton.autotuning import emulated_run
 from refcheck.errors import UnsupportedError
@@ -60,7 +61,7 @@ class _Driver:
         pass
 
     def get_current_stream(self, device: int = 0) -> int:
-        return 0
+        return current_stream()
 
     def get_active_torch_device(self) -> Any:
         import torch

@@ -82,7 +82,7 @@ def _recorded(trial: Trial | None, pointers: list[Pointer], memory: Memory) -> I
         span.bytes()[:], span.marks = data, marks
 
 
-def _run(kernel: Any, grid: Three, values: Sequence[Any]) -> None:
+def _run(kernel: Any, grid: Three, stream: int, values: Sequence[Any]) -> None:
     session, metadata = hosting_session(), kernel.metadata
     with session.compiling():
         executable, entry = _executable(kernel.asm["ptx"], kernel.name, 32 * metadata.num_warps)
@@ -100,6 +100,7 @@ def _run(kernel: Any, grid: Three, values: Sequence[Any]) -> None:
         arguments.pointers,
         is_cooperative=metadata.launch_cooperative_grid,
         diagnosis=partial(TritonDiagnosis, entry, metadata.num_ctas),
+        stream=stream,
     )
     run = session.triton
     run.has_tf32_dot = run.has_tf32_dot or bool(TF32_DOT.search(kernel.asm.get("ttir", "")))
@@ -110,10 +111,10 @@ def _run(kernel: Any, grid: Three, values: Sequence[Any]) -> None:
 
 def launch(kernel: Any, x: int, y: int, z: int, *rest: Any) -> None:
     """Takes what `CompiledKernel.run` does."""
-    _stream, _function, _packed, launch_metadata, on_enter, on_exit, *values = rest
+    stream, _function, _packed, launch_metadata, on_enter, on_exit, *values = rest
     if on_enter is not None:
         on_enter(launch_metadata)
     if x * y * z > 0:
-        _run(kernel, (int(x), int(y), int(z)), values)
+        _run(kernel, (int(x), int(y), int(z)), stream or 0, values)
     if on_exit is not None:
         on_exit(launch_metadata)
