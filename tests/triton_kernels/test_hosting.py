@@ -94,6 +94,29 @@ def test_what_pytorch_writes_is_written(fill):
         multiplied(x, x)
 
 
+def test_a_copy_of_an_unwritten_tensor_is_unwritten():
+    with refcheck.simulate():
+        x = torch.empty(8)
+        x[:5] = 1
+        multiplied(x.cuda().clone()[:5], x.cuda()[:5])
+        with pytest.raises(refcheck.ValidationError, match=r"a\[5\].*nothing has written"):
+            multiplied(x.cuda().clone(), torch.ones(8, device="cuda"))
+
+
+def test_a_tensor_that_was_moved_to_the_host_is_refused():
+    with refcheck.simulate(), pytest.raises(ValueError, match="argument a cannot be accessed"):
+        product[(1,)]((x := normal(8).cuda()).cpu(), x, x, 8)
+
+
+def test_a_launcher_that_forgets_the_device_is_warned():
+    def forgetful(x):
+        product[(1,)](x, x, y := torch.empty(x.shape), len(x))
+        return y
+
+    (warning,) = check(forgetful, torch.square, (normal(8),), device="cpu").warnings
+    assert "y was made with no device" in warning
+
+
 @pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs PyTorch's CPU build")
 def test_outside_a_check_nothing_is_changed():
     def state():

@@ -37,6 +37,8 @@ class _Record:
     bytes: np.ndarray | None = None
     known_to: "weakref.WeakSet[Memory]" = field(default_factory=weakref.WeakSet)
     has_unwritten: bool = False
+    # Whether the user's code made it with no `device`.
+    is_unplaced: bool = False
 
 
 _records: "weakref.WeakKeyDictionary[Any, _Record]" = weakref.WeakKeyDictionary()
@@ -85,7 +87,12 @@ def place(storage: Any, side: Side) -> None:
     _records.setdefault(storage, _Record(side))
 
 
-def register(storage: Any, poison: int | None = None) -> None:
+def note_unplaced(tensor: Any) -> None:
+    if (storage := storage_of(tensor)) is not None:
+        _records.setdefault(storage, _Record(is_unplaced=True))
+
+
+def register(storage: Any, poison: int | None = None, *, is_written: bool = True) -> None:
     side_of(storage)
     record, memory = _records[storage], hosting_session().memory
     extent = storage.data_ptr(), storage.nbytes()
@@ -97,9 +104,9 @@ def register(storage: Any, poison: int | None = None) -> None:
         return
     if poison is not None:
         record.bytes.fill(poison)
-        record.has_unwritten = True
+    record.has_unwritten |= not is_written
     record.known_to.add(memory)
-    memory.add_while_alive(None, record.bytes, written=poison is None, watch=True)
+    memory.add_while_alive(None, record.bytes, written=is_written, watch=True)
 
 
 def expose(tensor: Any) -> None:
@@ -112,7 +119,20 @@ def start_unwritten(tensor: Any) -> None:
     """For what `torch.empty` has just made."""
     if (storage := storage_of(tensor)) is not None and storage.nbytes():
         is_floating = tensor.is_floating_point() or tensor.is_complex()
-        register(storage, _POISON[is_floating][hosting_session().is_reordered])
+        register(storage, _POISON[is_floating][hosting_session().is_reordered], is_written=False)
+
+
+def note_copy(copy: Any, source: Any) -> None:
+    """What was unwritten in the source is so in a copy of its bits."""
+    storage, old = storage_of(copy), storage_of(source)
+    if storage is None or old is None or storage is old or copy.dtype != source.dtype:
+        return
+    if not (record := _records.get(old)) or not record.has_unwritten:
+        return
+    memory = hosting_session().memory
+    if (blank := memory.unwritten(view_of(source))) is not None and blank.any():
+        register(storage, is_written=False)
+        memory.mark(view_of(copy), blank)
 
 
 def note_resize(tensor: Any) -> None:
@@ -132,6 +152,19 @@ def note_write(tensor: Any, index: Any = ...) -> None:
         span.marks_of(view)[written.numpy()] = WRITTEN
 
 
+def _require_on_device(storage: Any, name: str) -> None:
+    record, session = _records[storage], hosting_session()
+    if record.side == Side.HOST:
+        raise ValueError(f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)")
+    # Outside a check, a plain CPU tensor is how the user gives a kernel its input.
+    if record.is_unplaced and session.triton.choice is not None:
+        session.warn(
+            ("unplaced", name),
+            f"The tensor for {name} was made with no device, so on a GPU it is a CPU tensor, "
+            "which Triton refuses. Give it device=x.device, or make it with x.new_empty.",
+        )
+
+
 def device_array(tensor: Any, name: str) -> np.ndarray:
     """A tensor's memory, for a launch. `name` is the parameter's."""
     with torch._C.DisableTorchFunction():
@@ -140,7 +173,9 @@ def device_array(tensor: Any, name: str) -> np.ndarray:
                 f"the emulator cannot reach {name}, which is on {tensor.device}; "
                 "make it inside the check, or give a tensor on the CPU"
             )
-        expose(tensor.as_subclass(torch.Tensor))
+        expose(plain := tensor.as_subclass(torch.Tensor))
+        if tensor.numel() and (storage := storage_of(plain)) is not None:
+            _require_on_device(storage, name)
         array = view_of(tensor)
         # Packed types have no counterpart in NumPy.
         with contextlib.suppress(TypeError, ValueError):

@@ -34,6 +34,8 @@ _OF_METADATA = {
     *("as_strided_", "detach_", "rename_", "requires_grad_", "share_memory_", "squeeze_"),
     *("swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"),
 }
+_COPYING = {_Tensor.clone, _Tensor.contiguous}
+_FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.arange, torch.tensor}
 _RESIZING = {"resize_", "resize_as_", "set_"}
 
 
@@ -94,7 +96,9 @@ def _to(tensor: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
         side, copy = Side.HOST, True
     is_move = was != Side.GIVEN and (side >= Side.GIVEN) != (was == Side.DEVICE)
     is_move &= storages.storage_of(tensor) is not None
-    return _placed(tensor.to(*args, **kwargs, **({"copy": True} if copy or is_move else {})), side)
+    moved = _placed(tensor.to(*args, **kwargs, **({"copy": True} if copy or is_move else {})), side)
+    storages.note_copy(moved, tensor)
+    return moved
 
 
 def _cuda(tensor: Any, device: object = None, non_blocking: bool = False, **kwargs: Any) -> Any:
@@ -111,6 +115,7 @@ def _layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: f
 _METHODS: dict[Any, Callable[..., Any]] = {
     _Tensor.to: _to,
     _Tensor.cuda: _cuda,
+    _Tensor.type_as: lambda tensor, other: _to(tensor, other),
     _Tensor.cpu: lambda tensor, **kwargs: _to(tensor, CPU, **kwargs),
     _Tensor.pin_memory: lambda tensor, device=None: tensor.clone(),
     _Tensor.record_stream: lambda tensor, stream: None,
@@ -182,6 +187,10 @@ class _StandIn(TorchFunctionMode):
         result = function(*args, **kwargs | unpinned)
         if side != Side.PLAIN:
             _placed(result, side)
+        elif function in _FACTORIES and device is None and not unpinned:
+            storages.note_unplaced(result if is_for_user(sys._getframe(1)) else None)
+        if function in _COPYING:
+            storages.note_copy(result, args[0])
         ordering.note(function, args, kwargs, result)
         if function not in _UNWRITTEN:
             _note_writes(name, args, kwargs)
