@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from refcheck.arrays.transfer import to_numpy
-from refcheck.arrays.view import View
+from refcheck.arrays.view import Array, View
 from refcheck.backends import can_leave_gpu, open_backend
 from refcheck.backends.base import Backend, Job, Outcome
 from refcheck.backends.bitwise import equal_mask, identical
@@ -15,7 +15,14 @@ from refcheck.backward import Expect, with_backward
 from refcheck.coverage import add_coverage
 from refcheck.errors import UsageError
 from refcheck.findings import Finding
-from refcheck.judge import Judged, find_unwritten, judge_output, may_hold_poison, unmatched
+from refcheck.judge import (
+    Judged,
+    find_unwritten,
+    judge_output,
+    may_hold_poison,
+    unmatched,
+    unwritten_finding,
+)
 from refcheck.plan.expectation import ExpectedOutput
 from refcheck.report.data import Report
 from refcheck.strategies.pair import Run, verdict_of
@@ -127,7 +134,11 @@ class _Runs:
         for wanted in (each.under(self.run) for each in expected if each.key in outputs):
             actual = outputs[wanted.key]
             judged = judge_output(wanted, actual, is_missing=wanted.key in self.first.missing)
-            compared.append(_Compared(wanted, actual, judged, is_settled))
+            compared.append(each := _Compared(wanted, actual, judged, is_settled))
+            blank = self.first.unwritten.get(wanted.key)
+            if blank is not None and judged.output.checked == blank.size:
+                each.is_settled = True
+                self._note_unwritten(each, unwritten_finding(wanted.name, blank), blank)
         return compared
 
     def needed(self, asked: int, compared: list[_Compared]) -> int:
@@ -172,11 +183,14 @@ class _Runs:
     def _finds_unwritten(self, each: _Compared, second: Outcome) -> bool:
         if (number := each.poisoned_number) is None:
             return False
-        wanted, view, judged = each.wanted, each.actual, each.judged
+        wanted, view = each.wanted, each.actual
         found = find_unwritten(wanted.name, number, wanted.where, view, each.output_in(second))
-        if found is None:
-            return False
-        finding, unwritten = found
+        if found is not None:
+            self._note_unwritten(each, *found)
+        return found is not None
+
+    def _note_unwritten(self, each: _Compared, finding: Finding, unwritten: Array) -> None:
+        wanted, view, judged = each.wanted, each.actual, each.judged
         self.findings.append(finding)
         if judged.output.mismatches == finding.count:
             # They are the same elements, and were never written: that says more.
@@ -185,7 +199,6 @@ class _Runs:
         if output.passed:
             output = replace(output, passed=False, _views=(view, wanted.expected))
         judged.output = replace(output, _unwritten=unwritten)
-        return True
 
 
 def _wrong_result(outcome: Outcome, expected: list[ExpectedOutput]) -> list[Finding]:
@@ -274,7 +287,7 @@ def _not_checked(job: Job, outcome: Outcome) -> tuple[str, ...]:
         skipped.append(f"races{reads} that leave the result right")
         if job.guard.mode == "off":
             skipped.append("stray writes, since the guard is off")
-    if not job.arguments.outputs:
+    if not job.arguments.outputs and not outcome.tracked:
         skipped.append("poison and guards of the result, which the kernel allocates itself")
     return tuple(skipped)
 

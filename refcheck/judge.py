@@ -221,14 +221,15 @@ def find_unwritten(
         unwritten &= equal_mask(second, _poison_for(second, SECOND, number, None))
     else:
         return None
-    count = int(np.count_nonzero(unwritten))
-    if not count:
-        return None
-    index = first_true(unwritten)
+    return (unwritten_finding(name, unwritten), unwritten) if unwritten.any() else None
+
+
+def unwritten_finding(name: str, unwritten: Array) -> Finding:
+    count, index = int(np.count_nonzero(unwritten)), first_true(unwritten)
     flat_last = unwritten.size - 1 - int(unwritten.ravel()[::-1].argmax())
-    last = tuple(map(int, np.unravel_index(flat_last, first.shape)))
+    last = tuple(map(int, np.unravel_index(flat_last, unwritten.shape)))
     place = subscript(name, index)
     place = place if count == 1 else f"from {place} to {subscript(name, last)}"
     verb = "was" if count == 1 else "were"
-    message = f"{count:,} of {count_of(first.size, 'element')} {verb} never written: {place}"
-    return Finding("unwritten", message, name, count=count, index=index), unwritten
+    message = f"{count:,} of {count_of(unwritten.size, 'element')} {verb} never written: {place}"
+    return Finding("unwritten", message, name, count=count, index=index)

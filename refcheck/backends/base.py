@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from refcheck import emulator
 from refcheck.arrays.reading import Path, label, leaves, values_of
-from refcheck.arrays.view import View
+from refcheck.arrays.view import Array, View
 from refcheck.backends.passes import Launch, Passes, dye, in_pass, refuses_graphs
 from refcheck.backends.poison import FillPatterns, poison_allocators
 from refcheck.backends.redzones import Buffer, InvalidRegion, Placement, find_corruption
@@ -100,6 +100,8 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     # Whether the emulator followed the accesses of the kernels.
     tracked: bool = False
+    # Of each returned tensor that started empty, the elements that nothing wrote.
+    unwritten: dict[OutputKey, Array] = field(default_factory=dict)
     # How many configurations the emulator has for an autotuned kernel, and those of this run.
     configurations: int = 1
     configured: tuple[str, ...] = ()

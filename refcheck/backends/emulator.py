@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from refcheck import emulator
-from refcheck.backends.base import LocalBackend, Outcome
+from refcheck.arrays.reading import TORCH, leaves
+from refcheck.arrays.view import Array
+from refcheck.backends.base import LocalBackend, Outcome, OutputKey
 from refcheck.backends.poison import SECOND, FillPatterns, poison_allocators
 from refcheck.backends.redzones import Buffer
 from refcheck.findings import Cause
@@ -40,6 +42,15 @@ class _TimedSession(emulator.Session):
             return super()._prepared(launch, args)
 
 
+def _unwritten(returned: Any, session: emulator.Session) -> Iterator[tuple[OutputKey, Array]]:
+    for path, leaf in leaves(returned).items():
+        if TORCH.owns(leaf):
+            from refcheck.emulator.pytorch.storages import unwritten_in
+
+            if (blank := unwritten_in(leaf, session.memory)) is not None:
+                yield path, blank
+
+
 class EmulatorBackend(LocalBackend):
     is_emulated = True
     _has_run = False
@@ -49,6 +60,7 @@ class EmulatorBackend(LocalBackend):
         session = emulator.Session() if self.clock is None else _TimedSession(self.clock)
         session.is_repeat, self._has_run = self._has_run, True
         session.is_reordered = fill._replace(configuration=0) == SECOND
+        session.has_second_poison = fill.poison < 0
         session.triton.choice = fill.configuration
         for number, buffer in buffers.items():
             written = job.arguments.arrays[number].has_values
@@ -71,6 +83,7 @@ class EmulatorBackend(LocalBackend):
             outputs={} if has_finished else None,
             findings=findings,
             warnings=list(session.warnings),
+            unwritten=dict(_unwritten(returned, session)),
             tracked=tracked,
             configurations=session.triton.choices,
             configured=tuple(session.triton.chosen),

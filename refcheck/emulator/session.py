@@ -49,6 +49,8 @@ class Session:
         # Whether atomics, blocks and warps go in the second order; and whether that can matter.
         self.is_reordered = False
         self.depends_on_order = False
+        # For the tensors that host code allocates.
+        self.has_second_poison = False
         # Whether a long launch was stopped after its fault, which leaves no values to judge.
         self.was_abandoned = False
         # If not, the host code may be plain PyTorch, and a tensor's `device` stays the CPU.

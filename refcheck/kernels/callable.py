@@ -14,6 +14,7 @@ from refcheck.arrays.view import View
 from refcheck.cpp import module as cpp
 from refcheck.emulator import Session
 from refcheck.errors import UsageError
+from refcheck.findings import Finding
 from refcheck.gpu import numba_target
 from refcheck.kernels import triton
 from refcheck.kernels.base import (
@@ -121,6 +122,9 @@ class CallableKernel(Kernel):
     @functools.cached_property
     def _names_raw_kernel(self) -> bool:
         return "cupy" in sys.modules and any(map(cpp.is_from_cupy, _named_by(self.function, set())))
+
+    def finding_for(self, error: BaseException) -> Finding:
+        return triton.refusal_in(error) or super().finding_for(error)
 
     @contextlib.contextmanager
     def emulated(self, session: Session) -> Iterator[Callable[[Inputs, Keywords], Any]]:

@@ -55,7 +55,8 @@ def gelu(x):
         (
             Fault("x + i, mask=i < n", "x + i", "out-of-bounds-read"),
             Fault("v, i < n", "v, i <= n", "out-of-bounds-write", argument="y"),
-            Fault("triton.cdiv(x.numel(), 256)", "x.numel() // 256", "mismatch", ""),
+            Fault("triton.cdiv(x.numel(), 256)", "x.numel() // 256", "unwritten", ""),
+            Fault("arange(0, B)", "arange(0, B - 1)", "compile"),
         ),
     ),
     Case(

@@ -27,4 +27,4 @@ def test_a_fault_gets_its_kind_its_array_and_its_line(case, fault):
     assert found, report
     if fault.at != "":
         wanted = line_of(source, fault.at) if fault.at else line_of(case.source, fault.old)
-        assert wanted in {access.line for each in found for access in each.accesses}, report
+        assert wanted in {at.line for each in found for at in (each, *each.accesses)}, report

@@ -94,6 +94,21 @@ def test_what_pytorch_writes_is_written(fill):
         multiplied(x, x)
 
 
+@pytest.mark.parametrize("timeout", [None, pytest.param(60, marks=pytest.mark.slow)])
+def test_an_unwritten_element_of_the_result_fails_though_its_poison_is_right(timeout):
+    x = torch.ones(8, dtype=torch.bool)
+    report = check(lambda x: multiplied(x, x, -1), torch.clone, (x,), device="cpu", timeout=timeout)
+    assert finding(report, "unwritten").index == (7,)
+
+
+def test_a_result_that_pytorch_takes_from_unwritten_memory_is_found():
+    def reference(x):
+        return x[:7].square().sum()
+
+    report = check(lambda x: multiplied(x, x, -1).nansum(), reference, (normal(8),), device="cpu")
+    assert kinds(report) == {"uninitialized-read"}
+
+
 def test_a_copy_of_an_unwritten_tensor_is_unwritten():
     with refcheck.simulate():
         x = torch.empty(8)

@@ -119,7 +119,18 @@ def start_unwritten(tensor: Any) -> None:
     """For what `torch.empty` has just made."""
     if (storage := storage_of(tensor)) is not None and storage.nbytes():
         is_floating = tensor.is_floating_point() or tensor.is_complex()
-        register(storage, _POISON[is_floating][hosting_session().is_reordered], is_written=False)
+        register(
+            storage, _POISON[is_floating][hosting_session().has_second_poison], is_written=False
+        )
+
+
+def unwritten_in(tensor: Any, memory: Memory) -> np.ndarray | None:
+    """True for each element that nothing wrote; None if there is none."""
+    storage = storage_of(tensor)
+    if storage is None or not (record := _records.get(storage)) or not record.has_unwritten:
+        return None
+    blank = memory.unwritten(view_of(tensor))
+    return blank if blank is not None and blank.any() else None
 
 
 def note_copy(copy: Any, source: Any) -> None:
@@ -127,10 +138,7 @@ def note_copy(copy: Any, source: Any) -> None:
     storage, old = storage_of(copy), storage_of(source)
     if storage is None or old is None or storage is old or copy.dtype != source.dtype:
         return
-    if not (record := _records.get(old)) or not record.has_unwritten:
-        return
-    memory = hosting_session().memory
-    if (blank := memory.unwritten(view_of(source))) is not None and blank.any():
+    if (blank := unwritten_in(source, memory := hosting_session().memory)) is not None:
         register(storage, is_written=False)
         memory.mark(view_of(copy), blank)
 
