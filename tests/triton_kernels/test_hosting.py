@@ -67,6 +67,13 @@ def test_a_whole_test_runs_under_simulate():
             multiplied(x, x, extra=1)
 
 
+def test_operators_that_only_cuda_has_run():
+    with refcheck.simulate():
+        x = normal(8, 8, dtype=torch.float16).cuda()
+        assert torch.equal(torch.mm(x, x, out_dtype=torch.float32), x.float() @ x.float())
+        assert torch.arange(8, device="cuda").histc(2).tolist() == [4, 4]
+
+
 def test_a_move_to_the_device_copies():
     with refcheck.simulate():
         on_host = torch.full((8,), 3.0)

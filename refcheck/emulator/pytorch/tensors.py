@@ -16,6 +16,7 @@ from refcheck.emulator.current import hosting_session, is_hosting
 from refcheck.emulator.pytorch import ordering, storages
 from refcheck.emulator.pytorch.operators import Operators
 from refcheck.emulator.pytorch.storages import Side
+from refcheck.emulator.pytorch.substitutes import SUBSTITUTES
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 _Tensor = torch.Tensor
@@ -105,13 +106,6 @@ def _cuda(tensor: Any, device: object = None, non_blocking: bool = False, **kwar
     return _to(tensor, CUDA, **kwargs)
 
 
-def _layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
-    """On the CPU, the gradients of a narrow weight and bias are summed in the narrow type."""
-    wide = (t if t is None or t.itemsize > 2 else t.float() for t in (x, weight, bias))
-    result = torch.nn.functional.layer_norm(next(wide), shape, *wide, eps)
-    return _placed(result.to(x.dtype), _side(x))
-
-
 _METHODS: dict[Any, Callable[..., Any]] = {
     _Tensor.to: _to,
     _Tensor.cuda: _cuda,
@@ -170,8 +164,6 @@ class _StandIn(TorchFunctionMode):
         if function in _METHODS:
             ordering.note(function, args, kwargs, result := _METHODS[function](*args, **kwargs))
             return result
-        if function is torch.nn.functional.layer_norm and _passes_for_cuda(None, args[0]):
-            return _layer_norm(*args, **kwargs)
         if function is _Tensor.data_ptr and is_for_user(sys._getframe(1)):
             storages.expose(args[0])
         if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
@@ -184,7 +176,8 @@ class _StandIn(TorchFunctionMode):
         elif device is not None:
             side = Side.PLAIN
         unpinned = {"pin_memory": False} if kwargs.get("pin_memory") else {}
-        result = function(*args, **kwargs | unpinned)
+        is_replaced = function in SUBSTITUTES and args and _passes_for_cuda(None, args[0])
+        result = (SUBSTITUTES[function] if is_replaced else function)(*args, **kwargs | unpinned)
         if side != Side.PLAIN:
             _placed(result, side)
         elif function in _FACTORIES and device is None and not unpinned:
