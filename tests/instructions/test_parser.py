@@ -157,3 +157,18 @@ def test_fuzzed_ptx_loads_or_gets_a_clear_error(seed):
         except UsageError as error:
             assert "line" in str(error) or isinstance(error, UnsupportedError)
     assert 100 < loaded < 1000
+
+
+def test_a_parameters_address_may_have_32_bits():
+    source = (
+        HEAD
+        + """.entry k(.param .u64 y, .param .u32 n) {
+  .reg .u32 near, v, w; .reg .u64 at;
+  mov.b32 near, n; ld.param.u32 v, [near];
+  cvt.u64.u32 at, near; cvta.param.u64 at, at; ld.u32 w, [at];
+  ld.param.u64 at, [y]; add.u32 v, v, w; st.global.u32 [at], v;
+}"""
+    )
+    refcheck.validate(
+        cuda_module(source)["k"][1, 1], lambda n: [2 * n], (out(1, "u4"), 21), device="cpu"
+    )

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
 import refcheck
 from tests.cuda_cpp.case import Fault
@@ -27,6 +28,11 @@ def defined_by(source):
 
 def normal(*shape, dtype=torch.float32, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def in_triton_3_6(fault):
+    """For a barrier or a fence that later compilers add themselves."""
+    return [fault] * triton.__version__.startswith("3.6.")
 
 
 class Case(NamedTuple):

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.triton_kernels.case import Case, Fault, normal
+from tests.triton_kernels.case import Case, Fault, in_triton_3_6, normal
 
 CASES = [
     Case(
@@ -66,7 +66,7 @@ def locked_sums(x):
     return y
 """,
         (
-            Fault("tl.debug_barrier()", "pass", "race", "tl.store", "y"),
+            *in_triton_3_6(Fault("tl.debug_barrier()", "pass", "race", "tl.store", "y")),
             Fault("lock, 0)\n", 'lock, 0, sem="relaxed")\n', "race", "tl.store", "y"),
             Fault("lock, 0)\n", "lock, 1)\n", "barrier", "tl.atomic_cas"),
         ),

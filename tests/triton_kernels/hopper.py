@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.triton_kernels.case import Case, Fault, normal
+from tests.triton_kernels.case import Case, Fault, in_triton_3_6, normal
 
 HALVES = normal(72, 136, dtype=torch.float16), normal(136, 80, dtype=torch.float16)
 
@@ -79,6 +79,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
+
 @gluon.jit
 def kernel(x, y):
     row = 32 * gl.program_id(0)
@@ -86,11 +89,11 @@ def kernel(x, y):
     full = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(full, count=1)
     mbarrier.expect(full, 4096)
-    tma.async_copy_global_to_shared(x, [row, 0], full, tile)
+    load(x, [row, 0], full, tile)
     mbarrier.wait(full, 0)
     tile.store(tile.load(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])) + 1)
     fence_async_shared()
-    tma.async_copy_shared_to_global(y, [row, 0], tile)
+    store(y, [row, 0], tile)
     tma.store_wait(0)
 
 def gluon_copy(x):
@@ -100,7 +103,7 @@ def gluon_copy(x):
 """,
         (
             Fault("mbarrier.wait(full, 0)", "pass", "race", "tile.store"),
-            Fault("    fence_async_shared()", "    pass", "race", "tile.store"),
+            *in_triton_3_6(Fault("    fence_async_shared()", "    pass", "race", "tile.store")),
             Fault("full, 4096", "full, 8192", "barrier", "mbarrier.wait"),
         ),
     ),

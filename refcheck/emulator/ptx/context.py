@@ -209,12 +209,20 @@ class Context:
     def parameters(self) -> Place:
         return self.preset_place(self.program.parameter_memory)
 
+    def parameter_address(self, address: Source) -> form.Register:
+        """A compiler may keep only the low half of one."""
+        return self.compute(
+            "bfi.b64", self.compute("cvt.u64.u32", address), self.parameters().base, 0, 32
+        )
+
     def place(self, operand: Operand, space: str | None) -> Place:
         if type(operand) is not syntax.Address or operand.more:
             raise Malformed("it needs an address in brackets")
         if type(operand.base) is syntax.Symbol:
             return self.place_of(operand.base).moved(operand.offset)
         base = self.value(operand.base, "u64")
+        if base.width == 32 and space == "parameter":
+            base = self.parameter_address(base)
         if base.width == 1 or (base.width == 32 and space not in WINDOWS):
             raise Malformed("its address needs a 64-bit register")
         return Place(base, self.frame.tagged(operand.base, operand.offset), space)

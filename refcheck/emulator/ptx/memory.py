@@ -176,10 +176,13 @@ def _fence(c: Context, m: Modifiers, operands: Operands, default: str) -> None:
 
 def _convert_address(c: Context, m: Modifiers, operands: Operands) -> None:
     result, source = counted(operands, 2)
-    is_inward, window = m.has("to"), WINDOWS.get(space_of(m) or "", 0)
+    is_inward, space = m.has("to"), space_of(m)
+    window = WINDOWS.get(space or "", 0)
     if m.type != "u64":
         raise NotEmulated
-    if window and not is_inward:
+    if space == "parameter" and not is_inward:
+        c.assign("mov.b64", result, c.parameter_address(source))
+    elif window and not is_inward:
         c.assign("add.u64", result, c.compute("cvt.s64.s32", source), window)
     else:
         c.assign("sub.u64", result, source, window)

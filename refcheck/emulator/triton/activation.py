@@ -10,6 +10,7 @@ from typing import Any
 from triton._C.libtriton import nvidia
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
+from triton.compiler import code_generator
 from triton.compiler.compiler import CompiledKernel
 from triton.runtime import driver
 from triton.runtime.autotuner import Autotuner
@@ -120,15 +121,29 @@ def _launcher(kernel: Any) -> Callable[..., None]:
     return partial(_launch, kernel)
 
 
-def _refusing_tcgen05(stage: Callable[..., Any]) -> Callable[..., Any]:
+def _refuse_tcgen05(code: object, options: Any) -> None:
     """For an H100 the compiler would fail, and blame a kernel that may be right."""
+    if options.arch == "sm90" and _TCGEN05.search(str(code)):
+        raise UnsupportedError("the emulator is an H100, and does not run Blackwell's tcgen05")
 
-    def checked(backend: Any, code: Any, metadata: Any, options: Any, capability: int) -> Any:
-        if capability < 100 and _TCGEN05.search(str(code)):
-            raise UnsupportedError("the emulator is an H100, and does not run Blackwell's tcgen05")
-        return stage(backend, code, metadata, options, capability)
 
-    return checked
+def _compiler_patches() -> Iterator[Patch]:
+    generate, assemble = code_generator.ast_to_ttir, CUDABackend.make_cubin
+
+    def generated(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return generate(*args, **kwargs)
+        finally:
+            # Only Gluon passes its module in.
+            if "module" in kwargs:
+                _refuse_tcgen05(kwargs["module"], kwargs["options"])
+
+    def assembled(backend: Any, ptx: str, metadata: Any, options: Any, *rest: Any) -> Any:
+        _refuse_tcgen05(ptx, options)
+        return assemble(backend, ptx, metadata, options, *rest)
+
+    yield code_generator, "ast_to_ttir", generated
+    yield CUDABackend, "make_cubin", assembled
 
 
 def _patches() -> Iterator[Patch]:
@@ -138,8 +153,7 @@ def _patches() -> Iterator[Patch]:
     yield CompiledKernel, "_init_handles", launching.load
     yield CompiledKernel, "run", property(_launcher)
     yield Autotuner, "run", emulated_run(Autotuner.run)
-    for stage in ("gluon_to_ttgir", "make_cubin"):
-        yield CUDABackend, stage, _refusing_tcgen05(getattr(CUDABackend, stage))
+    yield from _compiler_patches()
 
 
 def take_over(undo: contextlib.ExitStack) -> None:

@@ -33,11 +33,15 @@ _TRITON = os.path.dirname(triton.__file__)
 _LIBRARY = tuple(os.path.join(_TRITON, part, "") for part in ("language", "experimental"))
 # The attribute EIATTR_REGCOUNT of a cubin: its tag and size, the kernel's symbol, and the count.
 _REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00..\0\0(.)\0\0\0", re.DOTALL)
+# Since Triton 3.9, each line of inline assembly claims the next line of Python.
+_INLINE_ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.DOTALL)
+_LOCATION = re.compile(r"^\s*\.loc\s.*", re.MULTILINE)
 
 
 @lru_cache(maxsize=128)
 @without_collections()
 def _executable(ptx: str, name: str, threads: int) -> tuple[Executable, Function]:
+    ptx = _INLINE_ASSEMBLY.sub(lambda found: _LOCATION.sub("", found[0]), ptx)
     module = PtxModule(ptx, name_file=lambda path: (path, path.startswith(_LIBRARY)))
     drop_unused_replicas(module.entries[name], threads)
     return module.executable(name, name), module.entries[name]
