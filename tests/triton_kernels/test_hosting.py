@@ -173,10 +173,14 @@ def test_the_interpreter_does_not_weaken_a_check():
 @pytest.mark.slow
 def test_torch_compile_runs_its_triton_kernels(device):
     def normalised(x):
+        x = x @ x.T
         return x * torch.rsqrt(x.square().mean(1, keepdim=True) + 1e-6)
 
     report = check(
-        torch.compile(normalised), normalised, (normal(6, 50).to(device),), device=device
+        torch.compile(normalised, mode="max-autotune-no-cudagraphs"),
+        normalised,
+        (normal(6, 50).to(device),),
+        device=device,
     )
     assert report, report
     assert report.ran_on == "on the emulator" or device == "cuda"

@@ -24,5 +24,7 @@ def take_over(undo: contextlib.ExitStack) -> None:
         return
     # What is generated here is of no use to a later process.
     undo.enter_context(config.patch(cpu_backend="triton", fx_graph_cache=False))
+    # Inductor's templates for products generate no valid code for CPU tensors.
+    undo.enter_context(config.patch(max_autotune_gemm_backends="ATEN"))
     undo.enter_context(autograd_config.patch(enable_autograd_cache=False))
     undo.enter_context(patched(_patches()))
