@@ -3,10 +3,8 @@
 import argparse
 import importlib.util
 import platform
-import sysconfig
 from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -114,14 +112,15 @@ def _doctor(options: argparse.Namespace) -> int:
         works, text = _try_device("cpu", _host_function)
         healthy &= works
         show("host code", text)
-    if (
-        importlib.util.find_spec("torch")
-        and not Path(sysconfig.get_path("include"), "Python.h").exists()
-    ):
-        show(
-            "extensions",
-            "none: they need Python's headers; on Debian or Ubuntu, apt install python3-dev",
-        )
+    if not importlib.util.find_spec("torch"):
+        show("extensions", "none: they need PyTorch; pip install torch")
+    elif reason := toolkit.why_no_extensions():
+        show("extensions", f"none: a PyTorch extension {reason}")
+    else:
+        show("extensions", "their compilers and headers are here")
+    missing = [name for name in ("torch", "triton") if not importlib.util.find_spec(name)]
+    if missing:
+        show("Triton", f"none: pip install {' '.join(missing)}")
     if reason := driver.why_no_gpu():
         show("GPU", f"none: {reason}; kernels run on the emulator")
     else:

@@ -39,6 +39,13 @@ def add_command(commands: Subparsers) -> None:
         "-I", action="append", default=[], metavar="DIR", help="look for headers there"
     )
     parser.add_argument("-D", action="append", default=[], metavar="NAME", help="define a macro")
+    parser.add_argument(
+        "--launch-limit",
+        type=float,
+        default=600,
+        metavar="SECONDS",
+        help="refuse a launch of a CUDA program's that would take longer (default: 600)",
+    )
     parser.add_argument("--module", help=argparse.SUPPRESS)
     add_output_arguments(parser)
     parser.set_defaults(command=_sanitize)
@@ -74,13 +81,15 @@ class _Printer:
         self._count = len(session.findings)
 
 
-def _run_program(files: list[str], options: list[str], passed: list[str], session: Session) -> int:
+def _run_program(
+    files: list[str], flags: list[str], options: argparse.Namespace, session: Session
+) -> int:
     from refcheck.emulator.page_watch import Ended
     from refcheck.emulator.runtime.image import Image
     from refcheck.emulator.runtime.process import HostProcess
 
     try:
-        image = Image([read_source(Path(file), options) for file in files])
+        image = Image([read_source(Path(file), flags) for file in files])
     except FindingError as error:
         if "undefined reference to `main'" in str(error):
             raise UsageError(
@@ -89,8 +98,9 @@ def _run_program(files: list[str], options: list[str], passed: list[str], sessio
             ) from None
         session.note([error.finding])
         return 1
-    arguments = [os.path.splitext(files[0])[0], *passed]
+    arguments = [os.path.splitext(files[0])[0], *options.passed]
     with HostProcess(image, session, arguments) as process, session.running_host_code():
+        process.server.most_seconds = options.launch_limit
         with contextlib.suppress(Ended):
             process.serve_until(None)
         session.note(list(filter(None, [process.crash()])))
@@ -106,6 +116,9 @@ def _exit_code_of(run: Callable[[], object]) -> int:
         return exit_.code if isinstance(exit_.code, int) else int(exit_.code is not None)
     except UnsupportedError:
         raise
+    except FindingError:
+        # The session has it already.
+        return 1
     except Exception as error:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
@@ -145,7 +158,7 @@ def _runner(options: argparse.Namespace) -> tuple[str, Callable[[Session], int]]
     flags = [*(f"-I{f}" for f in options.I), *(f"-D{name}" for name in options.D)]
     if options.module is None and files:
         flags += [word for word in words if word not in files]
-        return os.path.basename(files[0]), partial(_run_program, files, flags, passed)
+        return os.path.basename(files[0]), partial(_run_program, files, flags, options)
     is_script = options.module is None and bool(words) and words[0].endswith(".py")
     if options.module is None and not is_script:
         given = f"{words[0]} is neither" if words else "give"
@@ -166,6 +179,8 @@ def _summary(count: int, launches: int, code: int) -> str:
 
 def _sanitize(options: argparse.Namespace) -> int:
     require_writable(options)
+    if not options.launch_limit > 0:
+        raise UsageError(f"--launch-limit {options.launch_limit} must be above 0")
     name, run = _runner(options)
     # The program may change its folder.
     options.json, options.html = (path and path.absolute() for path in (options.json, options.html))

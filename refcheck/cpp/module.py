@@ -66,7 +66,9 @@ def _module_of(source: Source) -> "CudaModule":
 
 
 def is_in_use() -> bool:
-    return bool(_module_of.cache_info().currsize)
+    """Whether there is a module, or an extension that was built for the emulator."""
+    extensions = getattr(sys.modules.get("refcheck.emulator.extensions.loading"), "extensions", ())
+    return bool(_module_of.cache_info().currsize or extensions)
 
 
 MAX_BYTES = 2**25

@@ -18,6 +18,7 @@ _STAND_INS = {
     "torch": "refcheck.emulator.pytorch.activation",
     "torch._dynamo": "refcheck.emulator.pytorch.dynamo",
     "torch._inductor.runtime.triton_heuristics": "refcheck.emulator.triton.inductor",
+    "torch.utils.cpp_extension": "refcheck.emulator.extensions.loading",
     "triton": "refcheck.emulator.triton.activation",
 }
 

@@ -11,7 +11,7 @@ from refcheck.kernels.base import is_installed
 
 # Their code leads to no kernel of the user's.
 _FRAMEWORKS = {"torch", "numpy", "jax", "cupy", "numba", "refcheck", *sys.stdlib_module_names}
-_WORDS = "cuda", "triton"
+_WORDS = "cuda", "triton", "load_inline", "cpp_extension"
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 256
 
 
@@ -76,6 +76,8 @@ def _parts(value: Any) -> Iterator[Any]:
 def _is_for_gpu(value: Any) -> bool:
     if _package_of(value) == "triton" or "_torchdynamo_orig_callable" in _attributes(value):
         return True
+    if str(type(value).__module__).startswith("refcheck.emulator.extensions"):
+        return True
     # A library often has a branch for CUDA, though it is used on the CPU.
     if not isinstance(value, FunctionType) or is_installed(value.__code__.co_filename):
         return False
@@ -86,7 +88,7 @@ def _is_for_gpu(value: Any) -> bool:
 
 
 def is_gpu_code(given: object) -> bool:
-    """Whether it can reach a Triton kernel, `torch.compile`, or user's code that speaks of CUDA."""
+    """Whether it can reach a Triton kernel, `torch.compile`, an extension, or talk of CUDA."""
     seen, todo = {id(given): given}, [given]
     for value in todo:
         if _is_for_gpu(value):

@@ -36,6 +36,8 @@ _HEADERS += ["cuda_runtime.h", "cuda_runtime_api.h", "device_launch_parameters.h
 _HOST_ERROR = re.compile(r'host function|JIT mode|open source file "[\w/]+"|"cuda[A-Z]\w+"')
 _LIBRARY_HEADER = re.compile(r"\b(curand|cublas|cufft|cusparse)\w*\.h\b")
 _CLOSED_HEADER = re.compile(r"\b(cudnn|cusolver|cutensor|nccl|npp|nvjpeg|nvToolsExt)\w*\.h\b")
+# For an extension these libraries have stand-in headers, with only the types that PyTorch names.
+_CLOSED_NAME = re.compile(r"\b(cublas|cusparse|cusolver)\w+(?=. (is undefined|was not decl))", re.I)
 _ARCHITECTURE = re.compile(r"(?:-arch|--gpu-architecture)=(?:sm|compute)_(\w+)")
 # nvcc takes these, and they say nothing of the device code that is checked.
 _IGNORED = re.compile(r"-O\d|-g|-gencode.*|-Xcompiler.*|--?expt-.*|--extended-lambda|-lineinfo|-G")
@@ -191,6 +193,8 @@ def failure_of(log: str, source: Source, ptx: str = "") -> Exception:
         return UnsupportedError(f"{error}; pip install nvidia-{library[1]} for its headers")
     if closed := _CLOSED_HEADER.search(error):
         return UnsupportedError(f"{closed[0]} is of a library that the extra 'cpp' lacks: {error}")
+    if closed := _CLOSED_NAME.search(error):
+        return UnsupportedError(f"{closed[0]} is of a closed library, which the emulator lacks")
     return FindingError(logs.compiler_finding(log, source))
 
 

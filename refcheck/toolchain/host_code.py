@@ -34,7 +34,9 @@ _REPLACED = re.compile(
 )
 _FOR_GCC = re.compile(r"-[DUO].*|-std=.*|-[fmW].*|-pthread")
 _NEEDS_DEVICE_LINK = re.compile("Unresolved extern function|is treated as a static definition")
-_CUDA_LIBRARY = re.compile(r"-l(cuda|cudart|cu(blas|fft|rand|sparse|solver|dnn)|nv|nccl|npp).*")
+CUDA_LIBRARY = re.compile(
+    r"-l(c10_cuda|torch_cuda|cuda|cudart|cu(blas|fft|rand|sparse|solver|dnn)|nv|nccl|npp).*"
+)
 
 
 class Unit(NamedTuple):
@@ -236,7 +238,7 @@ def compile_units(
 def library_options(sources: Sequence[Source], *, keeps_cuda: bool) -> Iterator[str]:
     for option in dict.fromkeys(option for source in sources for option in source.options):
         if option.startswith(("-l", "-L")) and option != "-lineinfo":
-            yield from [option] * (keeps_cuda or not _CUDA_LIBRARY.fullmatch(option))
+            yield from [option] * (keeps_cuda or not CUDA_LIBRARY.fullmatch(option))
         elif "-fopenmp" in option:
             yield "-fopenmp"
 

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+import sysconfig
 from functools import cache
 from pathlib import Path
 
@@ -50,6 +51,12 @@ def why_no_host_code() -> str | None:
     if nvrtc_version() is None or nvcc() is None:
         return f"needs nvcc; {INSTALL_HINT}"
     return None
+
+
+def why_no_extensions() -> str | None:
+    if Path(sysconfig.get_path("include"), "Python.h").exists():
+        return why_no_host_code()
+    return "needs Python's headers; on Debian or Ubuntu, apt install python3-dev"
 
 
 def file_of(path: str, source: Source) -> tuple[str | None, bool]:

@@ -265,6 +265,32 @@ CASES = [
         ),
     ),
     Case(
+        "a graph's memory, freed between its launches",
+        """
+  float* middle;
+  cudaStream_t own = stream();
+  cudaGraph_t graph;
+  cudaGraphExec_t ready;
+  cudaStreamBeginCapture(own, cudaStreamCaptureModeGlobal);
+  cudaMallocAsync(&middle, bytes, own);
+  twice<<<4, 128, 0, own>>>(x, middle);
+  cudaStreamEndCapture(own, &graph);
+  cudaGraphInstantiate(&ready, graph, 0);
+  for (int round = 0; round < 2; round++) {
+    cudaGraphLaunch(ready, own);
+    twice<<<4, 128, 0, own>>>(middle, y);
+    cudaFreeAsync(middle, own);
+  }""",
+        (
+            Fault(
+                "  cudaStreamEndCapture",
+                "  cudaFreeAsync(middle, own), cudaStreamEndCapture",
+                "out-of-bounds-read",
+                "void twice",
+            ),
+        ),
+    ),
+    Case(
         "opting into shared memory",
         """
   cudaFuncSetAttribute(staged, cudaFuncAttributeMaxDynamicSharedMemorySize, 60000);

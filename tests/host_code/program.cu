@@ -15,6 +15,10 @@ __global__ void reverse(int* values, bool has_barrier) {
 
 __global__ void count(int* total) { *total += blockIdx.x; }
 
+__global__ void spin(int* values) {
+  for (unsigned n = 1; n != values[0] + 1000000; n += values[63] + 1) __nanosleep(n);
+}
+
 int main(int argc, char** argv) {
   std::string task = argc > 1 ? argv[1] : "";
   int *values, first = 0;
@@ -28,6 +32,7 @@ int main(int argc, char** argv) {
   if (task == "crash") *(volatile int*)(size_t)(first - WIDTH + 1) = 0;
   if (task == "texture") cudaDestroyTextureObject(0);
   if (task == "huge") cudaMalloc(&values, 70ull << 30), cudaMemset(values, 0, 70ull << 30);
+  if (task == "long") spin<<<1 << 24, 32>>>(values);
   if (task == "wait") printf("%d\n", getpid()), fflush(stdout), pause();
   return task == "fail" ? 3 : 0;
 }

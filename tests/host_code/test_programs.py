@@ -74,6 +74,11 @@ def test_a_program_too_large_for_the_machine_is_refused(sanitize, monkeypatch):
     assert code == 2 and "smaller problem" in err and f"line {line('huge')}" in err
 
 
+def test_a_launch_too_long_for_the_emulator_is_refused(sanitize):
+    code, _, err = sanitize(*COMMAND, "--launch-limit", "10", "--", "long")
+    assert code == 2 and "smaller problem" in err and f"line {line('spin<<<')}" in err
+
+
 def test_a_closed_library_is_named(sanitize, tmp_path):
     (path := tmp_path / "blas.cu").write_text(
         "#include <cublas_v2.h>\nint main() { cublasHandle_t h; return cublasCreate(&h); }"

@@ -1,7 +1,7 @@
 """`torch.cuda` for one H100. Work runs at once, so streams and events only give it an order."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +10,9 @@ import torch
 from refcheck.emulator import streams
 from refcheck.emulator.current import hosting_session
 from refcheck.emulator.engine import limits
+from refcheck.emulator.patching import Patch
 from refcheck.emulator.pytorch.tensors import CUDA
+from refcheck.errors import UnsupportedError
 
 _MEMORY_BYTES = 80 * 2**30
 _PROPERTIES = SimpleNamespace(
@@ -126,6 +128,10 @@ def _using(stream: Stream | None) -> contextlib.AbstractContextManager[object]:
     return stream or contextlib.nullcontext()
 
 
+def _no_graphs(*args: Any, **kwargs: Any) -> None:
+    raise UnsupportedError("the emulator does not capture PyTorch's CUDA graphs")
+
+
 def _seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
@@ -141,6 +147,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_COUNTERS, _giving(0)),
     **dict.fromkeys(("is_available", "is_bf16_supported", "is_tf32_supported"), _giving(True)),
     **dict.fromkeys(("manual_seed", "manual_seed_all"), _seed),
+    "is_initialized": _giving(True),
+    "make_graphed_callables": _no_graphs,
     "device_count": _giving(1),
     "current_device": _giving(0),
     "get_device_name": _giving(_PROPERTIES.name),
@@ -163,5 +171,23 @@ CLASSES: dict[str, Callable[..., Any]] = {
     "Stream": Stream,
     "ExternalStream": _stream_of,
     "StreamContext": _using,
+    **dict.fromkeys(("CUDAGraph", "graph"), _no_graphs),
     **dict.fromkeys(("device", "device_of", "_DeviceGuard"), _giving(contextlib.nullcontext())),
 }
+# By their names in `torch.accelerator`.
+ACCELERATOR: dict[str, Callable[..., Any]] = {
+    **{name: FUNCTIONS[name] for name in ("is_available", "device_count", "synchronize")},
+    **{name: FUNCTIONS[name] for name in ("current_stream", "set_stream")},
+    "current_accelerator": _giving(torch.device("cuda")),
+    "current_device_index": _giving(0),
+}
+
+
+def other_patches() -> Iterator[Patch]:
+    """Those that PyTorch's own Python may see too."""
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
+        yield torch.cuda.nvtx, name, _giving(0)
+    # Every tensor's numbers come from the CPU's generator.
+    yield torch.cuda, "default_generators", (torch.default_generator,)
+    fork = torch.random.fork_rng
+    yield torch.random, "fork_rng", lambda devices=None, *args, **kwargs: fork([], *args, **kwargs)

@@ -18,6 +18,7 @@ from refcheck.emulator.engine.address_space import ALIGNMENT
 from refcheck.emulator.memory import GAP, UNWRITTEN, WRITTEN, Footprint, Span, Tracked, bytes_at
 from refcheck.emulator.page_watch import Pinned
 from refcheck.emulator.places import at_place
+from refcheck.emulator.runtime import windows
 from refcheck.emulator.runtime.calls import Call, Error, NativeHost, Refused
 from refcheck.emulator.session import Session
 from refcheck.emulator.streams import Stream, Work
@@ -60,6 +61,8 @@ class Allocation:
     pinned: Pinned | None = None
     # Of registered memory in another process, which is a copy here: whether kernels can reach it.
     is_mapped: bool = False
+    # A graph's memory is there again at each launch, at the same address.
+    is_in_graph: bool = False
 
     @property
     def size(self) -> int:
@@ -155,10 +158,21 @@ class Allocations:
         return address
 
     def device_address(self, span: Span, address: int) -> int:
-        """Of the emulator's address in a span. An extension's pointers are like its tensors'."""
-        if self._host.is_this_process:
-            return address
+        """What host code has for the emulator's address in a span."""
+        if not self._host.is_this_process:
+            return self.for_engine(span, address)
+        return windows.address_of(span, span.start, span.end - span.start) + address - span.start
+
+    def for_engine(self, span: Span, address: int) -> int:
         return self.session.address_space.start_of(span) + address - span.start
+
+    def translate(self, data: np.ndarray) -> None:
+        """Turns an extension's device pointers, in bytes that go to the device, into kernels'."""
+        if self._host.is_this_process:
+            words = data[: data.size // 8 * 8].view(np.uint64)
+            for place in windows.pointers_in(words):
+                if located := self.locate(int(words[place])):
+                    words[place] = self.for_engine(*located[:2])
 
     def allocate(self, call: Call, kind: Kind, size: int) -> int:
         if not size:
@@ -229,10 +243,16 @@ class Allocations:
         if allocation.kind in (Kind.PINNED, Kind.MANAGED):
             self._host.unshare(allocation.address, allocation.size)
         if allocation.kind != Kind.REGISTERED:
-            # In Python's own process the address is the memory's, and must not come again soon.
-            is_kept = self._host.is_this_process and allocation.size < 2**20
-            allocation.storage, span.marks = allocation.storage if is_kept else None, None
-            self._freed += [allocation] * (is_kept or not self._host.is_this_process)
+            span.marks = None
+            allocation.storage = allocation.storage if allocation.is_in_graph else None
+            self._freed.append(allocation)
+
+    def renew(self, allocation: Allocation) -> None:
+        if allocation in self._freed:
+            self._freed.remove(allocation)
+        self._live[allocation.address] = allocation
+        _poison(allocation.span)
+        self._show(allocation)
 
     def free_all(self) -> None:
         for allocation in list(self._live.values()):
@@ -249,18 +269,21 @@ class Allocations:
         return self._live.get(allocation.address) is not allocation
 
     def locate(self, address: int) -> tuple[Span, int, Kind | None] | None:
-        """The span and the emulator's address; the kind is None for a tensor.
+        """The span and the emulator's address; the kind is None for a plain tensor.
 
         None for pageable memory.
         """
         space = self.session.address_space
         if (span := space.span_at(address)) is not None:
             return span, address - space.start_of(span) + span.start, Kind.DEVICE
+        if window := windows.window_at(address):
+            own = address - window.address + window.start
+            return window.span_for(own, self.session.memory), own, Kind.DEVICE
         if allocation := self.holding(address):
             span = allocation.span
             return span, address - allocation.address + span.start, allocation.kind
         if self._host.is_this_process:
-            for span in (*self.session.memory.spans, *(v.span for v in space.variables.values())):
+            for span in self.session.memory.spans:
                 if span.start <= address < span.end:
                     return span, address, None
         return None
@@ -275,7 +298,7 @@ class Allocations:
         name = next((array.name for array in span.arrays if array.name), None)
         offset, size = start - span.start, span.end - span.start
         problem = None
-        if any(each.span is span for each in self._freed):
+        if span.origin is windows.FREED_TENSOR or any(each.span is span for each in self._freed):
             problem = "which is freed"
         elif offset < 0 or offset + rows.extent > size:
             problem = f"but it has {count_of(size, 'byte')}"
@@ -302,9 +325,7 @@ class Allocations:
             (source, target), ("source", "target"), _IS_ON_DEVICE.get(direction, ()), strict=False
         ):
             located = self.locate(rows.address)
-            # A tensor is in the host's memory here, whichever side it stands for.
-            is_host = located is None and not self._host.is_this_process
-            if is_host if is_said else located and located[2] == Kind.DEVICE:
+            if located is None if is_said else located and located[2] == Kind.DEVICE:
                 actual, said = ("host", "device")[:: 1 if is_said else -1]
                 reason = f"its {side} is in {actual} memory, but its cudaMemcpyKind says {said}"
                 raise call.refused(Error.INVALID_VALUE, reason)
@@ -362,6 +383,8 @@ class Allocations:
         with self.session.enqueued(Work(f"the {call.name}", stream, call.place), footprints):
             if written:
                 memory.copy(written[1], values)
+                if not is_for_host and target.height == 1:
+                    self.translate(written[1][0])
                 self._after_write(written[0])
             elif target.pitch == target.width:
                 self._host.write(target.address, np.ascontiguousarray(values))

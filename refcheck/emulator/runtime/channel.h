@@ -22,7 +22,7 @@
 #include <mutex>
 #include <stdexcept>
 
-extern "C" char __ehdr_start, etext;
+extern "C" __attribute__((visibility("hidden"))) char __ehdr_start, etext;
 
 namespace {
 
@@ -215,6 +215,11 @@ extern "C" {
   fflush(stdout);
   ask("", "assertion", {assertion});
   give_up();
+}
+
+// From now on each request succeeds, and does nothing.
+void refcheck_hang_up() {
+  callback = [](const Request*, Reply* reply) { *reply = {}; };
 }
 
 // In place of `main`, for a host function.

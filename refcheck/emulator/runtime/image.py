@@ -30,6 +30,8 @@ _LIMITS = (
 _WRAPPED = "exit", "__assert_fail", "dlopen", "dlsym"
 _OF_CUDA = re.compile(
     r"_*(cu[A-Z]|cuda|cu(blas|fft|rand|sparse|solver|dnn|tensor)|nccl|npp|nv[a-z])"
+    # The CUDA parts of PyTorch's libraries.
+    r"|_ZNK?(3c104cuda|2at4cuda|2at17CUDAGeneratorImpl)"
 )
 _PER_THREAD = re.compile(r"(.*)_pt(sz|ds)")
 _FRAME = re.compile(r"^(.*)\n(.*):(\d+|\?).*$", re.M)

@@ -26,12 +26,12 @@ class DeviceCode:
     """`debug_ptx` compiles another text as this one was."""
 
     def __init__(self, unit: Unit, linkage: Linkage, debug_ptx: Callable[[Source], str]) -> None:
-        self.unit, self.debug_ptx, self._linkage = unit, debug_ptx, linkage
+        self.unit, self.debug_ptx, self.linkage = unit, debug_ptx, linkage
         self._kernels: dict[str, Kernel] = {}
 
     def _parsed(self, ptx: str, names: PtxModule | None) -> PtxModule:
         name_file = partial(toolkit.file_of, source=self.unit.source)
-        return PtxModule(ptx, name_file=name_file, names=names, linkage=self._linkage)
+        return PtxModule(ptx, name_file=name_file, names=names, linkage=self.linkage)
 
     @cached_property
     def debug(self) -> PtxModule | None:

@@ -178,6 +178,7 @@ cudaError_t set_node(const char* caller, void* graph, cudaGraphNode_t node,
   return request(caller, "set_node", {graph, node, made, scratch});
 }
 
+#define DEVICE_NAME "NVIDIA H100 (emulated)"
 const size_t MEMORY_BYTES = 80ull << 30;
 
 // Each attribute, with its member of `cudaDeviceProp`.
@@ -272,6 +273,7 @@ cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void*
 long refcheck_unsupported(const char* name) { return ASK("unsupported", name).error; }
 bool refcheck_is_kernel(const void* function) { return symbol_at(function).unit; }
 cudaStream_t refcheck_current_stream() { return (cudaStream_t)ASK("current_stream").value; }
+void refcheck_set_current_stream(cudaStream_t stream) { ASK("set_current_stream", stream); }
 
 // Errors.
 
@@ -319,7 +321,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   return cudaSuccess;
 }
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
-  *properties = {"NVIDIA H100 (emulated)"};
+  *properties = {DEVICE_NAME};
   properties->totalGlobalMem = MEMORY_BYTES;
 #define SET(attribute, member, value) properties->member = value;
   PROPERTIES(SET)
@@ -670,6 +672,10 @@ cudaError_t cudaGraphAddMemsetNode(NODE, const cudaMemsetParams* p) {
 cudaError_t cudaGraphAddHostNode(NODE, const cudaHostNodeParams* p) {
   ADD(cudaLaunchHostFunc(stream, p->fn, p->userData));
 }
+cudaError_t cudaGraphAddMemAllocNode(NODE, cudaMemAllocNodeParams* p) {
+  ADD(cudaMallocAsync(&p->dptr, p->bytesize, stream));
+}
+cudaError_t cudaGraphAddMemFreeNode(NODE, void* p) { ADD(cudaFreeAsync(p, stream)); }
 cudaError_t cudaGraphAddChildGraphNode(NODE, cudaGraph_t child) {
   ADD(cudaGraphLaunch((cudaGraphExec_t)child, stream));
 }
@@ -689,6 +695,11 @@ CUresult cuDeviceGetCount(int* count) { return (CUresult)give(count, 1); }
 CUresult cuDeviceGet(CUdevice* device, int number) {
   return (CUresult)(number ? cudaErrorInvalidDevice : give(device, 0));
 }
+CUresult cuDeviceGetName(char* name, int size, CUdevice) {
+  snprintf(name, size, "%s", DEVICE_NAME);
+  return CUDA_SUCCESS;
+}
+CUresult cuDeviceTotalMem(size_t* size, CUdevice) { return (CUresult)give(size, MEMORY_BYTES); }
 CUresult cuCtxGetDevice(CUdevice* device) { return (CUresult)give(device, 0); }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   return (CUresult)cudaDeviceGetAttribute(value, (cudaDeviceAttr)attribute, device);

@@ -4,12 +4,19 @@ import math
 import signal
 import struct
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
+from refcheck.emulator import streams
 from refcheck.emulator.engine import limits, state
+from refcheck.emulator.engine.launch import available_cores
 from refcheck.emulator.engine.worker import Shape
 from refcheck.emulator.memory import Footprint, Span, Tracked
+from refcheck.emulator.places import at_place
+from refcheck.emulator.ptx.cpp_source import qualified_name
 from refcheck.emulator.ptx.execution import PtxLaunch, checked_shape
 from refcheck.emulator.runtime.allocations import Allocations, Kind, Rows
 from refcheck.emulator.runtime.calls import (
@@ -31,6 +38,8 @@ from refcheck.errors import UnsupportedError
 from refcheck.findings import Finding
 
 _PORTABLE_CLUSTER_BLOCKS = 8
+# A launch gets one such part of its time limit before its length is judged.
+_TRIAL_PARTS = 60
 # Of `cudaMemoryType`, by `Kind`.
 _MEMORY_TYPES = {Kind.DEVICE: 2, Kind.PINNED: 1, Kind.MANAGED: 3, Kind.REGISTERED: 1, None: 2}
 # The `si_code` of a fault at an address that no x86 process can have.
@@ -49,8 +58,15 @@ class Server:
         # Why the host code cannot go on, once it cannot.
         self.end: Finding | None = None
         self.exit_call: Call | None = None
+        # A launch that would take longer is refused.
+        self.most_seconds = math.inf
 
     def attach(self, session: Session) -> None:
+        """A library goes from session to session, and its variables keep their values."""
+        if hasattr(self, "_session"):
+            codes, known = self._image.device_code.values(), self._session.address_space.variables
+            own = (each for code in codes for each in code.linkage.variables.values())
+            session.address_space.variables |= {each: known[each] for each in own if each in known}
         self._session, self._queues.order = session, session.order
         self.allocations.attach(session)
 
@@ -108,10 +124,11 @@ class Server:
             self._crash(call, f"calls exit({code % 256}){{at}}.")
 
     def _unsupported(self, call: Call, name: int) -> None:
-        file, line = call.place()
+        (file, line), function = call.place(), qualified_name(text_at(self._host, name))
         raise UnsupportedError(
-            f"the emulator's CUDA runtime has no {text_at(self._host, name)}, which the host code "
-            "calls" + f" at line {line}" * bool(line) + f" of {file}" * bool(file)
+            f"the emulator's CUDA runtime has no {function}, which the host code calls"
+            + f" at line {line}" * bool(line)
+            + f" of {file}" * bool(file)
         )
 
     def _error_text(self, call: Call, code: int, is_name: int, address: int, size: int) -> None:
@@ -141,9 +158,10 @@ class Server:
         self._after_wait()
 
     def _current_stream(self, call: Call) -> Stream:
-        from refcheck.emulator.pytorch import cuda
+        return streams.current_stream()
 
-        return int(cuda.FUNCTIONS["current_stream"]().cuda_stream)
+    def _set_current_stream(self, call: Call, stream: Stream) -> None:
+        streams.set_current_stream(stream)
 
     def _call_back(self, call: Call, stream: Stream, function: int, *words: int) -> None:
         def run(stream: Stream) -> None:
@@ -171,28 +189,32 @@ class Server:
     def _allocate(self, call: Call, kind: int, size: int) -> int:
         return self.allocations.allocate(call, Kind(kind), size)
 
-    def _claim(self, call: Call, address: int) -> Callable[[Stream], None]:
+    def _claim(self, call: Call, stream: Stream, span: Span) -> None:
         """Work that uses all of an allocation, so that other streams must wait for it."""
-        span = self.allocations.freeable(call, address, Kind.DEVICE).span
-
-        def run(stream: Stream) -> None:
-            work = Work(f"the {call.name}", stream, call.place)
-            whole = Footprint.of(span, "write", span.bytes())
-            self._session.note(self._session.order.submit(work, [whole]))
-
-        return run
+        work = Work(f"the {call.name}", stream, call.place)
+        whole = Footprint.of(span, "write", span.bytes())
+        self._session.note(self._session.order.submit(work, [whole]))
 
     def _allocate_on_stream(self, call: Call, size: int, stream: Stream) -> int:
+        def run(stream: Stream) -> None:
+            if allocation.is_in_graph:
+                self.allocations.renew(allocation)
+            self._claim(call, stream, allocation.span)
+
         if address := self.allocations.allocate(call, Kind.DEVICE, size):
-            self._queues.submit(call, stream, self._claim(call, address))
+            allocation = self.allocations.freeable(call, address, Kind.DEVICE)
+            allocation.is_in_graph = self._queues.is_capturing(call, stream)
+            self._queues.submit(call, stream, run)
         return address
 
     def _free_on_stream(self, call: Call, address: int, stream: Stream) -> None:
+        def run(stream: Stream) -> None:
+            allocation = self.allocations.freeable(call, address, Kind.DEVICE)
+            self._claim(call, stream, allocation.span)
+            self.allocations.free(allocation)
+
         if address:
-            self._queues.submit(call, stream, self._claim(call, address))
-        # A graph's memory is there again at its next launch.
-        if address and not self._queues.is_capturing(call, stream):
-            self.allocations.free(self.allocations.freeable(call, address, Kind.DEVICE))
+            self._queues.submit(call, stream, run)
 
     def _free(self, call: Call, address: int, kind: int) -> None:
         if address:
@@ -263,8 +285,7 @@ class Server:
         target, data_type, rank, address, lengths, strides, box, steps, *modes = words
         host, count = self._host, min(rank, 8)
         if located := self.allocations.locate(address):
-            span, own, _ = located
-            address = self._session.address_space.start_of(span) + own - span.start
+            address = self.allocations.for_engine(*located[:2])
         arrays = (
             *(words_at(host, lengths, count), words_at(host, strides, max(count - 1, 0))),
             *(words_at(host, each, count, "I") for each in (box, steps)),
@@ -359,6 +380,7 @@ class Server:
         try:
             self._check_opt_ins(kernel, checked_shape(launch))
         except limits.LaunchError as error:
+            self._session.launches += 1
             text = f"A GPU would refuse to launch {kernel.name}{{at}}: {error}."
             raise Refused(Error.INVALID_CONFIGURATION, call.finding("launch", text)) from None
         self._queues.submit(
@@ -367,7 +389,7 @@ class Server:
 
     def _with_arrays(self, call: Call, kernel: Kernel, launch: PtxLaunch) -> PtxLaunch:
         """Names the memory that each pointer leads to, and gives an extension's their bounds."""
-        parameters, arrays, space = bytearray(launch.parameters), [], self._session.address_space
+        parameters, arrays = bytearray(launch.parameters), []
         sizes: dict[Span, int] = {}
         for name, offset, kind in kernel.pointers:
             if located := self.allocations.locate(struct.unpack_from("Q", parameters, offset)[0]):
@@ -377,26 +399,40 @@ class Server:
                 arrays.append(Tracked(name, address, (length,), (size,), size))
                 if kind.target and kind.target.kind in ("float", "signed", "unsigned"):
                     self.allocations.note_numbers(span, address, size)
+                if located[2] is None:
+                    # A plain tensor's pointer is the host's, which has no room around it.
+                    struct.pack_into(
+                        "Q", parameters, offset, self.allocations.for_engine(span, address)
+                    )
                 sizes[span] = math.gcd(size, sizes.get(span, 0))
         for span, size in sizes.items():
             self.allocations.require_room(call, span, span.end - span.start)
             if span.origin:
                 length = (span.end - span.start) // size
                 span.arrays = [Tracked(None, span.start, (length,), (size,), size)]
-        for offset in range(0, len(parameters) - 7, 8) if self._host.is_this_process else ():
-            located = self.allocations.locate(struct.unpack_from("Q", parameters, offset)[0])
-            if located and located[2] in (Kind.DEVICE, None):
-                span, address, _ = located
-                struct.pack_into(
-                    "Q", parameters, offset, space.start_of(span) + address - span.start
-                )
+        self.allocations.translate(np.frombuffer(parameters, np.uint8))
         return replace(launch, parameters=bytes(parameters), arrays=arrays)
+
+    def _projection(self, call: Call, kernel: Kernel, shape: Shape) -> Callable[[float], None]:
+        started = time.process_time()
+
+        def on_progress(share: float) -> None:
+            spent = (time.process_time() - started) / available_cores()
+            if spent > self.most_seconds / _TRIAL_PARTS and spent > self.most_seconds * share > 0:
+                raise UnsupportedError(
+                    f"the launch of {kernel.name}{at_place(call.place())} has {shape.blocks:,} "
+                    f"blocks, which would take the emulator about {spent / share:,.0f} seconds; "
+                    "run a smaller problem, or raise --launch-limit"
+                )
+
+        return on_progress
 
     def _run(self, call: Call, kernel: Kernel, launch: PtxLaunch) -> None:
         session = self._session
         with session.compiling():
             launch = replace(launch, unoptimised=kernel.unoptimised)
         launch = self._with_arrays(call, kernel, launch)
+        launch = replace(launch, on_progress=self._projection(call, kernel, launch.shape))
         for warning in kernel.warnings:
             session.warn(warning, warning)
         with self.allocations.for_kernel():
@@ -405,6 +441,14 @@ class Server:
         session.note_launch(
             [self._placed(call, kernel, launch, f) if isinstance(f, Finding) else f for f in found]
         )
+
+    def _strays(self, kernel: Kernel, launch: PtxLaunch) -> str:
+        """A sentence on a pointer among the parameters that is not the device's."""
+        for name, offset, _ in kernel.pointers:
+            (address,) = struct.unpack_from("Q", launch.parameters, offset)
+            if address and not self.allocations.locate(address):
+                return f" The parameter {name} is no device pointer; it may be the host's."
+        return ""
 
     def _placed(self, call: Call, kernel: Kernel, launch: PtxLaunch, finding: Finding) -> Finding:
         if finding.kind == "crash":
@@ -416,6 +460,8 @@ class Server:
                     "cudaLaunchCooperativeKernel, as it is not{at}."
                 )
                 finding = call.finding("launch", text)
+        if finding.kind.startswith("out-of-bounds") and finding.argument is None:
+            finding = replace(finding, message=finding.message + self._strays(kernel, launch))
         if finding.line is None:
             text = f"{finding.message} That is in {kernel.name}, launched{{at}}."
             at_launch = call.finding(finding.kind, text)

@@ -1,0 +1,61 @@
+"""Compiles an extension's sources, and links them against the stand-in runtime."""
+
+import contextlib
+import re
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch.utils import cpp_extension
+
+from refcheck.emulator.runtime import image
+from refcheck.emulator.runtime.image import Image
+from refcheck.errors import UnsupportedError
+from refcheck.findings import FindingError
+from refcheck.toolchain import host_code, toolkit
+from refcheck.toolchain.source import Source, source_of
+
+_FOLDER = Path(image.__file__).parent
+_LIBRARIES = "c10", "torch_cpu", "torch", "torch_python"
+_OPERATOR = re.compile(r"\b(?:at|torch)::(\w+?)_?(?:_outf?|_symint)?\s*\(")
+# With the lean headers these would compile, but not do the same.
+_NEEDS_AUTOGRAD = re.compile(r"\brequires_grad\s*\(\s*true|torch::tensor\b")
+_LEAN_OPTIONS = {
+    r"PYBIND11|\bpy::|pybind11": "-DREFCHECK_WITH_PYTHON",
+    r"TORCH_LIBRARY|torch/library.h": "-DREFCHECK_WITH_LIBRARY",
+    r"\bindexing\b|\.index(_put_)?\(\s*\{": "--pre-include=ATen/TensorIndexing.h",
+}
+
+
+def _lean(source: Source) -> Source:
+    """With only the parts of PyTorch's headers that its text names."""
+    folder = Path(cpp_extension.include_paths()[0])
+    headers = (f"ATen/ops/{name}.h" for name in sorted(set(_OPERATOR.findall(source.text))))
+    added = [f"--pre-include={header}" for header in headers if (folder / header).exists()]
+    added += [option for words, option in _LEAN_OPTIONS.items() if re.search(words, source.text)]
+    return replace(source, options=(*source.options, *added))
+
+
+def built(sources: Sequence[Source], link_flags: Sequence[str]) -> Image:
+    """Raises FindingError for broken source."""
+    if reason := toolkit.why_no_extensions():
+        raise UnsupportedError(f"an extension {reason}")
+    folders = _FOLDER / "include" / "for_torch", *cpp_extension.include_paths()
+    # These are no part of a source, whose own headers are read for their digest.
+    flags = ["-O0", "-std=c++20", f"-DREFCHECK_TORCH={torch.__version__}"]
+    flags += [f"-I{folder}" for folder in (*folders, sysconfig.get_path("include"))]
+    libraries = cpp_extension.library_paths()[0]
+    link_flags = [
+        *("-shared", "-Wl,-Bsymbolic-functions", f"-L{libraries}", f"-Wl,-rpath,{libraries}"),
+        *(f"-l{name}" for name in _LIBRARIES),
+        *(flag for flag in link_flags if not host_code.CUDA_LIBRARY.fullmatch(flag)),
+    ]
+    own = source_of((path := _FOLDER / "torch_cuda.cpp").read_text(), str(path), [])
+    # nvcc takes minutes over all of torch/extension.h, of which most sources use little.
+    if not any(_NEEDS_AUTOGRAD.search(source.text) for source in sources):
+        lean = "-DAT_PER_OPERATOR_HEADERS", f"-I{_FOLDER / 'include' / 'lean_torch'}", *flags
+        with contextlib.suppress(FindingError):
+            return Image([*map(_lean, sources), own], lean, link_flags)
+    return Image([*sources, own], flags, link_flags)

@@ -1,0 +1,1 @@
+// Left out: with no autograd, torch::zeros is at::zeros.

@@ -1,0 +1,1 @@
+// Left out, with all of autograd.
