@@ -180,6 +180,7 @@ class Order:
         self._pinned: dict[Pinned, _History] = {}
         self._found: list[Finding] = []
         self._depth = 0
+        self._queried: set[Stream | Event] = set()
         self._postponed: deque[Callable[[], None]] = deque(maxlen=_MOST_POSTPONED)
         self.watch = PageWatch(self._on_host_access)
 
@@ -232,6 +233,29 @@ class Order:
                 self._clocks.clear()
             else:
                 _join(self._host, what.clock if isinstance(what, Event) else self._clock_of(what))
+
+    def _is_complete(self, clock: Clock) -> bool:
+        return all(time <= self._host.get(stream, 0) for stream, time in clock.items())
+
+    def query(self, what: Stream | Event) -> bool:
+        """Work is still running at the first look, so that only a loop of them is a wait."""
+        self.catch_up()
+        clock = what.clock if isinstance(what, Event) else self._clock_of(what)
+        if self._is_complete(clock) or what in self._queried:
+            self._queried.discard(what)
+            self.synchronize(what)
+            return True
+        self._queried.add(what)
+        return False
+
+    def require_complete(self, event: Event, name: str, place: Callable[[], Place]) -> None:
+        """For a call that reads an event's time. It is no wait."""
+        if not self._is_complete(event.clock):
+            self._warn(
+                ("not ready", place()),
+                f"The {name}{at_place(place())} fails on a GPU that has not yet come to its last "
+                "event. Synchronize that event first.",
+            )
 
     def submit(self, work: Work, footprints: Iterable[Footprint]) -> list[Finding]:
         """Puts work on its stream, and returns its races with earlier work."""

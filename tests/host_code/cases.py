@@ -175,6 +175,38 @@ CASES = [
   for (int i = 0; i < n; i++) host[i] *= 2;
   cudaMemcpy(y, host, bytes, cudaMemcpyDefault);
   cudaFreeHost(host);""",
+        (Fault("while (cudaStreamQuery", "for (int n : {1}) if (cudaStreamQuery", "race", "*= 2"),),
+    ),
+    Case(
+        "timing with events",
+        """
+  float *both, milliseconds;
+  cudaMallocManaged(&both, bytes);
+  cudaEvent_t start = event(), end = event();
+  cudaEventRecord(start);
+  twice<<<4, 128>>>(x, both);
+  cudaEventRecord(end);
+  cudaEventSynchronize(end);
+  cudaEventElapsedTime(&milliseconds, start, end);
+  for (int i = 0; i < n; i++) both[i] *= 2;
+  cudaMemcpy(y, both, bytes, cudaMemcpyDefault);""",
+        (
+            Fault("cudaEventSynchronize(end);", "", "race", "*= 2"),
+            Fault("Synchronize(end);", "Synchronize(start);", "race", "*= 2"),
+        ),
+    ),
+    Case(
+        "a result that goes to the host",
+        """
+  float *middle = scratch(), host[n];
+  twice<<<(n + 127) / 128, 128>>>(x, middle);
+  cudaMemcpy(host, middle, bytes, cudaMemcpyDeviceToHost);
+  cudaMemcpy(middle, host, bytes, cudaMemcpyHostToDevice);
+  twice<<<4, 128>>>(middle, y);""",
+        (
+            Fault("(n + 127) / 128", "n / 128", "uninitialized-read", "(host, middle"),
+            Fault("host, bytes, cudaMemcpyHostTo", "middle + 1, 64, cudaMemcpyDeviceTo", "race"),
+        ),
     ),
     Case(
         "managed memory",

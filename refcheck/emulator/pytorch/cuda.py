@@ -39,10 +39,13 @@ def _giving(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
+_IDLE = streams.Order(_giving(None), _giving(None))
+
+
 def _order() -> streams.Order:
     """Outside a session nothing is left to order."""
     session = hosting_session()
-    return session.order if session else streams.Order(_giving(None), _giving(None))
+    return session.order if session else _IDLE
 
 
 class Event:
@@ -59,8 +62,7 @@ class Event:
         _order().synchronize(self._event)
 
     def query(self) -> bool:
-        self.synchronize()
-        return True
+        return _order().query(self._event)
 
     def elapsed_time(self, end_event: "Event") -> float:
         """The emulator's own milliseconds."""
@@ -106,8 +108,7 @@ class Stream:
         _order().synchronize(self.cuda_stream)
 
     def query(self) -> bool:
-        self.synchronize()
-        return True
+        return _order().query(self.cuda_stream)
 
 
 def _stream_of(stream_ptr: streams.Stream, device: object = None) -> Stream:

@@ -129,6 +129,9 @@ class Allocations:
         self._freed: deque[Allocation] = deque(maxlen=1024)
         # Where the last fill of each span ended.
         self._fill_ends: weakref.WeakKeyDictionary[Span, int] = weakref.WeakKeyDictionary()
+        # The blocks, and the threads in each, of the launches that had a pointer to each span.
+        self._shapes: weakref.WeakKeyDictionary[Span, set[tuple[int, int]]]
+        self._shapes = weakref.WeakKeyDictionary()
         # For each span that has been used, how many of its bytes.
         self._used: dict[Span, int] = {}
 
@@ -339,6 +342,8 @@ class Allocations:
         if not target.address or not source.address:
             raise call.refused(Error.INVALID_VALUE, "it is given a null pointer")
         self._check_direction(call, target, source, direction)
+        if target.height == 1 and 0 < abs(target.address - source.address) < target.width:
+            self._note_overlap(call, target, source)
 
         def run(stream: Stream) -> None:
             read, written = (
@@ -355,6 +360,16 @@ class Allocations:
                 self.session.order.synchronize(stream)
 
         return run
+
+    def _note_overlap(self, call: Call, target: Rows, source: Rows) -> None:
+        """Where the two are different allocations, one is too small, which is said elsewhere."""
+        first, second = self.locate(target.address), self.locate(source.address)
+        if first and second and first[0] is second[0]:
+            text = (
+                f"The source and the target of the {call.name}{{at}} overlap, and a GPU copies "
+                "their bytes in no order. Copy through other memory."
+            )
+            self.session.note([call.finding("race", text)])
 
     def _copy(
         self,
@@ -404,10 +419,28 @@ class Allocations:
         flat = blank.ravel()
         if flat.all():
             self.session.note([call.finding("uninitialized-read", text + "written it.", name)])
+        elif self._is_rounded_down(span, flat):
+            text += (
+                f"written its last {flat.sum():,} bytes. The rest are as many as a launch had "
+                "threads for, so its grid may be rounded down."
+            )
+            self.session.note([call.finding("uninitialized-read", text, name)])
         elif flat[: flat.size // 8 * 8].reshape(-1, 8).all(1).any() or flat[-4:].all():
             text += f"written {flat.sum():,} of those {flat.size:,} bytes, "
             finding = call.finding("uninitialized-read", text + f"first byte {flat.argmax():,}.")
             self.session.warn(("copied", finding.file, finding.line), finding.message)
+
+    def note_shape(self, span: Span, blocks: int, threads: int) -> None:
+        self._shapes.setdefault(span, set()).add((blocks, threads))
+
+    def _is_rounded_down(self, span: Span, blank: np.ndarray) -> bool:
+        """Whether each thread of a launch wrote its share, and less than a block's is left."""
+        written = int(blank.argmax())
+        return bool(written and blank[written:].all()) and any(
+            written % (blocks * threads) == 0 and blank.size - written < written // blocks
+            for blocks, threads in self._shapes.get(span, ())
+            if threads >= 32 and blocks > 1
+        )
 
     def fill(self, call: Call, rows: Rows, pattern: bytes) -> Callable[[Stream], None]:
         if self.locate(rows.address) is None:

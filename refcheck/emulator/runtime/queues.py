@@ -117,15 +117,16 @@ class Queues:
     def synchronize_event(self, call: Call, handle: int) -> None:
         self.order.synchronize(self._event(call, handle))
 
+    def query_event(self, call: Call, handle: int) -> bool:
+        return self.order.query(self._event(call, handle))
+
     def elapsed(self, call: Call, *handles: int) -> int:
         """In nanoseconds of the emulator's."""
         start, end = (self._event(call, handle) for handle in handles)
         if start.seconds is None or end.seconds is None or not (start.is_timed and end.is_timed):
             reason = "both events must have been recorded, and have timing"
             raise call.refused(Error.INVALID_HANDLE, reason)
-        # It succeeds only once both are complete.
-        for event in (start, end):
-            self.order.synchronize(event)
+        self.order.require_complete(end, call.name, call.place)
         return round(1e9 * (end.seconds - start.seconds))
 
     def create_graph(self, call: Call) -> int:

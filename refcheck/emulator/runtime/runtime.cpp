@@ -489,7 +489,11 @@ cudaError_t cudaMemset3D(cudaPitchedPtr to, int value, cudaExtent extent) {
   return cudaMemset3DAsync(to, value, extent, 0);
 }
 
-// Streams and events. All work is done at once, so a query is a wait.
+// Streams and events.
+
+static cudaError_t readiness(Answer is_complete) {
+  return is_complete.error || is_complete.value ? is_complete.error : cudaErrorNotReady;
+}
 
 cudaError_t cudaStreamCreate(cudaStream_t* stream) { return ASK("create_stream", 0).into(stream); }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
@@ -509,7 +513,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return ASK("synchronize_stream", resolved(stream));
 }
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
-  return ASK("synchronize_stream", resolved(stream));
+  return readiness(ASK("query_stream", resolved(stream)));
 }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
   return ASK("wait", resolved(stream), event);
@@ -533,7 +537,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
   return ASK("record", event, resolved(stream));
 }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return ASK("synchronize_event", event); }
-cudaError_t cudaEventQuery(cudaEvent_t event) { return ASK("synchronize_event", event); }
+cudaError_t cudaEventQuery(cudaEvent_t event) { return readiness(ASK("query_event", event)); }
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
   int64_t nanoseconds;
   cudaError_t error = ASK("elapsed", start, end).into(&nanoseconds);

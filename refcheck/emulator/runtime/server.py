@@ -47,6 +47,8 @@ _NOT_CANONICAL = 0x80
 
 
 class Server:
+    _session: Session
+
     def __init__(self, image: Image, host: NativeHost) -> None:
         self._image, self._host = image, host
         self.allocations, self._queues = Allocations(host), Queues()
@@ -156,6 +158,12 @@ class Server:
         self._queues.require_no_capture(call, stream)
         self._session.order.synchronize(stream)
         self._after_wait()
+
+    def _query_stream(self, call: Call, stream: Stream) -> bool:
+        self._queues.require_no_capture(call, stream)
+        if is_complete := self._session.order.query(stream):
+            self._after_wait()
+        return is_complete
 
     def _current_stream(self, call: Call) -> Stream:
         return streams.current_stream()
@@ -407,6 +415,7 @@ class Server:
                 sizes[span] = math.gcd(size, sizes.get(span, 0))
         for span, size in sizes.items():
             self.allocations.require_room(call, span, span.end - span.start)
+            self.allocations.note_shape(span, launch.shape.blocks, launch.shape.threads)
             if span.origin:
                 length = (span.end - span.start) // size
                 span.arrays = [Tracked(None, span.start, (length,), (size,), size)]
