@@ -1,5 +1,7 @@
 """Host code that is written for a GPU runs as it is, and only inside a check."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import triton
@@ -65,6 +67,27 @@ def test_a_whole_test_runs_under_simulate():
         torch.testing.assert_close(x.grad.cpu(), 2 * on_host)
         with pytest.raises(refcheck.ValidationError, match=r"Program 0 of product writes y\[40\]"):
             multiplied(x, x, extra=1)
+
+
+def test_ranges_the_accelerator_and_random_states_are_served():
+    with refcheck.simulate(), torch.cuda.nvtx.range("step"):
+        assert torch.accelerator.current_accelerator().type == "cuda"
+        with torch.random.fork_rng(devices=[0]):
+            first = torch.rand(4, device="cuda")
+        assert torch.equal(first, torch.rand(4, device="cuda"))
+
+
+@pytest.mark.slow
+def test_the_compilers_settings_hold_in_each_thread_until_the_last_leaves():
+    from torch._inductor import compile_fx, config  # noqa: F401
+
+    before, block = config.cpu_backend, refcheck.simulate()
+    with ThreadPoolExecutor(1) as other:
+        with refcheck.simulate():
+            other.submit(block.__enter__).result()
+        assert other.submit(lambda: config.cpu_backend).result() == "triton"
+        other.submit(block.__exit__, None, None, None).result()
+    assert config.cpu_backend == before
 
 
 def test_operators_that_only_cuda_has_run():

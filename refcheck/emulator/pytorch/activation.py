@@ -15,6 +15,11 @@ from refcheck.emulator.pytorch.tensors import CPU, OPERATORS, is_cuda, is_for_us
 from refcheck.emulator.streams import current_stream
 
 
+def forced(config: Any, name: str, value: object) -> Patch:
+    """A setting of the compiler, for all threads. `config.patch` holds only in its own."""
+    return config._config[name], "env_value_force", value
+
+
 def _for_user(owner: Any, name: str, replacement: Callable[..., Any]) -> Patch:
     real = getattr(owner, name)
 
@@ -83,6 +88,9 @@ def _empty_strided(shape: Any, strides: Any, dtype: Any) -> Any:
 def _patches() -> Iterator[Patch]:
     for name, function in cuda.FUNCTIONS.items():
         yield _for_user(torch.cuda, name, function)
+    for name, function in cuda.ACCELERATOR.items():
+        yield _for_user(torch.accelerator, name, function)
+    yield from cuda.other_patches()
     for name, make in cuda.CLASSES.items():
         yield _class_for_user(torch.cuda, name, make)
     generator = torch.Generator

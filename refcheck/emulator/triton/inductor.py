@@ -11,6 +11,7 @@ from torch._inductor.runtime.hints import DeviceProperties
 
 from refcheck.emulator.engine import limits
 from refcheck.emulator.patching import Patch, patched
+from refcheck.emulator.pytorch.activation import forced
 from refcheck.emulator.triton.autotuning import run_tuned, sizes_of
 
 _H100 = DeviceProperties(
@@ -74,8 +75,9 @@ def _patches() -> Iterator[Patch]:
     yield triton_heuristics.CachingAutotuner, "get_device_interface", lambda tuner: _NO_DEVICE
     for name in ("set_driver_to_cpu", "set_driver_to_gpu"):
         yield triton_helpers, name, lambda: None
+    for name, value in _SETTINGS.items():
+        yield forced(config, name, value)
 
 
 def take_over(undo: contextlib.ExitStack) -> None:
-    undo.enter_context(config.patch(_SETTINGS))
     undo.enter_context(patched(_patches()))

@@ -102,6 +102,7 @@ def _run(kernel: Any, grid: Three, stream: int, values: Sequence[Any]) -> None:
         shape,
         bytes(arguments.words),
         arguments.pointers,
+        registers=kernel.n_regs,
         is_cooperative=metadata.launch_cooperative_grid,
         diagnosis=partial(TritonDiagnosis, entry, metadata.num_ctas),
         stream=stream,
