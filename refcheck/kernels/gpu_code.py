@@ -1,9 +1,12 @@
 """Tells host code that is written for a GPU from plain PyTorch, without running it."""
 
 import contextlib
+import dis
 import functools
+import importlib.util
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -12,6 +15,8 @@ from refcheck.kernels.base import is_installed
 # Their code leads to no kernel of the user's.
 _FRAMEWORKS = {"torch", "numpy", "jax", "cupy", "numba", "refcheck", *sys.stdlib_module_names}
 _WORDS = "cuda", "triton", "load_inline", "cpp_extension"
+# What these run cannot be seen.
+_LOADERS = {"exec", "exec_module", "import_module", "run_path"}
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 256
 
 
@@ -73,6 +78,18 @@ def _parts(value: Any) -> Iterator[Any]:
             yield from _named_by(value)
 
 
+def _imports_gpu_code(function: FunctionType) -> bool:
+    """A module of the user's that is not loaded yet may build a kernel as it is imported."""
+    steps = (step for code in codes_in(function.__code__) for step in dis.get_instructions(code))
+    for name in {step.argval.partition(".")[0] for step in steps if step.opname == "IMPORT_NAME"}:
+        spec = importlib.util.find_spec(name) if name and name not in sys.modules else None
+        if spec and spec.has_location and not is_installed(file := str(spec.origin)):
+            text = Path(file).read_bytes()
+            if spec.submodule_search_locations or any(w.encode() in text for w in _WORDS):
+                return True
+    return False
+
+
 def _is_for_gpu(value: Any) -> bool:
     if _package_of(value) == "triton" or "_torchdynamo_orig_callable" in _attributes(value):
         return True
@@ -83,8 +100,10 @@ def _is_for_gpu(value: Any) -> bool:
         return False
     words = (w for code in codes_in(value.__code__) for w in (*code.co_names, *code.co_consts))
     names = [word for word in words if isinstance(word, str) and " " not in word]
-    is_users = _package_of(value) not in _FRAMEWORKS
-    return is_users and any(word in name for name in names for word in _WORDS)
+    if _package_of(value) in _FRAMEWORKS:
+        return False
+    is_named = any(word in name for name in names for word in _WORDS)
+    return is_named or not _LOADERS.isdisjoint(names) or _imports_gpu_code(value)
 
 
 def is_gpu_code(given: object) -> bool:
