@@ -324,14 +324,29 @@ class Order:
             yield
         finally:
             self._depth -= 1
-            for pinned, history in [] if self._depth else list(self._pinned.items()):
-                history.keep_after(self._host)
-                uses = list(history.after(self._host))
-                reads, writes = ([u.runs for u in uses if u.action == a] for a in ("read", "write"))
-                self.watch.guard(pinned, reads, writes)
+            if not self._depth:
+                self._guard_pinned()
         if self._found and not self._depth:
             found, self._found = self._found, []
             self._report(found)
+
+    @contextlib.contextmanager
+    def outside_cuda(self) -> Iterator[None]:
+        """Around host code that the emulator calls."""
+        depth, self._depth = self._depth, 0
+        try:
+            self._guard_pinned()
+            yield
+        finally:
+            self._depth = depth
+            self.watch.release_all()
+
+    def _guard_pinned(self) -> None:
+        for pinned, history in list(self._pinned.items()):
+            history.keep_after(self._host)
+            uses = list(history.after(self._host))
+            reads, writes = ([u.runs for u in uses if u.action == a] for a in ("read", "write"))
+            self.watch.guard(pinned, reads, writes)
 
     def _on_host_access(
         self, pinned: Pinned, address: int, is_write: bool, locate: Callable[[], Place]

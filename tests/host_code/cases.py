@@ -12,7 +12,9 @@ from tests.cuda_cpp.case import Fault
 from tests.support import normal
 
 PRELUDE = """#include <cuda_runtime.h>
+#include <cooperative_groups.h>
 #include <cassert>
+#include <thread>
 #include <cstdlib>
 #include <cstring>
 #include <vector>
@@ -38,6 +40,26 @@ __global__ void staged(const float* x, float* y) {
 __global__ void __launch_bounds__(128) bounded(const float* x, float* y) {
   INDEX;
   if (i < n) y[i] = 4 * x[i];
+}
+__global__ void mirrored(const float* x, float* middle, float* y) {
+  INDEX;
+  if (i < n) middle[n - 1 - i] = 2 * x[n - 1 - i];
+  cooperative_groups::this_grid().sync();
+  if (i < n) y[i] = 2 * middle[i];
+}
+__global__ void by_cluster_size(const float* x, float* y) {
+  INDEX;
+  if (i < n) y[i] = cooperative_groups::this_cluster().num_blocks() * x[i];
+}
+struct alignas(16) Padded { float value; bool is_set; double gain; };
+__global__ void pack(const float* x, Padded* all, bool has_gain) {
+  INDEX;
+  if (i < n) all[i].value = x[i], all[i].is_set = true;
+  if (i < n && has_gain) all[i].gain = 4;
+}
+__global__ void unpack(const Padded* all, Padded* copies, float* y) {
+  INDEX;
+  if (i < n) { Padded own = copies[i] = all[i]; y[i] = own.is_set * own.gain * own.value; }
 }
 float* scratch() { float* p; cudaMalloc(&p, bytes); return p; }
 cudaStream_t stream(int kind = 0) { cudaStream_t s; cudaStreamCreateWithFlags(&s, kind); return s; }
@@ -331,6 +353,61 @@ CASES = [
             Fault("Size, 60000", "Size, 50000", "launch", "staged<<<"),
             Fault("128, 60000", "128, 128", "out-of-bounds-write", "stage[threadIdx.x] ="),
         ),
+    ),
+    Case(
+        "a cooperative launch",
+        """
+  float* middle = scratch();
+  void* arguments[] = {&x, &middle, &y};
+  cudaLaunchCooperativeKernel((void*)mirrored, 4, 128, arguments);""",
+        (
+            Fault("LaunchCooperativeKernel", "LaunchKernel", "launch"),
+            Fault("mirrored, 4", "mirrored, 40000", "launch"),
+        ),
+    ),
+    Case(
+        "a launch of clusters",
+        """
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {4, 1, 1};
+  cudaLaunchConfig_t config{16, 32, 0, 0, &cluster, 1};
+  cudaLaunchKernelEx(&config, by_cluster_size, x, y);""",
+        (
+            Fault("config{16", "config{18", "launch", "cudaLaunchKernelEx"),
+            Fault("{4, 1, 1}", "{16, 1, 1}", "launch", "cudaLaunchKernelEx"),
+        ),
+    ),
+    Case(
+        "a host callback between two copies",
+        """
+  float* host;
+  cudaMallocHost(&host, bytes);
+  cudaStream_t own = stream();
+  auto work = [](void* data) { for (int i = 0; i < n; i++) ((float*)data)[i] *= 4; };
+  cudaMemcpyAsync(host, x, bytes, cudaMemcpyDeviceToHost, own);
+  cudaLaunchHostFunc(own, work, host);
+  cudaMemcpyAsync(y, host, bytes, cudaMemcpyHostToDevice, own);""",
+        (Fault("Func(own", "Func(stream()", "race", "auto work"),),
+    ),
+    Case(
+        "a stream for each host thread",
+        """
+  float* middle = scratch();
+  std::thread([&] {
+    twice<<<4, 128, 0, cudaStreamPerThread>>>(x, middle);
+    cudaStreamSynchronize(cudaStreamPerThread);
+  }).join();
+  twice<<<4, 128, 0, cudaStreamPerThread>>>(middle, y);""",
+        (Fault("cudaStreamSynchronize(cudaStreamPerThread);", "", "race", "(middle, y)"),),
+    ),
+    Case(
+        "structs with padding",
+        """
+  Padded *all, *copies;
+  cudaMalloc(&all, n * sizeof *all), cudaMalloc(&copies, n * sizeof *all);
+  pack<<<4, 128>>>(x, all, true);
+  unpack<<<4, 128>>>(all, copies, y);""",
+        (Fault("true", "false", "uninitialized-read", "Padded own"),),
     ),
     Case(
         "launch bounds and device queries",

@@ -470,6 +470,13 @@ class Allocations:
         if marks is not None and end < marks.size and marks[end] == UNWRITTEN:
             marks[end - (end + span.start - start) % size : end] = UNWRITTEN
 
+    def note_padding(self, span: Span, start: int, padding: np.ndarray) -> None:
+        """A kernel has a pointer to structs there. A copy of one reads what no member writes."""
+        if span.marks is not None and padding.any() and start >= span.start:
+            marks = span.marks[start - span.start :]
+            whole = marks[: marks.size - marks.size % padding.size]
+            whole.reshape(-1, padding.size)[:, padding] = WRITTEN
+
     def _after_write(self, span: Span) -> None:
         """Kernels are faster with no marks to check."""
         if span.origin and span.marks is not None and span.marks[-1] and span.marks.all():

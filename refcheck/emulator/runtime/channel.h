@@ -86,7 +86,7 @@ void transfer(Verb verb, char* data, size_t size) {
 
 // Until its answer, Python may use this process's memory and call its functions.
 Reply converse(const Request& request) {
-  std::lock_guard<std::recursive_mutex> held(turn);
+  std::unique_lock<std::recursive_mutex> held(turn);
   send_all(&request, sizeof request);
   for (Reply reply;;) {
     receive_all(&reply, sizeof reply);
@@ -101,7 +101,10 @@ Reply converse(const Request& request) {
                                          MAP_SHARED | MAP_FIXED_NOREPLACE, shared_memory, c);
         break;
       case CALL:
+        // A host function may start threads, which need their turns.
+        if (!strcmp(request.name, "ready")) held.unlock();
         result.words[0] = ((uint64_t(*)(uint64_t, uint64_t, uint64_t))a)(b, c, d);
+        if (!held) held.lock();
         fflush(stdout);
         break;
       default: return reply;

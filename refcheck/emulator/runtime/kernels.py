@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
+import numpy as np
+
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.form import Allocation
 from refcheck.emulator.engine.library import runtime
@@ -70,6 +72,17 @@ def _pointers_in(name: str, offset: int, kind: CType) -> Iterator[tuple[str, int
         found for n, at, t in kind.members for found in _pointers_in(f"{name}.{n}", offset + at, t)
     ]
     yield from [(name, *inner[0][1:])] if len(inner) == 1 else inner
+
+
+def padding_of(kind: CType) -> np.ndarray:
+    """True for each byte of a type that belongs to none of its members."""
+    if kind.kind == "array" and kind.target and kind.target.size:
+        return np.resize(padding_of(kind.target), kind.size)
+    padding = np.full(kind.size, bool(kind.members))
+    for _, offset, member in kind.members:
+        part = padding[offset : offset + member.size]
+        part &= padding_of(member)[: part.size]
+    return padding
 
 
 class Kernel:

@@ -29,7 +29,7 @@ from refcheck.emulator.runtime.calls import (
     words_at,
 )
 from refcheck.emulator.runtime.image import Image
-from refcheck.emulator.runtime.kernels import Kernel
+from refcheck.emulator.runtime.kernels import Kernel, padding_of
 from refcheck.emulator.runtime.queues import Queues
 from refcheck.emulator.session import Session
 from refcheck.emulator.streams import Stream, Work
@@ -175,7 +175,8 @@ class Server:
         def run(stream: Stream) -> None:
             # It may tell the host that the stream has come so far.
             self._session.order.synchronize(stream)
-            self._host.call(function, *words)
+            with self._session.order.outside_cuda():
+                self._host.call(function, *words)
 
         self._queues.submit(call, stream, run)
 
@@ -407,6 +408,8 @@ class Server:
                 arrays.append(Tracked(name, address, (length,), (size,), size))
                 if kind.target and kind.target.kind in ("float", "signed", "unsigned"):
                     self.allocations.note_numbers(span, address, size)
+                elif kind.target and span.origin and span.marks is not None:
+                    self.allocations.note_padding(span, address, padding_of(kind.target))
                 if located[2] is None:
                     # A plain tensor's pointer is the host's, which has no room around it.
                     struct.pack_into(
