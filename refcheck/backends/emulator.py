@@ -73,7 +73,10 @@ class EmulatorBackend(LocalBackend):
             poison_allocators(job.result_sizes, set(), fill)
             returned, failure = self.attempt(launch, inputs, kwargs)
         tracked = bool(session.launches) or not job.kernel.has_host_code
-        findings = [*session.findings, *filter(None, [failure])]
+        findings = list(session.findings)
+        # A crash in an extension is both noted and raised.
+        if failure and failure not in findings:
+            findings.append(failure)
         has_finished = not (session.was_abandoned or any(f.kind in _UNFINISHED for f in findings))
         # Host code may have read an input itself, or copied it.
         unread = session.unread(may_be_all=not job.kernel.has_host_code) if has_finished else ()

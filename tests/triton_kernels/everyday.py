@@ -120,6 +120,47 @@ def clamp_in_place(x):
 """,
         (Fault("at, 0.0)", "at, 0.0); tl.store(y + 128 * at + tl.arange(0, 128), 1.0)", "race"),),
     ),
+    # The loop's counter starts as a copy of a register that later depends on every lane.
+    Case(
+        "shift_by_argmax",
+        (normal(2, 7),),
+        lambda x: x - x.argmax(1, keepdim=True),
+        """
+@triton.jit
+def kernel(x, n):
+    x += tl.program_id(0) * n
+    top, place = -float("inf"), 0
+    for at in range(0, n, 4):
+        i = at + tl.arange(0, 4)
+        v = tl.load(x + i, i < n, -float("inf"))
+        place = tl.where(tl.max(v) > top, tl.min(tl.where(v == tl.max(v), i, n)), place)
+        top = tl.maximum(top, tl.max(v))
+    for at in range(0, n, 4):
+        i = at + tl.arange(0, 4)
+        tl.store(x + i, tl.load(x + i, i < n) - place, i < n)
+
+def shift_by_argmax(x):
+    kernel[(len(x),)](x := x.clone(), x.shape[1])
+    return x
+""",
+    ),
+    # A fused multiply-add leaves each holder of a sum with other last bits, and all store it.
+    Case(
+        "row_products",
+        (normal(64, 15), normal(64, 15, seed=1)),
+        lambda a, b: (a * b).sum(1),
+        """
+@triton.jit
+def kernel(a, b, y, n):
+    row, i = tl.arange(0, 64), tl.arange(0, 16)[None]
+    at = n * row[:, None] + i
+    tl.store(y + row, tl.sum(tl.load(a + at, i < n, 0.0) * tl.load(b + at, i < n, 0.0), 1))
+
+def row_products(a, b):
+    kernel[(1,)](a, b, y := a.new_empty(64), a.shape[1])
+    return y
+""",
+    ),
     Case(
         "two_passes",
         (normal(6, 64),),

@@ -151,6 +151,16 @@ class TritonDiagnosis(Diagnosis):
         path: Any = first.path
         return is_pair and path is not None and path[1] in only_tested(self._entry)
 
+    def _is_replicated_store(self, fault: FaultRecord) -> bool:
+        """The threads' values may differ in the last bit, where a reduction was fused."""
+        is_shared = fault.address_or_value >> state.TAG_SHIFT == state.SHARED_TAG
+        site, is_one = fault.site, fault.site == fault.other_site and self._is_one_program(fault)
+        return is_shared and is_one and site.action == "write" and not site.is_asynchronous
+
+    def of(self, fault: FaultRecord) -> Diagnostic | None:
+        is_excused = fault.kind == state.RACE and self._is_replicated_store(fault)
+        return None if is_excused else super().of(fault)
+
     def _race(self, fault: FaultRecord) -> Diagnostic:
         assert fault.other_site is not None
         sites = fault.site, fault.other_site

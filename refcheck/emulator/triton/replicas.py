@@ -10,8 +10,6 @@ Layouts are linear in the bits of a thread's index, so a set of threads is a mas
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import reduce
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -30,6 +28,7 @@ from refcheck.emulator.ptx.syntax import (
     Special,
     Sum,
 )
+from refcheck.emulator.triton.control_flow import ControlFlow
 
 _TID, _LANE_BITS = Special("%tid.x"), 31
 # Their operands matter wherever they run, whatever becomes of a result.
@@ -70,52 +69,10 @@ def _is_load(step: Instruction) -> bool:
     return step.opcode == "ld" and "global" in step.modifiers
 
 
-def _decided_by_branches(body: list[Instruction | Label]) -> dict[int, list[int]]:
-    """For each branch that ends no loop, the instructions that run before its two ways meet."""
-    steps: list[Instruction] = []
-    places = {}
-    for item in body:
-        if isinstance(item, Label):
-            places[item] = len(steps)
-        else:
-            steps.append(item)
-    end = len(steps)
-    jumps: dict[int, list[Any]] = {}
-    for at, step in enumerate(steps):
-        if step.opcode in ("bra", "brx", "ret", "exit"):
-            labels = [o for o in step.operands if isinstance(o, Label)]
-            targets = [places[each] for label in labels for each in label.targets or [label]]
-            jumps[at] = (targets or [end]) + [at + 1] * (step.guard is not None)
-    # A basic block goes by its start.
-    starts = sorted({0, end, *places.values(), *(at + 1 for at in jumps)})
-    stops = dict(pairwise(starts))
-    successors = {start: jumps.get(stop - 1, [stop]) for start, stop in stops.items()}
-    bit = {start: 1 << n for n, start in enumerate(starts)}
-    postdominators, before = dict.fromkeys(stops, -1) | {end: bit[end]}, None
-    while before != postdominators:
-        before = dict(postdominators)
-        for start in reversed(stops):
-            common = reduce(operator.and_, (postdominators[s] for s in successors[start]))
-            postdominators[start] = common | bit[start]
-    decided = {}
-    for start, stop in stops.items():
-        seen, blocks = postdominators[start] & ~bit[start], [start]
-        for block in blocks:
-            for successor in successors[block]:
-                if not seen & bit[successor]:
-                    seen |= bit[successor]
-                    blocks.append(successor)
-        if steps[stop - 1].opcode == "bra" and seen >= 0 and not seen & bit[start]:
-            decided[stop - 1] = [at for block in blocks[1:] for at in range(block, stops[block])]
-    return decided
-
-
 class _Analysis:
-    """Flow-insensitive: LLVM assigns most registers once."""
-
     def __init__(self, body: list[Instruction | Label], threads: int) -> None:
-        steps = [step for step in body if isinstance(step, Instruction)]
-        self._body = body
+        self._flow = ControlFlow(body)
+        steps = self._flow.steps
         self._steps, self._tid = steps, np.arange(threads)
         self._all = (1 << (threads - 1).bit_length()) - 1
         self._reads: list[list[Any]] = []
@@ -133,9 +90,15 @@ class _Analysis:
         # Of others: the threads in which it is sure to be zero, and in which it is sure not to be.
         self._zero: dict[Any, Any] = {}
         self._nonzero: dict[Any, Any] = {}
+        # A register's last assignment may stand after its uses.
+        count = 0
+        while count < (count := len(self._values)):
+            self._propagate()
+
+    def _propagate(self) -> None:
         assigned: dict[Any, list[Any]] = defaultdict(list)
-        for step, written in zip(steps, self._writes, strict=True):
-            if step.guard is not None or len(written) != 1:
+        for step, written in zip(self._steps, self._writes, strict=True):
+            if step.guard is not None or len(written) != 1 or written[0] in self._values:
                 continue
             # Each arm of a branch may work out the same value.
             (values := assigned[written[0]]).append(value := self._evaluate(step))
@@ -191,28 +154,31 @@ class _Analysis:
         bits = (1 << n for n in range(self._all.bit_length()))
         return sum(bit for bit in bits if (value != value[(tid ^ bit) % tid.size]).any())
 
-    def _dependences(self) -> list[int]:
+    def _dependences(self, sources: list[list[int]]) -> list[int]:
         """For each instruction, the bits on which its operands depend."""
-        bits = defaultdict(int, {r: self._bits_that_change(v) for r, v in self._values.items()})
-        found, is_changing = [0] * len(self._steps), True
-        while is_changing:
-            is_changing = False
-            for at, step in enumerate(self._steps):
-                differs = step.opcode in _ACROSS_LANES | _EFFECTS - {"ld"}
-                own = self._all if differs else 0
-                for register in self._reads[at]:
-                    own |= bits[register]
-                is_changing |= own != found[at]
-                found[at] = own
-                for register in self._writes[at]:
-                    bits[register] |= 0 if register in self._values else own
+        known = {register: self._bits_that_change(v) for register, v in self._values.items()}
+        found = [self._all * (s.opcode in _ACROSS_LANES | _EFFECTS - {"ld"}) for s in self._steps]
+        readers = defaultdict(list)
+        for at, registers in enumerate(self._reads):
+            for register in registers:
+                found[at] |= known.get(register, 0)
+            for source in sources[at]:
+                if self._writes[source][0] not in known:
+                    readers[source].append(at)
+        todo = [at for at, bits in enumerate(found) if bits]
+        while todo:
+            for reader in readers[at := todo.pop()]:
+                if found[at] & ~found[reader]:
+                    found[reader] |= found[at]
+                    todo.append(reader)
         return found
 
     def loads(self) -> Iterator[tuple[Instruction, int, int]]:
         """Each load, the bits across which it repeats, and those of the repeats that are used."""
-        dependences, used = self._dependences(), [0] * len(self._steps)
+        sources = self._flow.reaching_definitions(self._reads, self._writes)
+        dependences, used = self._dependences(sources), [0] * len(self._steps)
         # Such a branch matters only to the threads in which something that it decides does.
-        decided, branches = _decided_by_branches(self._body), defaultdict(list)
+        decided, branches = self._flow.decided_by_branches(), defaultdict(list)
         for branch, places in decided.items():
             for at in places:
                 branches[at].append(branch)
@@ -226,8 +192,7 @@ class _Analysis:
         while todo:
             at = todo.pop()
             bits = used[at] | _LANE_BITS * (self._steps[at].opcode in _ACROSS_LANES)
-            writers = (w for register in self._reads[at] for w in self._writers[register])
-            for writer in (*writers, *branches[at]):
+            for writer in (*sources[at], *branches[at]):
                 if bits & ~used[writer] or writer not in reached:
                     used[writer] |= bits
                     reached.add(writer)

@@ -5,7 +5,7 @@ A warp arrives once all its live lanes wait at one barrier.
 
 from refcheck.emulator.engine.faults import crash, record, report_pair
 from refcheck.emulator.engine.runtime.collectives import complete_collectives, set_predicate
-from refcheck.emulator.engine.runtime.control import suspend, wake
+from refcheck.emulator.engine.runtime.control import refuel, suspend, wake
 from refcheck.emulator.engine.sanitizer.clocks import (
     clock_of_warp,
     join,
@@ -176,6 +176,9 @@ def barrier(warp: Warp, op: BarrierOp) -> Op:
         warp.at_barrier |= lanes
         if warp.at_barrier == warp.live:
             _arrive(warp)
+        if warp.at_barrier == warp.live:
+            # Its turn ends here. With fresh fuel, a block that spins repeats its state at once.
+            refuel(warp)
     return op.next
 
 

@@ -92,7 +92,13 @@ def branch(warp: Warp, op: PlainOp) -> Op:
     return op.next
 
 
-def _refuel(warp: Warp, target: Op) -> None:
+@inline
+def refuel(warp: Warp) -> None:
+    warp.launch.budget -= 16 if warp.has_polled else QUANTUM - warp.fuel
+    warp.fuel, warp.has_polled = QUANTUM, False
+
+
+def _run_dry(warp: Warp, target: Op) -> None:
     if warp.has_polled or warp.launch.is_starved:
         # Lanes further on may hold the lock that these wait for.
         put64(warp.pcs.address, warp.active, target.address)
@@ -100,8 +106,7 @@ def _refuel(warp: Warp, target: Op) -> None:
         warp.active, warp.limit = 0, 0
     else:
         end_turn(warp)
-    warp.launch.budget -= 16 if warp.has_polled else QUANTUM
-    warp.fuel, warp.has_polled = QUANTUM, False
+    refuel(warp)
 
 
 def latch(warp: Warp, op: PlainOp) -> Op:
@@ -110,7 +115,7 @@ def latch(warp: Warp, op: PlainOp) -> Op:
     if not op.operands[1]:
         op.operands[1] = 1
     if warp.fuel <= 0:
-        _refuel(warp, Op.at(op.operands[0]))
+        _run_dry(warp, Op.at(op.operands[0]))
     return Op.at(op.operands[0])
 
 

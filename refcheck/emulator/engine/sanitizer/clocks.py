@@ -190,11 +190,12 @@ def is_wide(launch: Launch, scope: int) -> bool:
 def share_clocks(warp: Warp, lanes: int, source: Warp) -> None:
     """The lowest of `lanes` learns what the live lanes of `source` know and have observed."""
     for array in range(_SHARED_CLOCKS):
-        own = array * LANES + trailing_zeros(lanes)
+        own, last = array * LANES + trailing_zeros(lanes), 0
         for lane in set_bits(source.live if source.address != warp.address else lanes):
-            warp.clocks[own] = join(
-                warp.launch, warp.clocks[own], source.clocks[array * LANES + lane]
-            )
+            # Most lanes have one clock, and a join with an old one visits every block.
+            if source.clocks[array * LANES + lane] != last:
+                last = source.clocks[array * LANES + lane]
+                warp.clocks[own] = join(warp.launch, warp.clocks[own], last)
 
 
 def spread_clocks(warp: Warp, lanes: int, source: Warp, lane: int) -> None:
