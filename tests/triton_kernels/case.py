@@ -23,7 +23,7 @@ def defined_by(source):
     """Triton reads a kernel's source from its file."""
     path = Path(_FOLDER.name, f"kernels_{zlib.crc32(source.encode())}.py")
     path.write_text(IMPORTS + source)
-    return runpy.run_path(str(path))
+    return runpy.run_path(str(path), run_name="kernels")
 
 
 def normal(*shape, dtype=torch.float32, seed=0):

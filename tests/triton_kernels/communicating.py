@@ -91,6 +91,31 @@ def last_program_sums(x):
         (Fault("tl.atomic_add(count, 1) == 7", "row == 7", "race", "tl.load(parts", "parts"),),
     ),
     Case(
+        "chained_sums",
+        (normal(5, 64),),
+        lambda x: x.sum(1).cumsum(0),
+        """
+@triton.jit
+def kernel(x, y, flags):
+    row = tl.program_id(0)
+    total = tl.sum(tl.load(x + 64 * row + tl.arange(0, 64)))
+    if row > 0:
+        while tl.load(flags + row - 1, volatile=True) == 0:
+            pass
+        total += tl.load(y + row - 1, volatile=True)
+    tl.store(y + row, total)
+    tl.atomic_xchg(flags + row, 1)
+
+def chained_sums(x):
+    kernel[(5,)](x, y := x.new_empty(5), x.new_zeros(5, dtype=torch.int32))
+    return y
+""",
+        (
+            Fault("y + row - 1, volatile=True", "y + row - 1", "race", argument="y"),
+            Fault("row, 1)", 'row, 1, sem="relaxed")', "race", "total += ", "y"),
+        ),
+    ),
+    Case(
         "scatter",
         (normal(128), torch.arange(128) * 5 % 16),
         lambda x, where: x.new_zeros(16).index_add(0, where, x),

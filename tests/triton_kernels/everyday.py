@@ -101,6 +101,41 @@ def scale_in_place(x):
 """,
         (Fault("0) * N +", "0) * (N - 1) +", "race", "tl.store", "x"),),
     ),
+    Case(
+        "increment_in_place",
+        (normal(4),),
+        lambda x: x + 1,
+        """
+@triton.jit(noinline=True)
+def increment(at):
+    tl.store(at, tl.load(at) + 1)
+
+@triton.jit
+def kernel(x):
+    increment(x + tl.program_id(0))
+
+def increment_in_place(x):
+    kernel[(len(x),)](x := x.clone())
+    return x
+""",
+        (Fault("tl.program_id(0)", "tl.program_id(0) // 2", "race", "tl.store"),),
+    ),
+    # Both blocks of a program load the element.
+    Case(
+        "negate_in_place",
+        (normal(4),),
+        torch.neg,
+        """
+@triton.jit
+def kernel(x):
+    at = x + tl.program_id(0) + tl.arange(0, 1)
+    tl.store(at, -tl.load(at))
+
+def negate_in_place(x):
+    kernel[(len(x),)](x := x.clone(), num_ctas=2)
+    return x
+""",
+    ),
     # Every thread loads and branches, but only one stores.
     Case(
         "clamp_in_place",

@@ -236,3 +236,12 @@ def test_a_kernel_that_does_not_compile_is_a_finding():
     found = finding(report, "compile")
     assert "power of 2" in found.message
     assert (found.file, found.line) == (__file__, odd.fn.__code__.co_firstlineno + 2)
+
+
+def test_a_grids_unused_axis_is_told_in_tritons_words():
+    def twice_over(x):
+        product[(1, 2)](x := x.clone(), x, x, 8)
+        return x
+
+    report = check(twice_over, torch.square, (normal(8),), device="cpu")
+    assert "2 programs along axis 1, but product never uses tl.program_id(1)" in str(report)

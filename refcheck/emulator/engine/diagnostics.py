@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from refcheck.emulator.engine import async_faults, state
 from refcheck.emulator.engine.assembler import Executable
+from refcheck.emulator.engine.causes import causes
 from refcheck.emulator.engine.form import Location, Site
 from refcheck.emulator.engine.launch import Result, Stuck
 from refcheck.emulator.engine.naming import Names, Target
 from refcheck.emulator.engine.worker import FaultRecord
 from refcheck.emulator.native.dialect import set_bits
 from refcheck.errors import UnsupportedError
-from refcheck.findings import Access, Finding, Kind
+from refcheck.findings import Access, Cause, Finding, Kind
 from refcheck.wording import count_of, listing
 
 VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
@@ -93,6 +94,9 @@ class Diagnosis:
                 fault, "calls or jumps through an invalid pointer {at}."
             ),
         }
+
+    def causes(self) -> list[Cause]:
+        return causes(self._executable, self.names.shape, self._result)
 
     def of(self, fault: FaultRecord) -> Diagnostic | None:
         if fault.kind == state.EARLY_EXIT and fault.site.action == "barrier":

@@ -10,7 +10,6 @@ import numpy as np
 from refcheck.emulator.engine import launch, limits, state
 from refcheck.emulator.engine.address_space import AddressSpace
 from refcheck.emulator.engine.assembler import Executable
-from refcheck.emulator.engine.causes import causes
 from refcheck.emulator.engine.diagnostics import Caution, Diagnosis, Diagnostic
 from refcheck.emulator.engine.form import Program
 from refcheck.emulator.engine.limits import LaunchError
@@ -206,7 +205,7 @@ def execute(
         )
         diagnostics.append(Caution(("abandoned", program.name), message))
     lines = _lines_run(result, samples[0][0], shape) if samples else result.lines_run
-    explained = causes(given.executable, shape, result)
+    explained = diagnosis.causes()
     return Outcome(
         diagnostics,
         result.printed,

@@ -22,7 +22,7 @@ from refcheck.emulator.memory import Span, Tracked
 from refcheck.emulator.ptx.syntax import Function
 from refcheck.emulator.triton.replicas import only_tested
 from refcheck.emulator.triton.run import Trial
-from refcheck.findings import Access, Finding, Kind
+from refcheck.findings import Access, Cause, Finding, Kind
 
 _VECTOR = re.compile(r" The access is a vector of \d+ bytes\.")
 
@@ -38,11 +38,11 @@ class _Names(Names):
 
     def __init__(self, names: Names, num_ctas: int) -> None:
         vars(self).update(vars(names))
-        self._num_ctas = num_ctas
+        self.num_ctas = num_ctas
 
     def access(self, site: Site, thread: int) -> Access:
         access = super().access(site, thread)
-        return replace(access, block=(access.block[0] // self._num_ctas, *access.block[1:]))
+        return replace(access, block=(access.block[0] // self.num_ctas, *access.block[1:]))
 
     def program_of(self, access: Access) -> str:
         return f"program {super().thread(access).partition(' of block ')[2]}"
@@ -101,6 +101,24 @@ class TritonDiagnosis(Diagnosis):
         )
         return replace(super()._of_memory(kind, fault, text, target), message=message)
 
+    def causes(self) -> list[Cause]:
+        used, name = self._executable.used_registers, self.names.program.name
+        takes_tickets = any(site and site.observes for site in self._executable.sites)
+        x, y, z = self.names.shape.grid
+        return [
+            Cause(
+                "launch",
+                f"the grid has {length} programs along axis {axis}, but {name} never uses "
+                f"tl.program_id({axis}), so they all do the same work",
+            )
+            for axis, (letter, length) in enumerate(
+                zip("xyz", (x // self.names.num_ctas, y, z), strict=True)
+            )
+            if length > 1
+            and not takes_tickets
+            and not {f"%ctaid.{letter}", f"%clusterid.{letter}"} & set(used)
+        ]
+
     def _beyond_dynamic_bytes(self) -> str:
         return f", but the kernel has {self.names.shape.dynamic_bytes} bytes of it."
 
@@ -139,7 +157,9 @@ class TritonDiagnosis(Diagnosis):
             )
         if self._is_shared_update(race, target):
             return f"An update that is shared needs tl.atomic_add or its like. {order}"
-        if race.site.location[:2] == race.other_site.location[:2]:
+        if race.site.location[:2] == race.other_site.location[:2] and all(
+            site.action == "write" for site in sites
+        ):
             return "Two stores go to one element: check the offsets and the mask."
         return order
 

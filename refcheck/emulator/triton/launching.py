@@ -40,10 +40,12 @@ _LOCATION = re.compile(r"^\s*\.loc\s.*", re.MULTILINE)
 
 @lru_cache(maxsize=128)
 @without_collections()
-def _executable(ptx: str, name: str, threads: int) -> tuple[Executable, Function]:
+def _executable(ptx: str, name: str, threads: int, blocks: int) -> tuple[Executable, Function]:
     ptx = _INLINE_ASSEMBLY.sub(lambda found: _LOCATION.sub("", found[0]), ptx)
     module = PtxModule(ptx, name_file=lambda path: (path, path.startswith(_LIBRARY)))
-    drop_unused_replicas(module.entries[name], threads)
+    for function in module.syntax.functions.values():
+        if function.body:
+            drop_unused_replicas(function, threads, blocks)
     return module.executable(name, name), module.entries[name]
 
 
@@ -89,7 +91,9 @@ def _recorded(trial: Trial | None, pointers: list[Pointer], memory: Memory) -> I
 def _run(kernel: Any, grid: Three, stream: int, values: Sequence[Any]) -> None:
     session, metadata = hosting_session(), kernel.metadata
     with session.compiling():
-        executable, entry = _executable(kernel.asm["ptx"], kernel.name, 32 * metadata.num_warps)
+        executable, entry = _executable(
+            kernel.asm["ptx"], kernel.name, 32 * metadata.num_warps, metadata.num_ctas
+        )
     blocks = (grid[0] * metadata.num_ctas, *grid[1:])
     shape = Shape(
         blocks, (32 * metadata.num_warps, 1, 1), metadata.shared, (metadata.num_ctas, 1, 1)

@@ -5,6 +5,7 @@ All of them load it, and one stores it. So an update in place races in the PTX, 
 value goes nowhere. If it does go somewhere, the load stays and the race is real.
 
 Layouts are linear in the bits of a thread's index, so a set of threads is a mask of those bits.
+In a program of several blocks, the block's rank gives the index its high bits.
 """
 
 import operator
@@ -30,7 +31,7 @@ from refcheck.emulator.ptx.syntax import (
 )
 from refcheck.emulator.triton.control_flow import ControlFlow
 
-_TID, _LANE_BITS = Special("%tid.x"), 31
+_TID, _RANK, _LANE_BITS = Special("%tid.x"), Special("%cluster_ctarank"), 31
 # Their operands matter wherever they run, whatever becomes of a result.
 _EFFECTS = {
     *("ld", "st", "atom", "red", "cp", "ldmatrix", "stmatrix", "wgmma", "tensormap", "mbarrier"),
@@ -70,11 +71,11 @@ def _is_load(step: Instruction) -> bool:
 
 
 class _Analysis:
-    def __init__(self, body: list[Instruction | Label], threads: int) -> None:
+    def __init__(self, body: list[Instruction | Label], threads: int, blocks: int) -> None:
         self._flow = ControlFlow(body)
         steps = self._flow.steps
-        self._steps, self._tid = steps, np.arange(threads)
-        self._all = (1 << (threads - 1).bit_length()) - 1
+        self._steps, self._tid = steps, np.arange(threads * blocks)
+        self._all = threads * blocks - 1
         self._reads: list[list[Any]] = []
         self._writes: list[list[Any]] = []
         self._writers: dict[Any, list[int]] = defaultdict(list)
@@ -86,7 +87,8 @@ class _Analysis:
             for register in self._writes[-1]:
                 self._writers[register].append(at)
         # Of a register that follows from the thread's index alone: its value in each thread.
-        self._values: dict[Any, Any] = {_TID: self._tid, Special("%laneid"): self._tid & _LANE_BITS}
+        self._values: dict[Any, Any] = {Special("%laneid"): self._tid & _LANE_BITS}
+        self._values[_RANK], self._values[_TID] = divmod(self._tid, threads)
         # Of others: the threads in which it is sure to be zero, and in which it is sure not to be.
         self._zero: dict[Any, Any] = {}
         self._nonzero: dict[Any, Any] = {}
@@ -152,7 +154,7 @@ class _Analysis:
     def _bits_that_change(self, value: Any) -> int:
         value, tid = np.broadcast_to(value, self._tid.shape), self._tid
         bits = (1 << n for n in range(self._all.bit_length()))
-        return sum(bit for bit in bits if (value != value[(tid ^ bit) % tid.size]).any())
+        return sum(bit for bit in bits if (value != value[tid ^ bit]).any())
 
     def _dependences(self, sources: list[list[int]]) -> list[int]:
         """For each instruction, the bits on which its operands depend."""
@@ -202,7 +204,7 @@ class _Analysis:
                 yield step, repeats, repeats & used[at]
 
 
-def _rewritten(load: Instruction, repeats: int, used: int) -> Iterator[Instruction]:
+def _rewritten(load: Instruction, repeats: int, used: int, threads: int) -> Iterator[Instruction]:
     def step(name: str, *operands: Any) -> Instruction:
         opcode, *modifiers = name.split(".")
         return load._replace(opcode=opcode, modifiers=(*modifiers,), operands=operands, guard=None)
@@ -210,7 +212,8 @@ def _rewritten(load: Instruction, repeats: int, used: int) -> Iterator[Instructi
     word, guard = Register("%replica", "b32"), load.guard
     if dropped := repeats & ~used:
         guard = Register("%is_first", "pred")
-        yield step("and.b32", word, _TID, dropped)
+        yield step("mad.lo.u32", word, _RANK, threads, _TID)
+        yield step("and.b32", word, word, dropped)
         yield step("setp.eq.b32", guard, word, 0)
         if load.guard is not None:
             yield step("and.pred", guard, guard, load.guard)
@@ -220,11 +223,14 @@ def _rewritten(load: Instruction, repeats: int, used: int) -> Iterator[Instructi
     yield from (*in_step, load._replace(guard=guard), *in_step[1:])
 
 
-def drop_unused_replicas(function: Function, threads: int) -> None:
-    body = function.body or []
-    analysis = _Analysis(body, threads)
+def drop_unused_replicas(function: Function, threads: int, blocks: int) -> None:
+    body, threads = function.body or [], 1 << (threads - 1).bit_length()
+    analysis = _Analysis(body, threads, blocks)
     if analysis.has_replicated_store():
-        new = {id(load): [*_rewritten(load, *bits)] for load, *bits in analysis.loads()}
+        new = {
+            id(load): [*_rewritten(load, repeats, used, threads)]
+            for load, repeats, used in analysis.loads()
+        }
         steps: Iterator[Instruction | Label]
         steps = (each for step in body for each in new.get(id(step), [step]))
         function.body = list(steps)

@@ -280,10 +280,9 @@ def check(warp: Warp, op: Op, index: int, lanes: int, cell: int, is_same: bool) 
     role, others, writer = site >> ROLE_SHIFT & 15, others_in(region, index), region.cells[index]
     roles = roles_of(launch, others)
     if writer & WRITER:
-        earlier, pair = (
-            access_of(launch, writer),
-            _unordered_pair(warp, lanes, writer, offset, False),
-        )
+        # A volatile read goes past the cache, so it sees what was released before a flag it saw.
+        earlier, is_fresh = access_of(launch, writer), role & (VOLATILE | WRITES) == VOLATILE
+        pair = _unordered_pair(warp, lanes, writer, offset, is_fresh)
         is_blind = role == WRITES and role_of(earlier) == WRITES and not roles & _STRONG_WRITES
         if is_same and is_blind and (pair or roles & _SAME_VALUE_WRITES):
             if pair:
