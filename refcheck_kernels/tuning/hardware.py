@@ -11,9 +11,9 @@ AMPERE, HOPPER = (8, 0), (9, 0)
 
 
 def capability() -> tuple[int, int]:
-    """The GPU's compute capability; (0, 0) on the emulator, which runs the portable kernels."""
+    """The GPU's compute capability. The emulator is a Hopper, but tuned kernels need numba-cuda."""
     if not refcheck.has_gpu():
-        return 0, 0
+        return HOPPER if cuda.implementation == "NVIDIA" else (0, 0)
     major, minor = cuda.get_current_device().compute_capability
     return major, minor
 

@@ -104,8 +104,6 @@ def test_what_does_not_fit(cut, monkeypatch):
 
 @pytest.mark.parametrize(("rule", "is_tuned"), [("auto", True), ("original", False)])
 def test_the_driver_keeps_float64_for_the_original_rule(monkeypatch, rule, is_tuned):
-    monkeypatch.setattr(hardware, "capability", lambda: hardware.AMPERE)
-    monkeypatch.setattr(hardware, "address_of", lambda array: 0)
     launches = count_launches(monkeypatch, tuned)
     assert main(["attention", "--shape", "1x9x1x8", "--rule", rule, "--device", "cpu"]) == 0
     assert bool(launches) == is_tuned

@@ -10,14 +10,11 @@ from refcheck import references
 from refcheck_kernels.attention import local_attention
 from refcheck_kernels.contraction import contract
 from refcheck_kernels.hgemm.kernel import hgemm
-from refcheck_kernels.tuning import hardware
 from tests.support import normal
 
 
 @pytest.fixture(autouse=True)
-def on_a_gpu_with_tuned_kernels(device, monkeypatch):
-    if device == "cpu":
-        monkeypatch.setattr(hardware, "capability", lambda: hardware.HOPPER)
+def on_a_gpu_or_the_emulator(device):
     with refcheck.simulate() if device == "cpu" else contextlib.nullcontext():
         yield
 
