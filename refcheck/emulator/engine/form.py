@@ -152,6 +152,8 @@ class Program:
     reserved: Allocation | None = None
     local: list[Allocation] = field(default_factory=list)
     static_shared_bytes: int = 0
+    # Whether it has an instruction that only a build for Hopper alone allows.
+    is_for_hopper: bool = False
     # Whether a register that no branch assigned is a fault. An optimiser leaves such on purpose.
     checks_assignment: bool = False
     # Whether the front end itself says where a variable is undefined.

@@ -114,7 +114,7 @@ def checked_shape(given: PtxLaunch) -> Shape:
 
 
 def _static_warning(program: Program) -> list[Diagnostic]:
-    if program.static_shared_bytes <= limits.PORTABLE_SHARED_BYTES:
+    if program.is_for_hopper or program.static_shared_bytes <= limits.PORTABLE_SHARED_BYTES:
         return []
     message = (
         f"The shared arrays of {program.name} take {program.static_shared_bytes} bytes. A build "

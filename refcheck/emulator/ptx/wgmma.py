@@ -71,6 +71,7 @@ def _wgmma(c: Context, m: Modifiers, operands: Operands) -> None:
     m.ignore("sync", "aligned")
     name = m.one_of("mma_async", "fence", "commit_group", "wait_group")
     converge(c, "wgmma")
+    c.program.is_for_hopper = True
     if name == "mma_async":
         _multiply(c, m, operands)
     elif name == "wait_group":
