@@ -10,6 +10,10 @@ from refcheck.tracing.arrays import Array
 
 # The elements on which an output is judged as a whole.
 WHOLE_SAMPLE = 4 * arrays.SAMPLE
+# Fewer elements than this, in all or along an axis, cannot show that they share one noise.
+_FEWEST_POOLED, _SHORTEST_POOLED = 2**16, 32
+# In mean deviations. The furthest of 24 runs stays below this in one element of 500.
+_POOLED_REACH = 1.5
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,31 @@ class Bound:
     # A row for each run: the deviations of the elements `sampled`.
     sampled: np.ndarray
     deviations: np.ndarray
+
+
+def _is_normal(ratios: Array) -> bool:
+    """Whether sizes of mean 1 are as often small as those of one bell curve.
+
+    Among them, elements that have less noise than the others would be small too often.
+    """
+    count = arrays.size(ratios)
+    for edge in (1 / 16, 1 / 256):
+        due = count * math.erf(edge / math.sqrt(math.pi))
+        if abs(int((ratios < edge).sum()) - due) > 4 * math.sqrt(due) + due / 50:
+            return False
+    return True
+
+
+def _pooled(sizes: Array) -> Array | None:
+    """Each element's mean deviation, if one run shows that its row and its column set that."""
+    rows, columns = sizes.mean(1), sizes.mean(0) / sizes.mean()
+    flat = arrays.sample_indices(arrays.size(sizes))
+    row, column = np.unravel_index(flat, sizes.shape)
+    means = arrays.take(rows, row) * arrays.take(columns, column)
+    if not _is_normal((arrays.take(sizes, flat) / means)[means > 0]):
+        return None
+    means = rows[:, None] * columns
+    return means * (sizes > 0) if _is_normal((sizes / means)[means > 0]) else None
 
 
 class Envelope:
@@ -81,7 +110,17 @@ class Envelope:
             self._totals = [first.clip(max=0), first.clip(min=0), first, first * first]
         return self._totals
 
-    def bound(self, scale: float) -> Bound:
+    def _widened(self, sizes: Array) -> Array:
+        """A product gathers many errors, which in one run nearly cancel for some elements."""
+        width = self._result.shape[-1] if self._result.shape else 1
+        if len(sizes) < _FEWEST_POOLED or min(width, len(sizes) // width) < _SHORTEST_POOLED:
+            return sizes
+        means = _pooled(sizes.reshape(-1, width))
+        return (
+            sizes if means is None else self._xp.maximum(sizes, means.reshape(-1) * _POOLED_REACH)
+        )
+
+    def bound(self, scale: float, is_product: bool) -> Bound:
         """`scale` makes up for fewer runs."""
         # Among more elements, one is more likely to have an unlucky estimate.
         margin = 1 + math.log10(len(self._expected) or 1) / 5
@@ -89,7 +128,7 @@ class Envelope:
         if not runs:
             allowed = xp.zeros_like(self._expected.real)
         elif not (self._is_discrete or self._totals):
-            allowed = abs(self._first)
+            allowed = self._widened(abs(self._first)) if is_product else abs(self._first)
             allowed *= scale * margin
             # One run cannot tell a step from noise, so it allows none.
             if float(allowed.max()) > self._step * arrays.typical_size(self._expected):

@@ -46,6 +46,8 @@ class Noise:
     is_retied: bool = False
     # The types in which the reference itself does arithmetic.
     working: set[Format] = field(default_factory=set)
+    # The fingerprints of its products, which tell the results that are one.
+    products: set[tuple[int, str]] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.random, self.grid = random.Random(self.number or 0), 0.0
@@ -140,6 +142,11 @@ class Noise:
             and fits(y, min(self.kept_in(op).bits, own // 2))
             for y in arrays.floating(result)
         )
+
+
+def fingerprint(array: Array) -> tuple[int, str]:
+    """Alike for copies in any layout. A tracer knows an array only by its memory."""
+    return arrays.size(array), f"{float(array.real.sum()):.10e}"
 
 
 def are_short(values: Sequence[Any], target: Format) -> bool:

@@ -8,11 +8,19 @@ import numpy as np
 
 from refcheck.precision import FLOAT32
 from refcheck.tolerance.fallback import opaque
-from refcheck.tolerance.noise import OPERATION, SERIAL, STORED, Noise, Ranking, are_short
+from refcheck.tolerance.noise import (
+    OPERATION,
+    SERIAL,
+    STORED,
+    Noise,
+    Ranking,
+    are_short,
+    fingerprint,
+)
 from refcheck.tolerance.sums import noisy_sum
 from refcheck.tracing import arrays
 from refcheck.tracing.arrays import Array, fits, is_floating, namespace, size, wide
-from refcheck.tracing.operations import SUMS, Kind, Operation, Provenance
+from refcheck.tracing.operations import PRODUCTS, SUMS, Kind, Operation, Provenance
 
 # An absolute error is honest only if arguments are not all, or often, below the inverse of this.
 ANCHOR_REACH = 256.0
@@ -31,12 +39,23 @@ class Rounding(Noise):
             both = op.function(*op.given), _RULES[op.kind](self, op)
             return arrays.each(lambda y, z: namespace(y).where(y.real % 1 == 0, y, z)[()], *both)
         if self.number is not None or op.kind is Kind.RANKING:
-            return _RULES[op.kind](self, op)
+            result, op.history.is_product = _RULES[op.kind](self, op), _is_product(op)
+            if op.history.is_product and self.number == 0:
+                self.products.update(map(fingerprint, arrays.floating(result)))
+            return result
         result = op.function(*op.given)
         if op.kind in _ROUNDING:
             op.history.depth += 1
             self.working.update(map(arrays.format_in, arrays.floating(result)))
         return result
+
+
+def _is_product(op: Operation) -> bool:
+    """Whether the result is a product that was only moved, added to or scaled as a whole."""
+    are = [history.is_product for value, history in op.operands if getattr(value, "shape", ())]
+    if op.kind in (Kind.MOVE, Kind.CAST, Kind.MULTIPLY, Kind.DIVIDE):
+        return are == [True]
+    return op.kind in PRODUCTS or (op.kind in (Kind.ADD, Kind.SUM) and any(are))
 
 
 def _move(noise: Noise, op: Operation) -> Any:

@@ -11,7 +11,7 @@ from refcheck.precision import FLOAT32, Format, Precision, Switch, format_of, na
 from refcheck.strategies.pair import Source
 from refcheck.tolerance import fallback
 from refcheck.tolerance.envelope import Bound, Envelope
-from refcheck.tolerance.noise import Ranking
+from refcheck.tolerance.noise import Ranking, fingerprint
 from refcheck.tolerance.rules import Rounding
 from refcheck.tolerance.ties import Ties
 from refcheck.tracing import arrays, trace
@@ -19,7 +19,7 @@ from refcheck.tracing.arrays import Array, is_floating
 from refcheck.tracing.operations import Kind
 
 RUNS = 24
-# A verdict is tried after this many runs. Each bound holds the one before it.
+# A verdict is tried after this many runs.
 _STAGES = (1, 3, 8, 16)
 _SECONDS_BEFORE_PROGRESS = 3.0
 
@@ -48,6 +48,8 @@ class Series:
         self.bounds: dict[int, list[Bound]] = {}
         self.runs = self.failures = 0
         self.switches: set[Switch] = set()
+        # The positions of the results that are products.
+        self.products: set[int] = set()
         self.ties: dict[int, list[Ties]] = {}
         # Results that rest on another choice among tied elements, which is no noise.
         self.alternatives: dict[int, list[Array]] = {}
@@ -102,7 +104,10 @@ class Study:
             self._control()
         if stage not in series.bounds and not self.obstacle:
             self._advance(series, precision, stage)
-            series.bounds[stage] = [e.bound(RUNS / runs) for e in series.envelopes]
+            series.bounds[stage] = [
+                envelope.bound(RUNS / runs, position in series.products)
+                for position, envelope in enumerate(series.envelopes)
+            ]
         return None if self.obstacle else series.bounds[stage][position]
 
     def _advance(self, series: Series, precision: Precision, stage: int) -> None:
@@ -135,6 +140,8 @@ class Study:
             else:
                 series.switches |= noise.switches
                 for position, y in enumerate(results):
+                    if not number and is_floating(y) and fingerprint(y) in noise.products:
+                        series.products.add(position)
                     if not series.envelopes[position].add(y, noise.is_retied):
                         series.alternatives.setdefault(position, []).append(y)
                     for ties in series.ties.get(position, ()):

@@ -117,6 +117,7 @@ class History:
     depth: int = 0
     origin: Provenance = Provenance.WIDE_DATA
     is_extreme: bool = False
+    is_product: bool = False
     # The error of the matrix product that it is a multiple of: a number, or one for each element.
     inherited: Array | None = None
 

@@ -43,6 +43,40 @@ def test_a_right_product_needs_one_noisy_run(product, fill):
     assert reference.calls <= 2
 
 
+def attended(q, k, v):
+    return softmax(q @ k.T / 8) @ v
+
+
+HEADS = Draw(0).normal(1024, 64), Draw(1).normal(128, 64), Draw(2).normal(128, 64)
+
+
+def test_a_large_product_of_intermediates_needs_one_noisy_run():
+    def rounding_the_weights(q, k, v):
+        return bf16(through(bf16, softmax(f32(q) @ f32(k).T / 8)) @ f32(v))
+
+    problem = refcheck.prepare(reference := Counted(attended), tuple(map(bf16, HEADS)))
+    problem.validate(rounding_the_weights)
+    assert reference.calls == 2
+    one_wrong = np.where(np.eye(1024, 64, 63), 0.03, 0)
+    assert not problem.check(lambda *x: bf16(rounding_the_weights(*x) + one_wrong))
+
+
+@pytest.mark.parametrize("how", ["mask", "where", "in place"])
+def test_a_few_small_elements_do_not_get_their_neighbours_bound(how):
+    few = np.eye(1024, 64, 60, bool)
+
+    def reference(q, k, v, small=1e-3):
+        y = attended(q, k, v)
+        if how == "in place":
+            y[few] *= small
+            return y
+        return y * np.where(few, small, 1) if how == "mask" else np.where(few, y * small, y)
+
+    problem = refcheck.prepare(reference, tuple(map(bf16, HEADS)))
+    problem.validate(lambda *x: bf16(reference(*map(f32, x))))
+    assert not problem.check(lambda *x: bf16(reference(*map(f32, x), small=0)))
+
+
 def test_an_axis_of_one_at_the_end_costs_no_more_runs():
     reference = Counted(lambda a, b: (a[..., 0] @ b[..., 0])[..., None])
     a, b = (Draw(seed).normal(512, 512, 1) for seed in (0, 1))
