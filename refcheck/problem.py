@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral, Real
@@ -11,7 +11,7 @@ from warnings import warn
 
 from typing_extensions import TypedDict
 
-from refcheck.arrays.torch_modules import module_of, with_own_module
+from refcheck.arrays.torch_modules import module_of, unequal_parameters, with_own_module
 from refcheck.backends.base import Job
 from refcheck.backends.redzones import InvalidRegion
 from refcheck.backward import Expect
@@ -135,7 +135,7 @@ class Problem:
     """What `prepare` returns. It holds its own copies of the inputs and the expected results."""
 
     def __init__(self, reference: Any, arguments: Arguments, settings: Settings) -> None:
-        self._arguments, self._settings = arguments, settings
+        self._reference, self._arguments, self._settings = reference, arguments, settings
         self._expectation = expect(
             settings.strategy,
             reference,
@@ -216,7 +216,11 @@ class Problem:
         self._expected(job)
         with driver.explaining_errors():
             check = check_on_both if self._settings.device == "both" else check_on_one
-            report = self._with_kwargs_noted(check(job, self._expected, runs))
+            report = check(job, self._expected, runs)
+        kinds = {finding.kind for finding in report.findings}
+        # After a crash, weights on a GPU may not be readable.
+        if "mismatch" in kinds and "crash" not in kinds:
+            report = replace(report, warnings=(*report.warnings, *self._other_problems(kernel)))
         not_checked = (*self._gradients.not_checked(kernel.given), *report.not_checked)
         return announce(replace(report, not_checked=not_checked))
 
@@ -251,17 +255,20 @@ class Problem:
         gradients = self._gradients.expected(job.arguments, job.names, backward)
         return [*self._results(job.names, forward), *gradients]
 
-    def _with_kwargs_noted(self, report: Report) -> Report:
+    def _other_problems(self, kernel: Kernel) -> Iterator[str]:
+        """The ways in which the reference may have been given another problem than the kernel."""
         arguments = self._arguments
         names = [name for name, value in arguments.kwargs.items() if arguments.is_given(value)]
-        has_mismatch = any(finding.kind == "mismatch" for finding in report.findings)
-        if not (names and has_mismatch and self._expectation.source):
-            return report
-        warning = (
-            f"kwargs go to the kernel alone, so the reference did not get {', '.join(names)}; "
-            "if that changes the result, bind it to the reference with functools.partial"
-        )
-        return replace(report, warnings=(*report.warnings, warning))
+        if names and self._expectation.source:
+            yield (
+                f"kwargs go to the kernel alone, so the reference did not get {', '.join(names)}; "
+                "if that changes the result, bind it to the reference with functools.partial"
+            )
+        if names := unequal_parameters(kernel.given, self._reference):
+            yield (
+                f"the kernel's {names[0]} has other values than the reference's; copy the weights "
+                "with kernel.load_state_dict(reference.state_dict())"
+            )
 
     def _result_sizes(self) -> list[int]:
         if self._arguments.outputs:

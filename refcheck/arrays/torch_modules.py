@@ -31,6 +31,20 @@ def parameters_of(function: Any) -> dict[str, Any]:
     return {name.replace("_orig_mod.", ""): parameter for name, parameter in named}
 
 
+def unequal_parameters(function: Any, other: Any) -> list[str]:
+    """The names that both have, for values that differ in the first one's type."""
+    others, torch = parameters_of(other), sys.modules.get("torch")
+    pairs = {
+        name: (own, others[name]) for name, own in parameters_of(function).items() if name in others
+    }
+    return [
+        name
+        for name, (own, theirs) in pairs.items()
+        if torch and not any(map(torch.nn.parameter.is_lazy, (own, theirs)))
+        if not own.equal(theirs.to(own))
+    ]
+
+
 def with_own_module(function: Any, widen: bool = False) -> Any:
     """The same callable, around a copy of its module."""
     if isinstance(function, partial):

@@ -14,6 +14,7 @@ from tests.gradients.layers import (
     names,
     norm_gradients,
     randn,
+    rms_norm,
     told,
     torch,
 )
@@ -70,6 +71,14 @@ def test_the_references_weights_are_those_it_had_when_the_problem_was_posed():
     problem = refcheck.prepare(reference, (randn(24, 64),), gradients=True)
     reference.weight.data.zero_()
     problem.validate(Norm(fused_norm()))
+
+
+def test_a_failure_says_if_the_two_modules_have_other_weights():
+    kernel, inputs = Norm(), (randn(24, 64),)
+    assert not check(Norm(lambda *given: -rms_norm(*given)), Norm(), inputs).warnings
+    kernel.weight.data[3] += 1
+    (warning,) = check(kernel, Norm(), inputs).warnings
+    assert "kernel's weight has other values" in warning
 
 
 def test_parameters_that_do_not_match():
