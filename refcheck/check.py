@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from refcheck.arrays.reading import TORCH
 from refcheck.arrays.transfer import to_numpy
 from refcheck.arrays.view import Array, View
 from refcheck.backends import can_leave_gpu, open_backend
@@ -13,7 +14,7 @@ from refcheck.backends.configurations import naming_configuration, other_configu
 from refcheck.backends.poison import FIRST, SECOND, FillPatterns
 from refcheck.backward import Expect, with_backward
 from refcheck.coverage import add_coverage
-from refcheck.errors import UsageError
+from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding
 from refcheck.judge import (
     Judged,
@@ -67,18 +68,34 @@ def check_on_one(job: Job, expect: Expect, runs: int) -> Report:
     return _check(job, expect, runs)[0]
 
 
+def _tracked(job: Job) -> Outcome:
+    """The emulator's first run, or that of the first configuration with a finding."""
+    with open_backend(replace(job, device="cpu")) as backend:
+        if (first := backend.run(FIRST)).findings:
+            return first
+        others = (other.run(FIRST) for other in other_configurations(backend, first))
+        return next((outcome for outcome in others if outcome.findings), first)
+
+
 def check_on_both(job: Job, expect: Expect, runs: int) -> Report:
     """Values from the GPU, races and bounds from the emulator."""
-    if not can_leave_gpu(job.kernel, job.arguments):
-        report = check_on_one(job, expect, runs)
-        return _warning(report, "device='both', but this kernel does not run on the emulator")
+    are_tensors = all(array.library is TORCH for array in job.arguments.arrays)
+    job = replace(job, moves_tensors=are_tensors and job.kernel.launches_triton)
+    obstacle = "device='both', but this kernel does not run on the emulator"
+    if not (job.moves_tensors or can_leave_gpu(job.kernel, job.arguments)):
+        return _warning(check_on_one(job, expect, runs), obstacle)
     # The emulator goes first: after a fault, inputs on the GPU cannot be read.
-    with open_backend(replace(job, device="cpu")) as backend:
-        tracked = backend.run(FIRST)
-        if not tracked.findings:
-            others = (other.run(FIRST) for other in other_configurations(backend, tracked))
-            tracked = next((outcome for outcome in others if outcome.findings), tracked)
+    try:
+        tracked = _tracked(job)
+    except UnsupportedError as error:
+        if not job.moves_tensors:
+            raise
+        return _warning(check_on_one(job, expect, runs), f"{obstacle}: {error}")
     report, on_gpu = _check(replace(job, lists_kernels=job.kernel.has_host_code), expect, runs)
+    raised = [f for f in tracked.findings if f.kind == "crash" and not f.accesses]
+    if job.moves_tensors and raised and on_gpu.outputs is not None:
+        # Its host code holds tensors of its own on the GPU, which the moved ones cannot meet.
+        return _warning(report, f"{obstacle}: {raised[0].message}")
     return joined(report, on_gpu, tracked, _not_checked(job, tracked))
 
 

@@ -36,7 +36,7 @@ def choose_backend(job: Job) -> BackendChoice:
         # Asked as late as can be, since it starts the driver.
         return device == "cpu" or (device == "auto" and not has_gpu())
 
-    if kernel.takes_device_arrays:
+    if kernel.takes_device_arrays or job.moves_tensors:
         if not avoids_gpu():
             return BackendChoice(CudaBackend, [driver.current_device()] * len(given))
         if not kernel.runs_on_emulator:

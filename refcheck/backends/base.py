@@ -39,6 +39,8 @@ class Job:
     timeout: float | None = None
     # Whether `Outcome.kernels` is wanted from a GPU too.
     lists_kernels: bool = False
+    # Whether PyTorch's tensors go to the backend's device, as Numba's arrays do.
+    moves_tensors: bool = False
 
     @property
     def gradient_sizes(self) -> list[int]:

@@ -101,6 +101,11 @@ class Kernel:
         """The lower precisions that the caller chose for the libraries that it may use."""
         return ()
 
+    @property
+    def launches_triton(self) -> bool:
+        """If so, it takes CUDA tensors on a GPU and CPU tensors on the emulator."""
+        return False
+
     def wrap(self, argument: Argument, view: View, within: View) -> Any:
         """An array as the kernel gets it. `within` is the memory around it."""
         return argument.library.wrap(view, within)

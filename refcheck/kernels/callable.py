@@ -27,7 +27,7 @@ from refcheck.kernels.base import (
     signature_of,
 )
 from refcheck.kernels.cuda_cpp import with_raw_kernels_replaced
-from refcheck.kernels.gpu_code import codes_in, is_gpu_code
+from refcheck.kernels.gpu_code import codes_in, is_gpu_code, reaches_triton
 from refcheck.plan.arguments import Argument, Arguments
 from refcheck.precision import Switch, framework_switches
 
@@ -103,6 +103,10 @@ class CallableKernel(Kernel):
     @functools.cached_property
     def _is_gpu_code(self) -> bool:
         return is_gpu_code(self.given)
+
+    @functools.cached_property
+    def launches_triton(self) -> bool:
+        return reaches_triton(self.given)
 
     def signature(self) -> inspect.Signature | None:
         return signature_of(inspect.unwrap(self.given))

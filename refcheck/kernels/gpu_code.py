@@ -106,14 +106,20 @@ def _is_for_gpu(value: Any) -> bool:
     return is_named or not _LOADERS.isdisjoint(names) or _imports_gpu_code(value)
 
 
-def is_gpu_code(given: object) -> bool:
-    """Whether it can reach a Triton kernel, `torch.compile`, an extension, or talk of CUDA."""
+def _reached_from(given: object) -> Iterator[Any]:
     seen, todo = {id(given): given}, [given]
     for value in todo:
-        if _is_for_gpu(value):
-            return True
+        yield value
         for part in _parts(value) if len(todo) < _MOST_OBJECTS else ():
             if id(part) not in seen:
                 seen[id(part)] = part
                 todo.append(part)
-    return False
+
+
+def is_gpu_code(given: object) -> bool:
+    """Whether it can reach a Triton kernel, `torch.compile`, an extension, or talk of CUDA."""
+    return any(map(_is_for_gpu, _reached_from(given)))
+
+
+def reaches_triton(given: object) -> bool:
+    return any(_package_of(value) == "triton" for value in _reached_from(given))

@@ -122,6 +122,10 @@ class TritonKernel(Kernel):
     def runs_on_emulator(self) -> bool:
         return True
 
+    @property
+    def launches_triton(self) -> bool:
+        return True
+
     def wrap(self, argument: Argument, view: View, within: View) -> Any:
         """Triton takes no NumPy array, which is also what an `out` is when there is no input."""
         return (TORCH if argument.library is NUMPY else argument.library).wrap(view, within)
