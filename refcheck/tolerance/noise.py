@@ -64,8 +64,12 @@ class Noise:
         amplitude = amplitude if math.isfinite(total) else arrays.finite_or_zero(amplitude)
 
         def signed(factor: float) -> Array:
-            pattern = arrays.bit_patterns(source * factor) << 11 + min(bits, 52)
-            return xp.copysign(amplitude, pattern.view(xp.float64))
+            pattern = arrays.bit_patterns(source * factor)
+            pattern <<= 11 + min(bits, 52)
+            signs = pattern.view(xp.float64)
+            # A new array of this size costs more than the pass that fills it.
+            is_reusable = signs.shape and signs.shape == amplitude.shape
+            return xp.copysign(amplitude, signs, out=signs if is_reusable else None)
 
         noise = signed(1 + self.grid)
         if arrays.is_complex(array):
