@@ -249,8 +249,9 @@ def _loading(real: Callable[..., Any], sources_of: Callable[..., list[Source]]) 
             with session.compiling():
                 extension = _extension_of(recipe)
         except FindingError as error:
-            session.note([error.finding])
-            raise
+            texts = (source.text for source in sources if source.path == error.finding.file)
+            session.note([finding := replace(error.finding, _source=next(texts, ""))])
+            raise FindingError(finding) from None
         extension._build_for_gpu = partial(real, *args, **kwargs)
         return extension if recipe.is_python_module else extension._image.path
 

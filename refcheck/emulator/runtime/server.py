@@ -4,6 +4,7 @@ import math
 import signal
 import struct
 import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +13,6 @@ import numpy as np
 
 from refcheck.emulator import streams
 from refcheck.emulator.engine import limits, state
-from refcheck.emulator.engine.launch import available_cores
 from refcheck.emulator.engine.worker import Shape
 from refcheck.emulator.memory import Footprint, Span, Tracked
 from refcheck.emulator.places import at_place
@@ -426,14 +426,15 @@ class Server:
         return replace(launch, parameters=bytes(parameters), arrays=arrays)
 
     def _projection(self, call: Call, kernel: Kernel, shape: Shape) -> Callable[[float], None]:
-        started = time.process_time()
+        """By this thread's own time, so that a busy machine refuses no more than an idle one."""
+        thread, started = threading.get_ident(), time.thread_time()
 
         def on_progress(share: float) -> None:
-            spent = (time.process_time() - started) / available_cores()
+            spent = time.thread_time() - started if threading.get_ident() == thread else 0
             if spent > self.most_seconds / _TRIAL_PARTS and spent > self.most_seconds * share > 0:
                 raise UnsupportedError(
                     f"the launch of {kernel.name}{at_place(call.place())} has {shape.blocks:,} "
-                    f"blocks, which would take the emulator about {spent / share:,.0f} seconds; "
+                    f"blocks, which would take the emulator at least {spent / share:,.0f} seconds; "
                     "run a smaller problem, or raise --launch-limit"
                 )
 

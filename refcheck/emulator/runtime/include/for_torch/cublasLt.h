@@ -1,7 +1,3 @@
-// PyTorch's CUDA headers name these types of a closed library, which may not be installed.
+// PyTorch's CUDA headers name these types. A true header, if one is installed, is found first.
 #pragma once
-#if __has_include_next(<cublasLt.h>)
-#include_next <cublasLt.h>
-#else
 typedef struct cublasLtContext* cublasLtHandle_t;
-#endif

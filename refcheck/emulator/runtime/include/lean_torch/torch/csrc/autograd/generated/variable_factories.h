@@ -1,1 +1,5 @@
-// Left out: with no autograd, torch::zeros is at::zeros.
+// Without autograd, torch::zeros is at::zeros.
+#pragma once
+#ifdef REFCHECK_WITH_AUTOGRAD
+#include_next <torch/csrc/autograd/generated/variable_factories.h>
+#endif
