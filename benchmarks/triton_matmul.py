@@ -35,10 +35,12 @@ c = torch.empty_like(a)
 start = sum(os.times()[:4])
 matmul[{SIZE} // 128, {SIZE} // 128](a, b, c, {SIZE}, {SIZE}, {SIZE}, 128, 128, 64, num_warps=8)
 print("launch", sum(os.times()[:4]) - start)
-torch.testing.assert_close(c.float(), a.float() @ b.float(), atol=0.01, rtol=0.001)
+assert torch.allclose(c.float(), a.float() @ b.float(), atol=0.01, rtol=0.001)
 print("right")
 """
-SIMULATE = "import refcheck, runpy, sys\nwith refcheck.simulate(): runpy.run_path(sys.argv[1])"
+SIMULATE = (
+    "import refcheck, runpy, sys, triton\nwith refcheck.simulate(): runpy.run_path(sys.argv[1])"
+)
 CHECKERS = {"refcheck": ("-c", SIMULATE), "ttsem": ("-m", "ttsem.sanitize")}
 
 
@@ -46,7 +48,9 @@ def seconds(checker: str, program: Path) -> tuple[float, float]:
     """Of the launch, and of the whole process."""
     start = sum(os.times()[2:4])
     command = [sys.executable, *CHECKERS[checker], str(program)]
-    words = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split()
+    # An installed package has its bytecode, and a checkout must not lack it.
+    cached = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(program.parent)}
+    words = subprocess.check_output(command, text=True, env=os.environ | cached).split()
     assert "right" in words, words
     return float(words[words.index("launch") + 1]), sum(os.times()[2:4]) - start
 

@@ -39,6 +39,9 @@ class _WatchedLoader:
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
+        # Python does this only afterwards, and a stand-in may need it.
+        if (parts := self._spec.name.rpartition("."))[0]:
+            setattr(sys.modules[parts[0]], parts[2], module)
         self._on_import(self._spec.name)
 
 
@@ -51,7 +54,8 @@ class _ImportWatch:
         if name not in _STAND_INS:
             return None
         specs = (each.find_spec(name, path, target) for each in sys.meta_path if each is not self)
-        if spec := next(filter(None, specs), None):
+        # numba-cuda's finder asks this one again.
+        if (spec := next(filter(None, specs), None)) and type(spec.loader) is not _WatchedLoader:
             spec.loader = _WatchedLoader(spec, _on_import)  # type: ignore[assignment]
         return spec
 
@@ -66,7 +70,8 @@ def _on_import(library: str) -> None:
 
 def _take_over(undo: contextlib.ExitStack) -> None:
     for library, stand_in in _STAND_INS.items():
-        if sys.modules.get(library) or library == "numba.cuda":
+        # Numba takes a second to load, which a user of Triton is spared.
+        if sys.modules.get(library) or (library == "numba.cuda" and "triton" not in sys.modules):
             importlib.import_module(stand_in).take_over(undo)
     sys.meta_path.insert(0, watch := _ImportWatch())
     undo.callback(sys.meta_path.remove, watch)

@@ -69,6 +69,58 @@ def row_maxima(a, b):
     return y
 """,
     ),
+    # The next round loads A into registers that a product of this round may still be reading.
+    Case(
+        "scaled_product",
+        (normal(64, 256, dtype=torch.float16), normal(256, 64, dtype=torch.float16)),
+        lambda a, b: 2 * a @ b,
+        """
+@triton.jit
+def kernel(a, b, c, K):
+    i, total = tl.arange(0, 64), tl.zeros((64, 64), tl.float32)
+    for k in range(0, K, 64):
+        p = tl.load(a + K * i[:, None] + k + i[None])
+        total = tl.dot(p + p, tl.load(b + 64 * (k + i[:, None]) + i[None]), total)
+    tl.store(c + 64 * i[:, None] + i[None], total)
+
+def scaled_product(a, b):
+    kernel[(1,)](a, b, c := a.new_empty(64, 64), len(b))
+    return c
+""",
+    ),
+    Case(
+        "warp_specialized",
+        (normal(128),),
+        lambda x: x + 1,
+        """
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+@gluon.jit
+def consume(y, tile, full):
+    mbarrier.wait(full, 0)
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    gl.store(y + gl.arange(0, 128, layout), tile.load(layout) + 1)
+
+@gluon.jit
+def produce(x, tile, full):
+    tile.store(gl.load(x + gl.arange(0, 128, gl.BlockedLayout([4], [32], [1], [0]))))
+    mbarrier.arrive(full, count=1)
+
+@gluon.jit
+def kernel(x, y):
+    tile = gl.allocate_shared_memory(gl.float32, [128], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    full = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(full, count=1)
+    gl.warp_specialize([(consume, (y, tile, full)), (produce, (x, tile, full))], [1], [24])
+
+def warp_specialized(x):
+    kernel[(1,)](x, y := torch.empty_like(x))
+    return y
+""",
+        (Fault("mbarrier.wait(full, 0)", "pass", "race", "tile.load"),),
+    ),
     Case(
         "gluon_copy",
         (normal(64, 32),),

@@ -1,5 +1,6 @@
 import pytest
 
+from refcheck.emulator.engine import launch
 from tests.cuda_cpp.case import line_of
 from tests.triton_kernels import communicating, everyday, hopper
 
@@ -28,3 +29,10 @@ def test_a_fault_gets_its_kind_its_array_and_its_line(case, fault):
     if fault.at != "":
         wanted = line_of(source, fault.at) if fault.at else line_of(case.source, fault.old)
         assert wanted in {at.line for each in found for at in (each, *each.accesses)}, report
+
+
+def test_what_the_compiler_is_excused_does_not_stop_a_long_launch(monkeypatch):
+    monkeypatch.setattr(launch, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(launch, "_BUDGET", 1)
+    report = next(case for case in CASES if case.name == "scaled_product").check()
+    assert report.passed and not report.warnings, report

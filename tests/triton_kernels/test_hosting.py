@@ -245,3 +245,22 @@ def test_a_grids_unused_axis_is_told_in_tritons_words():
 
     report = check(twice_over, torch.square, (normal(8),), device="cpu")
     assert "2 programs along axis 1, but product never uses tl.program_id(1)" in str(report)
+
+
+@pytest.mark.slow
+def test_numba_is_loaded_only_when_it_is_used():
+    script = """
+        import sys, numpy as np, refcheck, triton
+
+        with refcheck.simulate():
+            print("numba" in sys.modules)
+            from numba import cuda
+
+            @cuda.jit
+            def count(total):
+                cuda.atomic.add(total, 0, 1)
+
+            count[2, 32](total := cuda.to_device(np.zeros(1, np.int32)))
+            print(total[0])
+    """
+    assert run_script(script).split() == ["False", "64"]

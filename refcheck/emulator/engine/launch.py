@@ -103,6 +103,8 @@ class Plan:
     needs_footprints: bool = False
     # Only a cooperative launch has the grid's barrier.
     has_grid_barrier: bool = True
+    # Whether any of these will be a finding. A front end may excuse its compiler's.
+    is_failure: Callable[[list[FaultRecord]], bool] = bool
     # At each pause it gets the share of the blocks that have begun. It may raise.
     on_progress: Callable[[float], None] = lambda share: None
 
@@ -335,7 +337,8 @@ class _Attempt:
             elif reason == state.PAUSED and not watch.look(self._written()):
                 self._plan.on_progress(self._begun / self._plan.shape.blocks)
                 if time.monotonic() > deadline:
-                    if any(fault.kind not in _HARMLESS for fault in worker.faults()):
+                    faults = [fault for fault in worker.faults() if fault.kind not in _HARMLESS]
+                    if faults and self._plan.is_failure(faults):
                         result.was_abandoned = self._is_over = True
                         return
                     deadline = time.monotonic() + PATIENCE_SECONDS

@@ -153,6 +153,13 @@ def execute(
     )
     plan.needs_footprints, plan.has_grid_barrier = needs_footprints, given.has_grid_barrier
 
+    def is_failure(faults: list[FaultRecord]) -> bool:
+        names = Names(program, shape, space, spans, arguments)
+        diagnosis = given.diagnosis(given.executable, names, launch.Result(faults))
+        return any(isinstance(diagnosis.of(fault), Finding) for fault in faults)
+
+    plan.is_failure = is_failure
+
     def diagnosed(plan: launch.Plan) -> tuple[launch.Result, Diagnosis]:
         result = launch.run(plan)
         if result.stuck or any(
@@ -168,7 +175,7 @@ def execute(
         with contextlib.suppress(launch.OutOfMemory):
             if given.unoptimised is not None:
                 sampled = _whole_clusters(blocks, shape.cluster_size), pauses
-                debug = replace(plan, executable=given.unoptimised, sample=sampled)
+                debug = replace(plan, executable=given.unoptimised, sample=sampled, is_failure=bool)
                 samples.append(diagnosed(debug))
 
     first = min(shape.blocks, math.ceil(_SAMPLED_THREADS / shape.threads))

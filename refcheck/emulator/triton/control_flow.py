@@ -15,6 +15,11 @@ def _set_bits(mask: int) -> Iterator[int]:
         mask &= mask - 1
 
 
+def _destinations(label: Label) -> list[Label]:
+    """An operand names a label, or a list of such operands."""
+    return [each for inner in label.targets for each in _destinations(inner)] or [label]
+
+
 class ControlFlow:
     def __init__(self, body: Sequence[Instruction | Label]) -> None:
         self.steps: list[Instruction] = []
@@ -29,7 +34,7 @@ class ControlFlow:
         for at, step in enumerate(self.steps):
             if step.opcode in ("bra", "brx", "ret", "exit"):
                 labels = [o for o in step.operands if isinstance(o, Label)]
-                targets = [places[each] for label in labels for each in label.targets or [label]]
+                targets = [places[each] for label in labels for each in _destinations(label)]
                 jumps[at] = (targets or [end]) + [at + 1] * (step.guard is not None)
         # A basic block goes by its start.
         self._stops = dict(pairwise(sorted({0, end, *places.values(), *(at + 1 for at in jumps)})))

@@ -179,6 +179,8 @@ class TritonDiagnosis(Diagnosis):
 
     def of(self, fault: FaultRecord) -> Diagnostic | None:
         is_excused = fault.kind == state.RACE and self._is_replicated_store(fault)
+        # Triton's source names no register, and its PTX leaves their reuse to the assembler.
+        is_excused |= fault.kind in (state.OWNED_REGISTER, state.UNFENCED_REGISTER)
         return None if is_excused else super().of(fault)
 
     def _race(self, fault: FaultRecord) -> Diagnostic:
