@@ -153,6 +153,8 @@ CASES = [
             Fault("cudaMemcpyDeviceToHost", "cudaMemcpyHostToDevice", "launch"),
             Fault("(y, host.data(), bytes", "(y, host.data(), n", "unwritten", ""),
             Fault("(y, host.data(), bytes", "(y + 1, host.data(), bytes", "out-of-bounds-write"),
+            Fault("host(n)", "host(n - 1)", "out-of-bounds-write", "(host.data(), x"),
+            Fault("(y, host.data()", "(y, host.data() + 1", "out-of-bounds-read"),
             Fault("x, bytes", "x + 1, bytes", "out-of-bounds-read"),
             Fault("x, bytes", "scratch(), bytes", "uninitialized-read"),
             Fault(

@@ -52,6 +52,9 @@ torch::Tensor seconds(std::vector<torch::Tensor> rows) {
   gather<<<1, rows.size()>>>(table, y.data_ptr<float>());
   return y.cpu().to(torch::kCUDA) + rows[0][0].item<float>();
 }
+
+TORCH_LIBRARY(refcheck_tests, m) { m.def("sums(Tensor x, str fault) -> Tensor"); }
+TORCH_LIBRARY_IMPL(refcheck_tests, CUDA, m) { m.impl("sums", &sums); }
 """
 DECLARATIONS = """torch::Tensor sums(torch::Tensor x, std::string fault);
 torch::Tensor seconds(std::vector<torch::Tensor> rows);"""

@@ -66,6 +66,26 @@ def test_a_launch_must_be_on_the_current_stream(extension, fault, found):
     assert kinds(report) == found, report
 
 
+@pytest.mark.parametrize(("fault", "found"), [("", set()), ("block", {"launch"})])
+def test_an_operator_runs_its_kernel_for_cuda(extension, fault, found):
+    operator, given = torch.ops.refcheck_tests.sums, (*inputs(), fault)
+    report = refcheck.check(operator, lambda x, fault: x.sum(1, True), given, device="cpu")
+    assert kinds(report) == found, report
+
+
+def test_a_namespace_that_is_taken_is_refused(extension):
+    with refcheck.simulate(), pytest.raises(refcheck.UsageError, match="refcheck_tests"):
+        extension.load_inline("edited", "", extension.SOURCE + "\n")
+
+
+def test_a_file_that_does_not_compile_is_one_finding(extension, tmp_path):
+    from torch.utils.cpp_extension import load
+
+    (path := tmp_path / "broken.cu").write_text("\n__global__ void k(float* y) { y[idx] = 0; }")
+    report = refcheck.check(lambda x: load("broken", [path]).k(x), abs, inputs(), device="cpu")
+    assert [(f.kind, f.file, f.line) for f in report.findings] == [("compile", str(path), 2)]
+
+
 def test_static_memory_and_a_table_of_pointers_last_from_check_to_check(extension):
     for _ in range(2):
         refcheck.validate(

@@ -81,6 +81,8 @@ class Rows:
     pitch: int
     width: int
     height: int
+    # The bytes up to the end of its block of the host's heap, if it is in one.
+    room: int = 2**64
 
     @property
     def extent(self) -> int:
@@ -295,8 +297,16 @@ class Allocations:
         self, call: Call, rows: Rows, action: Literal["read", "write"]
     ) -> tuple[Span, np.ndarray] | None:
         """Raises Refused unless the rows are all in one allocation, or are pageable."""
+        kind: Literal["out-of-bounds-read", "out-of-bounds-write"]
+        kind = "out-of-bounds-read" if action == "read" else "out-of-bounds-write"
         if (located := self.locate(rows.address)) is None:
-            return None
+            if rows.extent <= rows.room:
+                return None
+            text = (
+                f"The {call.name}{{at}} {action}s {count_of(rows.extent, 'byte')} of the host's "
+                f"heap, but its block ends after {rows.room:,}."
+            )
+            raise Refused(Error.INVALID_VALUE, call.finding(kind, text))
         span, start, _ = located
         name = next((array.name for array in span.arrays if array.name), None)
         offset, size = start - span.start, span.end - span.start
@@ -315,8 +325,6 @@ class Allocations:
             f"The {call.name}{{at}} {action}s bytes {offset} to {offset + rows.extent - 1} of "
             f"{name or span.origin or 'an array'}, {problem}."
         )
-        kind: Literal["out-of-bounds-read", "out-of-bounds-write"]
-        kind = "out-of-bounds-read" if action == "read" else "out-of-bounds-write"
         raise Refused(Error.INVALID_VALUE, call.finding(kind, text, name))
 
     def _kind_at(self, address: int) -> Kind | None:

@@ -55,8 +55,8 @@ def in_memory(content: bytes) -> int:
     return descriptor
 
 
-def _runtime_source() -> Source:
-    path, macros = _FOLDER / "runtime.cpp", [f"-D{n}={getattr(limits, n)}" for n in _LIMITS]
+def _own_source(name: str) -> Source:
+    path, macros = _FOLDER / name, [f"-D{n}={getattr(limits, n)}" for n in _LIMITS]
     return with_own_headers(source_of(path.read_text(), str(path), macros))
 
 
@@ -91,11 +91,12 @@ class Image:
         architecture = architecture_for(sources[0], None)
         sources = list(map(with_own_headers, sources))
         with Tools() as tools:
-            (runtime,) = host_code.compile_units(tools, [_runtime_source()], "", FLAGS)
+            names = "runtime.cpp", *["heap.cpp"] * ("-shared" not in link_flags)
+            runtime = host_code.compile_units(tools, [*map(_own_source, names)], "", FLAGS)
             self.units = host_code.compile_units(tools, sources, architecture, flags)
             linked = host_code.link(
                 tools,
-                [unit.code for unit in (*self.units, runtime)],
+                [unit.code for unit in (*self.units, *runtime)],
                 [
                     *(f"-Wl,--wrap={name}" for name in _WRAPPED),
                     *host_code.library_options(sources, keeps_cuda=False),

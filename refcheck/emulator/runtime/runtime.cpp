@@ -10,6 +10,8 @@
 
 // Whether the program was built with `--default-stream per-thread`.
 extern "C" const bool refcheck_has_thread_streams;
+// Of heap.cpp, which a library lacks.
+extern "C" __attribute__((weak)) size_t refcheck_room_at(const void*);
 
 namespace {
 
@@ -84,8 +86,10 @@ enum Timing { BLOCKING, ASYNCHRONOUS };
 cudaError_t copy(const char* caller, void* to, size_t to_pitch, const void* from, size_t from_pitch,
                  size_t width, size_t height, cudaMemcpyKind kind, Timing timing,
                  cudaStream_t stream = 0) {
+  auto room_at = [](const void* p) { return refcheck_room_at ? refcheck_room_at(p) : SIZE_MAX; };
   return request(caller, "copy",
-                 {to, to_pitch, from, from_pitch, width, height, kind, timing, resolved(stream)});
+                 {to, to_pitch, from, from_pitch, width, height, kind, timing, resolved(stream),
+                  room_at(to), room_at(from)});
 }
 
 cudaError_t copy(const char* caller, void* to, const void* from, size_t size, cudaMemcpyKind kind,

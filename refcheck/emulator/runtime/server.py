@@ -274,11 +274,11 @@ class Server:
 
     def _copy(self, call: Call, *words: int) -> None:
         target, target_pitch, source, source_pitch, width, height, *rest = words
-        direction, is_asynchronous, stream = rest
+        direction, is_asynchronous, stream, target_room, source_room = rest
         if width and height:
             sides = (
-                Rows(target, target_pitch, width, height),
-                Rows(source, source_pitch, width, height),
+                Rows(target, target_pitch, width, height, target_room),
+                Rows(source, source_pitch, width, height, source_room),
             )
             task = self.allocations.copy(call, *sides, direction, bool(is_asynchronous))
             self._queues.submit(call, stream, task)
