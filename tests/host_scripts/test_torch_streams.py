@@ -24,6 +24,7 @@ def on_a_side_stream(x, skipped):
         side.wait_stream(main)
     with torch.cuda.stream(side):
         double[(1,)](middle, y)
+    middle.record_stream(side)
     if skipped != "join":
         main.wait_stream(side)
     return y.clone()

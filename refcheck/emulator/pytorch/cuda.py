@@ -71,10 +71,14 @@ class Event:
         return 1000 * (end_event._event.seconds - self._event.seconds)
 
 
-class Stream:
+class Stream(torch.Stream):
     """As on a GPU, a new one does not take turns with the default stream."""
 
     device, device_index, priority = CUDA, 0, 0
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch's own type, which `record_stream` insists on."""
+        return super().__new__(cls, stream_id=0, device_index=0, device_type=1)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.cuda_stream = streams.new_stream(is_blocking=False)
