@@ -73,6 +73,16 @@ def test_an_operator_runs_its_kernel_for_cuda(extension, fault, found):
     assert kinds(report) == found, report
 
 
+def test_an_operator_reaches_a_worker(extension):
+    refcheck.validate(
+        lambda x: torch.ops.refcheck_tests.sums(x, ""),
+        lambda x: x.sum(1, True),
+        inputs(),
+        device="cpu",
+        isolate=True,
+    )
+
+
 def test_a_namespace_that_is_taken_is_refused(extension):
     with refcheck.simulate(), pytest.raises(refcheck.UsageError, match="refcheck_tests"):
         extension.load_inline("edited", "", extension.SOURCE + "\n")

@@ -84,12 +84,16 @@ class _TorchState(NamedTuple):
     is_inferring: bool
     # Those that register operators, as `load_inline(is_python_module=False)` builds.
     libraries: list[str]
+    # The same, built for the emulator. Unpickling one loads it.
+    extensions: list[Any]
 
     @classmethod
     def of(cls, torch: Any) -> "_TorchState":
         libraries = sorted(file for file in torch.ops.loaded_libraries if not is_installed(file))
         values = [_read(torch, setting) for setting in _TORCH_SETTINGS]
-        return cls(values, torch.is_inference_mode_enabled(), libraries)
+        built = getattr(sys.modules.get("refcheck.emulator.extensions.loading"), "extensions", {})
+        extensions = [each for each in built.values() if each._registrations]
+        return cls(values, torch.is_inference_mode_enabled(), libraries, extensions)
 
     def apply(self) -> None:
         import torch
