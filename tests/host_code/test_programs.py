@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import select
@@ -25,14 +26,27 @@ def sanitize(capfd):
     return lambda *words: (main([*map(str, words)]), *capfd.readouterr())
 
 
+# A job in the background inherits an ignored SIGINT.
+AS_AT_A_TERMINAL = """
+import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+runpy.run_module("refcheck", run_name="__main__")
+"""
+
+
+@contextlib.contextmanager
 def start(*words, **environment):
-    return subprocess.Popen(
-        [sys.executable, "-m", "refcheck", *map(str, words)],
+    with subprocess.Popen(
+        [sys.executable, "-c", AS_AT_A_TERMINAL, *map(str, words)],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         env=os.environ | {name: str(value) for name, value in environment.items()},
-    )
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def test_arguments_and_output_pass_through(sanitize):
@@ -112,7 +126,7 @@ def test_an_interrupted_build_leaves_no_file(tmp_path):
     with start("sanitize", path, TMPDIR=scratch) as process, open(header, "wb", 0) as writer:
         assert list(scratch.iterdir())
         process.send_signal(signal.SIGINT)
-        assert process.wait() == 130
+        assert process.wait(120) == 130
         (watch := select.poll()).register(writer, select.POLLERR)
         assert watch.poll(120_000)
     assert not list(scratch.iterdir())
@@ -121,5 +135,5 @@ def test_an_interrupted_build_leaves_no_file(tmp_path):
 def test_two_runs_at_once_share_the_build_cache(tmp_path):
     # Its path is new, and so is its build.
     (path := tmp_path / "both.cpp").write_text("int main(int count, char**) { return count - 1; }")
-    for process in [start("sanitize", path), start("sanitize", path)]:
-        assert "PASSED" in process.communicate()[1]
+    with start("sanitize", path) as one, start("sanitize", path) as other:
+        assert "PASSED" in one.communicate()[1] and "PASSED" in other.communicate()[1]
