@@ -50,7 +50,7 @@ def _is_normal(ratios: Array) -> bool:
         due = count * math.erf(edge / math.sqrt(math.pi))
         if abs(int((ratios < edge).sum()) - due) > 4 * math.sqrt(due) + due / 50:
             return False
-    return True
+    return count > 0
 
 
 def _pooled(sizes: Array) -> Array | None:

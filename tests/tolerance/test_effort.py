@@ -8,6 +8,7 @@ import pytest
 import refcheck
 from refcheck import Auto
 from refcheck.tolerance import comparison, study
+from refcheck.tolerance.envelope import Envelope
 from tests.tolerance.arithmetic import Draw, bf16, f16, f32, kernel, stepped_matmul, tf32, through
 from tests.tolerance.formulas import layer_norm, softmax
 from tests.tolerance.margins import full_bounds_only, reports_of, worst_ratio
@@ -75,6 +76,21 @@ def test_a_few_small_elements_do_not_get_their_neighbours_bound(how):
     problem = refcheck.prepare(reference, tuple(map(bf16, HEADS)))
     problem.validate(lambda *x: bf16(reference(*map(f32, x))))
     assert not problem.check(lambda *x: bf16(reference(*map(f32, x), small=0)))
+
+
+@pytest.mark.parametrize("error", [2**-10, 1, 1000])
+def test_a_large_product_that_no_run_moves_stays_exact(error):
+    a, b = (np.rint(2 * Draw(seed).normal(256, 256)) for seed in (0, 1))
+    problem = refcheck.prepare(np.matmul, (a, b))
+    problem.validate(np.matmul)
+    report = problem.check(lambda a, b: a @ b + f32(np.eye(256, k=255) * error))
+    assert report.outputs[0].mismatches == 1 and "compared exactly" in str(report), report
+
+
+def test_a_run_that_moved_nothing_pools_to_no_allowance():
+    (envelope := Envelope(A, 2**-12)).add(A, False)
+    with np.errstate(invalid="ignore"):
+        assert not envelope.bound(1, is_product=True).allowed.any()
 
 
 def test_an_axis_of_one_at_the_end_costs_no_more_runs():
