@@ -50,6 +50,10 @@ def _kinds_of(kind: Any) -> list[type]:
     return [kind, *(each for inner in kind.__subclasses__() for each in _kinds_of(inner))]
 
 
+def _instances(kinds: tuple[type, ...]) -> Iterator[Any]:
+    return (each for each in gc.get_referrers(*kinds) if type(each) in kinds)
+
+
 def is_in_use() -> bool:
     """Whether a kernel exists that is not Triton's or PyTorch's own. PyTorch imports Triton too."""
     if (jit := sys.modules.get(_JIT)) is None:
@@ -61,7 +65,7 @@ def is_in_use() -> bool:
 
 @lru_cache(maxsize=1)
 def _has_users_kernel(kinds: tuple[type, ...], references: int) -> bool:
-    kernels = (each for each in gc.get_referrers(*kinds) if type(each) in kinds)
+    kernels = _instances(kinds)
     modules = (getattr(getattr(each, "fn", None), "__module__", "triton") for each in kernels)
     return any(str(module).partition(".")[0] not in ("triton", "torch") for module in modules)
 
@@ -75,7 +79,7 @@ def _runtime_knobs() -> Any:
 def _place_in_kernel(error: Any) -> tuple[str | None, int | None]:
     """The error has only the text of its function, and a line in that."""
     kinds = tuple(_kinds_of(sys.modules[_JIT].JITFunction))
-    for function in (each for each in gc.get_referrers(*kinds) if type(each) in kinds):
+    for function in _instances(kinds):
         file = function.fn.__code__.co_filename
         if function.src is error.src and hasattr(error.node, "lineno") and not is_installed(file):
             head = next(n for n, s in enumerate(function.raw_src) if s.lstrip().startswith("def "))
@@ -207,8 +211,7 @@ def watching_tf32() -> Iterator[Callable[[], bool]]:
         compiler = sys.modules.get("triton.compiler.compiler")
         if compiler and (knobs is None or launched - _has_tf32_dot.keys()):
             # The hook gets only the handle, and Triton keeps no list of its compiled kernels.
-            kind = compiler.CompiledKernel
-            for kernel in (k for k in gc.get_referrers(kind) if type(k) is kind):
+            for kernel in _instances((compiler.CompiledKernel,)):
                 # If the block itself imported Triton, it had no hook, and all kernels are its own.
                 if (key := (kernel.name, kernel.function)) in launched or knobs is None:
                     launched.add(key)
