@@ -14,7 +14,8 @@ from refcheck.backends.poison import FIRST, FillPatterns
 from refcheck.findings import Finding
 from refcheck.judge import judge_output
 from refcheck.plan.expectation import ExpectedOutput
-from refcheck.plan.gradients import Variant, gradient_name, variants_of
+from refcheck.plan.gradients import gradient_name
+from refcheck.plan.variants import Variant, variants_of
 from refcheck.report.data import Report
 from refcheck.strategies.pair import Pair
 from refcheck.strategies.tolerance import Tolerance
