@@ -54,6 +54,22 @@ def test_tuning_adds_to_an_output_that_is_not_reset():
     assert "mismatch" in kinds(report) and "reset_to_zero" in str(report)
 
 
+@triton.jit
+def split_copy(x, y, n, SPLIT: tl.constexpr):
+    i = tl.arange(0, 32)
+    if SPLIT:
+        tl.atomic_add(y + i, tl.load(x + i, i < n), i < n)
+    else:
+        tl.store(y + i, tl.load(x + i, i < n), i < n)
+
+
+@pytest.mark.parametrize("reset", [["y"], None])
+def test_a_later_configuration_that_adds_needs_its_output_reset(reset):
+    configs = [triton.Config({"SPLIT": split}) for split in (False, True)]
+    report = check(triton.autotune(configs, ["n"], reset_to_zero=reset)(split_copy))
+    assert report if reset else not report and "reset_to_zero" in str(report), report
+
+
 def test_simulate_tries_each_configuration():
     with pytest.raises(refcheck.ValidationError, match="B=128"), refcheck.simulate():
         copying(tuned(32, 128))(normal(30).cuda())

@@ -100,8 +100,9 @@ def _launch(tuning: Tuning, config: Any, is_tuned_now: bool) -> Any:
 def run_tuned(tuning: Tuning) -> Any:
     session, configs = hosting_session(), list(tuning.configs)
     run = session.triton
-    # A GPU tunes at the first call, so a check's later runs find the choice made.
-    is_tuned_now = tuning.key not in run.tried | {None} and not session.is_repeat
+    # A GPU tunes at the first call, so a repeat of the same choice finds it made.
+    is_first_run = not session.is_repeat or bool(run.choice)
+    is_tuned_now = tuning.key not in run.tried | {None} and is_first_run
     is_new = tuning.sizes not in run.tried
     run.tried |= {tuning.key, tuning.sizes}
     run.choices = max(run.choices, len(configs))
