@@ -16,7 +16,7 @@ _FLOATS = {"f16": (5, 10), "bf16": (8, 7), "f32": (8, 23), "f64": (11, 52)}
 KINDS = ["b16", "b32", "b64", "count", "pred", *_FLOATS, "f16x2", "bf16x2"]
 
 
-def _mixed(numbers):
+def mixed(numbers):
     """A hash, so that the operands depend on no library's generator."""
     for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         numbers = (numbers ^ numbers >> np.uint64(29)) * np.uint64(factor)
@@ -66,8 +66,8 @@ def _floats(kind, noise, more):
 
 def _column(kind, column, salt=0):
     seed = (KINDS.index(kind) * 4 + salt) * COLUMNS + column
-    noise = _mixed(np.arange(LANES, dtype=np.uint64) + np.uint64(LANES * (seed + 1)))
-    more = _mixed(noise)
+    noise = mixed(np.arange(LANES, dtype=np.uint64) + np.uint64(LANES * (seed + 1)))
+    more = mixed(noise)
     if kind.endswith("x2"):
         low, high = (_column(kind[:-2], column, n) for n in (1, 2))
         return low | np.roll(high, 32) << np.uint64(16)

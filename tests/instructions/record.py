@@ -14,8 +14,10 @@ from refcheck.gpu import driver
 from refcheck.gpu.programs import AssemblyError, assembled
 from tests.instructions.forms import FAMILIES
 from tests.instructions.harness import EDGES, LANES, batches, program, results_of
+from tests.instructions.products import PRODUCTS
 
 RECORDING = Path(__file__).with_name("h100.txt.xz")
+PRODUCT_RECORDING = RECORDING.with_name("h100_products.txt.xz")
 # Of an exact form, the other lanes are kept as one checksum.
 KEPT_LANES = EDGES**2 + 32
 
@@ -68,8 +70,25 @@ def load():
     return recorded
 
 
+def product_summary(result):
+    """The checksum of all elements, and a corner that has every size of row and of column."""
+    checksum = zlib.crc32(result.astype("<u8").tobytes())
+    return [f"{value:x}" for value in (checksum, *result[:8, :8].ravel())]
+
+
+def save_products(device):
+    lines = ["\t".join([name, *product_summary(run())]) for name, run in PRODUCTS.items()]
+    PRODUCT_RECORDING.write_bytes(lzma.compress("\n".join([device, *lines]).encode(), preset=9))
+
+
+def load_products():
+    lines = lzma.decompress(PRODUCT_RECORDING.read_bytes()).decode().splitlines()[1:]
+    return {name: values for name, *values in (line.split("\t") for line in lines)}
+
+
 if __name__ == "__main__":
     groups = [group for forms in FAMILIES.values() for group in batches(accepted(forms))]
     pairs = (pair for group in groups for pair in zip(group, results_of(group), strict=True))
     results = dict(pairs)
     save(driver.name_of_device(0), results)
+    save_products(driver.name_of_device(0))

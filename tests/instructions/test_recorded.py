@@ -13,8 +13,9 @@ from refcheck.emulator.ptx.instructions.form import MEANINGS
 from tests.instructions import record
 from tests.instructions.forms import FAMILIES
 from tests.instructions.harness import KINDS, OPERANDS, batches, results_of
+from tests.instructions.products import PRODUCTS
 
-recorded = cache(record.load)
+recorded, recorded_products = cache(record.load), cache(record.load_products)
 TYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
 # The relative and the absolute error that the manual allows in float32, and that rounding adds.
 ERRORS = {"div": (3, 0), "rcp": (2, 0), "sqrt": (2, 0), "rsqrt": (2, 0), "ex2": (3, 0)}
@@ -59,6 +60,14 @@ def test_every_form_gives_what_the_gpu_gave(family, device):
             else:
                 np.testing.assert_array_equal(kept, expected, form)
                 assert checksum == expected_checksum, form
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_every_product_gives_what_the_gpu_gave(name, device):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    with refcheck.simulate() if device == "cpu" else contextlib.nullcontext():
+        result = PRODUCTS[name]()
+    assert record.product_summary(result) == recorded_products()[name]
 
 
 def test_every_arithmetic_instruction_is_recorded():

@@ -1,57 +1,57 @@
-"""`wgmma`, `wmma` and float8 `mma` give the bits of a model in integers, as a GPU must too."""
+"""Kernels that run one `wgmma`, `wmma` or float8 `mma`, in each type, shape and layout."""
 
 import itertools
+import math
+from functools import partial
 
 import ml_dtypes
 import numpy as np
-import pytest
 
 import refcheck
+from tests.instructions.harness import mixed
 
-pytest.importorskip("cuda.bindings.nvrtc")
 TYPES = {"f16": "f2", "bf16": ml_dtypes.bfloat16, "tf32": "f4", "f32": "f4", "f64": "f8"}
 TYPES |= {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 TYPES |= {"s8": "i1", "u8": "u1", "s32": "i4"}
 
 
-def random(shape, kind, seed):
-    """Sizes differ enough for terms to be cut, and some are subnormal or zero."""
-    rng = np.random.default_rng([seed, *shape])
+def powers(count, kind):
+    """Of every eight rows, one is tiny, one huge and one subnormal."""
     if kind[0] in "su":
-        return rng.integers(-(2**20), 2**20, shape).astype(TYPES[kind])
-    values = rng.standard_normal(shape) * 2.0 ** rng.integers(-16, 3, shape)
-    return (values * (rng.random(shape) > 0.1)).astype(TYPES[kind])
+        return np.zeros(count, int)
+    info = ml_dtypes.finfo(TYPES[kind])
+    tiny, huge = max(info.minexp + 1, -68), min(info.maxexp - 4, 62)
+    return np.resize([0, 0, tiny, 0, huge, 0, info.minexp - 1, 0], count)
 
 
-def exponents(x):
-    least = ml_dtypes.finfo(x.dtype).minexp
-    return np.where(x == 0, -999, np.maximum(np.frexp(x.astype("f8"))[1] - 1, least))
+def matrix(shape, kind, seed, power):
+    """Sizes differ enough for terms to be cut. Every eighth row may hold an infinity or a NaN."""
+    noise = mixed(np.arange(math.prod(shape), dtype=np.uint64) + np.uint64(seed << 32))
+    noise, more = noise.reshape(shape), mixed(noise).reshape(shape).astype(int) % 2**32
+    if kind[0] in "su":
+        return noise.astype(TYPES[kind])
+    info = ml_dtypes.finfo(TYPES[kind])
+    values = noise.view(np.int64) * 2.0**-61 * 2.0 ** (power - more % 16 // 2 * (more >> 4 & 1))
+    values = values.clip(-float(info.max), float(info.max)) * (more // 32 % 10 > 0)
+    is_special = (np.arange(shape[0])[:, None] % 8 == 7) & (more // 512 % (2 * shape[1]) == 0)
+    specials = np.array([np.inf, -np.inf, np.nan])[more % 3]
+    return np.where(is_special, specials, values).astype(TYPES[kind])
 
 
-def block(a, b, c, bits=25):
-    """`a @ b.T + c`, with each term cut `bits` below the largest exponent."""
-    if c.dtype.kind == "i":
-        return (a.astype("i8") @ b.astype("i8").T + c).astype("i4")
-    if a.dtype == "f4":
-        a, b = ((x.view("u4") >> 13 << 13).view("f4") for x in (a, b))
-    top = np.maximum((exponents(a)[:, None] + exponents(b)).max(2), exponents(c))
-    step = 2.0 ** (np.maximum(top, -21 if c.dtype == "f2" else -133) - bits)
-    terms = np.dstack([a.astype("f8")[:, None] * b.astype("f8"), c.astype("f8")])
-    total = (terms / step[..., None]).astype("i8").sum(2) * step
-    if c.dtype == "f2":
-        return total.astype("f2") + np.float16(0)
-    fraction, exponent = np.frexp(total)
-    kept = min(bits, 23) + 1
-    return np.ldexp(np.trunc(fraction * 2**kept), exponent - kept).astype("f4")
+def factors(shape, left, right, result):
+    """For `a @ b.T + c`. An element of `c` is about as large as the products that join it."""
+    m, n, k = shape
+    rows, columns = powers(m, left)[:, None], powers(n, right)[:, None]
+    a, b = matrix((m, k), left, 1, rows), matrix((n, k), right, 2, columns)
+    return a, b, matrix((m, n), result, 3, rows + columns.T)
 
 
-def launched(source, threads, device, *arrays, expected):
-    kernel = refcheck.cuda_module(source)["k"][1, threads]
+def launched(source, threads, *arrays):
+    """The bits of a result that is like the last array: on a GPU, or inside `simulate()`."""
     data = [np.ascontiguousarray(array).view("u1").ravel() for array in arrays]
-    wanted = np.ascontiguousarray(expected).view(f"u{expected.itemsize}")
-    result = refcheck.out(wanted.shape, wanted.dtype)
-    report = refcheck.validate(kernel, lambda *_: wanted, (*data, result), device=device)
-    assert not report.warnings
+    result = np.zeros(arrays[-1].shape, f"u{arrays[-1].itemsize}")
+    refcheck.cuda_module(source)["k"][1, threads](*data, result)
+    return result
 
 
 def in_shared_memory(x, span, is_transposed):
@@ -79,11 +79,10 @@ def bound(letter, name, count):
     return ", ".join(f'"{letter}"({name}[{n}])' for n in range(count))
 
 
-def warpgroup_product(device, kinds, span=128, transposes=(0, 0), in_registers=False, sign=1):
+def wgmma(kinds, span=128, transposes=(0, 0), in_registers=False, sign=1):
     (result, left, right), columns = kinds.split("."), 64
     depth = 32 // np.dtype(TYPES[left]).itemsize
-    a, b = random((64, depth), left, 1), random((columns, depth), right, 2)
-    c = random((64, columns), result, 3)
+    a, b, c = factors((64, columns, depth), left, right, result)
     (a_bytes, a_bits), (b_bytes, b_bits) = map(in_shared_memory, (a, b), (span, span), transposes)
     count, pair = (columns // 4, 1) if result == "f16" else (columns // 2, 2)
     literals = [1, *(1, sign) * (result != "s32"), *transposes[in_registers:] * (depth == 16)]
@@ -118,36 +117,11 @@ def warpgroup_product(device, kinds, span=128, transposes=(0, 0), in_registers=F
       #pragma unroll
       for (int i = 0; i < {count}; i++) ((unsigned*)d)[place(i)] = sums[i];
     }}"""
-    expected = block(a, -b if sign < 0 else b, c, 13 if left[0] == "e" else 25)
-    launched(source, 128, device, a, a_bytes, b_bytes, c, expected=expected)
+    return launched(source, 128, a, a_bytes, b_bytes, c)
 
 
-@pytest.mark.parametrize("in_registers", [False, True])
-@pytest.mark.parametrize(
-    "kinds",
-    [
-        *("f32.f16.f16", "f16.f16.f16", "f32.bf16.bf16", "f32.tf32.tf32", "s32.s8.s8"),
-        *("s32.u8.s8", "f32.e4m3.e4m3", "f32.e5m2.e4m3", "f16.e4m3.e5m2"),
-    ],
-)
-def test_wgmma_in_every_type(kinds, in_registers, device):
-    warpgroup_product(device, kinds, in_registers=in_registers)
-
-
-@pytest.mark.parametrize("transposes", [(0, 0), (0, 1), (1, 0)])
-@pytest.mark.parametrize("span", [16, 32, 64, 128])
-def test_wgmma_in_every_layout(span, transposes, device):
-    warpgroup_product(device, "f32.f16.f16", span, transposes)
-
-
-def test_wgmma_negates_a_factor(device):
-    warpgroup_product(device, "f32.bf16.bf16", sign=-1)
-
-
-@pytest.mark.parametrize("kinds", ["e4m3.e4m3", "e5m2.e4m3"])
-def test_float8_mma_is_two_of_float16_and_an_addition(kinds, device):
-    left, right = kinds.split(".")
-    a, b, c = random((16, 32), left, 1), random((8, 32), right, 2), random((16, 8), "f32", 3)
+def float8_mma(kinds):
+    a, b, c = factors((16, 8, 32), *kinds.split("."), "f32")
     source = f"""
     __global__ void k(void* w, void* x, void* y, void* z) {{
       auto a = (unsigned*)w, b = (unsigned*)x;
@@ -162,32 +136,12 @@ def test_float8_mma_is_two_of_float16_and_an_addition(kinds, device):
           : {bound("+f", "s", 4)} : {bound("r", "p", 4)}, {bound("r", "r", 2)});
       for (int i = 0; i < 4; i++) d[(row + i / 2 * 8) * 8 + q * 2 + i % 2] = s[i];
     }}"""
-    total = np.zeros_like(c)
-    for half in 0, 1:
-        terms = np.arange(32) // 2 % 2 == half
-        total = block(a[:, terms].astype("f2"), b[:, terms].astype("f2"), total)
-    launched(source, 32, device, a, b, c, expected=c + total)
+    return launched(source, 32, a, b, c)
 
 
-WMMA = [
-    *itertools.product([(16, 16, 16), (32, 8, 16), (8, 32, 16)], ["f32.f16", "f16.f16", "s32.s8"]),
-    *[((8, 32, 16), "f32.bf16"), ((16, 16, 16), "f32.bf16"), ((16, 16, 8), "f32.tf32")],
-    ((8, 8, 4), "f64.f64"),
-]
-
-
-@pytest.mark.parametrize("is_flipped", [False, True])
-@pytest.mark.parametrize(("shape", "kinds"), WMMA)
-def test_wmma_in_every_shape_and_order(shape, kinds, is_flipped, device):
+def wmma(shape, kinds, is_flipped):
     (m, n, k), (result, kind) = shape, kinds.split(".")
-    a, b, c = random((m, k), kind, 1), random((n, k), kind, 2), random((m, n), result, 3)
-    if kind == "f64":
-        a, b, c = (np.round(x * 2**10) for x in (a, b, c))
-        expected = a @ b.T + c + 0.0
-    elif kind == "tf32":
-        expected = block(a[:, 4:], b[:, 4:], block(a[:, :4], b[:, :4], c))
-    else:
-        expected = block(a, b, c)
+    a, b, c = factors(shape, kind, kind, result)
     along, across = ("col", "row") if is_flipped else ("row", "col")
     counts = [8 if kind == "f16" else x.nbytes // 32 // max(x.itemsize, 4) for x in (a, b)]
     counts.append(c.nbytes // 32 // max(c.itemsize, 4))
@@ -209,5 +163,39 @@ def test_wmma_in_every_shape_and_order(shape, kinds, is_flipped, device):
         "wmma.store.d.sync.aligned.{across}.{form}.{result} [%3], {rc}; }}"
         :: "l"(a), "l"(b), "l"(c), "l"(d) : "memory");
     }}"""
-    inputs = (x.T if is_flipped else x for x in (a, b, c))
-    launched(source, 32, device, *inputs, expected=expected if is_flipped else expected.T)
+    d = launched(source, 32, *(x.T if is_flipped else x for x in (a, b, c)))
+    d = d.reshape(m, n) if is_flipped else d.reshape(n, m).T
+    # As in other float64 forms, a NaN's payload is not defined.
+    return np.where(np.isnan(d.view("f8")), np.uint64(0x7FF8 << 48), d) if kind == "f64" else d
+
+
+_WGMMA = [
+    *("f32.f16.f16", "f16.f16.f16", "f32.bf16.bf16", "f32.tf32.tf32", "s32.s8.s8", "s32.u8.s8"),
+    *("f32.e4m3.e4m3", "f32.e5m2.e5m2", "f32.e5m2.e4m3", "f16.e4m3.e5m2", "f16.e4m3.e4m3"),
+]
+_WMMA = [
+    *itertools.product([(16, 16, 16), (32, 8, 16), (8, 32, 16)], ["f32.f16", "f16.f16", "s32.s8"]),
+    *[((8, 32, 16), "f32.bf16"), ((16, 16, 16), "f32.bf16"), ((16, 16, 8), "f32.tf32")],
+    ((8, 8, 4), "f64.f64"),
+]
+PRODUCTS = {
+    **{f"wgmma.{kinds}": partial(wgmma, kinds) for kinds in _WGMMA},
+    **{
+        f"wgmma.{kinds} from registers": partial(wgmma, kinds, in_registers=True)
+        for kinds in _WGMMA
+    },
+    **{
+        f"wgmma in spans of {span}, transposes {transposes}": partial(
+            wgmma, "f32.f16.f16", span, transposes
+        )
+        for span in (16, 32, 64, 128)
+        for transposes in ((0, 0), (0, 1), (1, 0))
+    },
+    "wgmma with a negated factor": partial(wgmma, "f32.bf16.bf16", sign=-1),
+    **{f"mma.{kinds}": partial(float8_mma, kinds) for kinds in ("e4m3.e4m3", "e5m2.e4m3")},
+    **{
+        f"wmma.{kinds} {shape}{' flipped' * is_flipped}": partial(wmma, shape, kinds, is_flipped)
+        for shape, kinds in _WMMA
+        for is_flipped in (False, True)
+    },
+}
