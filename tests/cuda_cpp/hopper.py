@@ -196,6 +196,21 @@ __global__ void tiles(const half* a, const half* b, float* c) {
 
 PRODUCT, FIRST_COPY = "wgmma.mma_async", "// of a"
 TENSOR_LOAD, TENSOR_STORE = "tensor.2d.shared", "tensor.2d.global"
+LAST_BLOCK = r"""
+__device__ unsigned pairs[2], done;
+__global__ void __cluster_dims__(2) last_block(const float* x, float* parts, float* y) {
+  int b = blockIdx.x;
+  parts[b] = x[b];
+  PTX("fence.acq_rel.cluster;");
+  if (!atomicInc(pairs + b / 2, 1)) return;
+  PTX("fence.acquire.cluster;");
+  parts[b & 2] += parts[b | 1];
+  PTX("fence.release.gpu;");
+  if (!atomicInc(&done, 1)) return;
+  PTX("fence.acquire.gpu;");
+  *y = parts[0] + parts[2];
+}"""
+
 CASES = [
     Case(
         "ring",
@@ -307,6 +322,18 @@ CASES = [
             Fault("  WAIT(&full, 0);\n", "\n", "race", "st.async", "sent"),
             Fault("in_block(&full, 0)", "in_block(&full, 1)", "crash", "st.async"),
             Fault("+ t]], 0)", "+ t]], 4)", "crash", "red.relaxed"),
+        ),
+    ),
+    Case(
+        "last_block",
+        (4, 1),
+        (normal(4), scratch(4, "float32"), out(1, "float32")),
+        lambda x: x.sum(keepdims=True),
+        TOOLS + LAST_BLOCK,
+        (
+            Fault("fence.acq_rel.cluster", "fence.acq_rel.cta", "race", "+= parts", "parts"),
+            Fault("fence.release.gpu", "fence.release.cluster", "race", "*y =", "parts"),
+            Fault("fence.acquire.gpu", "fence.acquire.cluster", "race", "*y =", "parts"),
         ),
     ),
     Case(

@@ -117,6 +117,9 @@ SAME_WARP, SAME_BLOCK, OTHER_BLOCK = range(3)
 # How a region's accesses are followed. Reads are not, until something writes there.
 UNTOUCHED, ONLY_READ, TRACKED, CONSTANT = range(4)
 
+# A warp's `clocks` and those after them lie end to end: this many for each lane.
+LANE_CLOCKS = 1 + 2 * GPU_SCOPE
+
 PerLane = Annotated[Array[u32], LANES]
 WidePerLane = Annotated[Array[int], LANES]
 Trailing = Annotated[Array[int], 0]
@@ -428,12 +431,10 @@ class Warp(Struct):
     shuffled_with: PerLane
     last_writes: PerLane
     clocks: PerLane
-    # What a lane will acquire at its next fence, and what its last fence released: for all the
-    # GPU, and for this block alone.
-    observed: PerLane
-    observed_near: PerLane
-    released: PerLane
-    released_near: PerLane
+    # What a lane will acquire at its next fence, and what its last fence released. Each has a
+    # clock for each scope but the weak: see `scoped`.
+    observed: Annotated[Array[u32], GPU_SCOPE * LANES]
+    released: Annotated[Array[u32], GPU_SCOPE * LANES]
     # The groups of copies that each lane has committed.
     groups: PerLane
     bulk_groups: PerLane

@@ -3,9 +3,10 @@
 from refcheck.emulator.engine.faults import crash
 from refcheck.emulator.engine.runtime.collectives import set_predicate
 from refcheck.emulator.engine.runtime.control import poll
-from refcheck.emulator.engine.sanitizer.clocks import join, snapshot, tick, with_reads
+from refcheck.emulator.engine.sanitizer.clocks import join, scoped, snapshot, tick, with_reads
 from refcheck.emulator.engine.state import (
     BAD_ARRIVAL,
+    BLOCK_SCOPE,
     LANES,
     RELEASES,
     Block,
@@ -26,7 +27,8 @@ def arrive(warp: Warp, op: Op) -> Op:
     tick(warp)
     clock = cluster.cluster_gathering
     for lane in set_bits(lanes):
-        own = snapshot(warp, lane) if op.flags & RELEASES else warp.released_near[lane]
+        fenced = warp.released[scoped(BLOCK_SCOPE, lane)]
+        own = snapshot(warp, lane) if op.flags & RELEASES else fenced
         clock = join(launch, clock, own)
     cluster.cluster_gathering = with_reads(warp, clock) if lanes == warp.live else clock
     warp.cluster_arrived |= lanes

@@ -11,6 +11,7 @@ from refcheck.emulator.engine.sanitizer.clocks import (
     MBARRIERS,
     join,
     known_time,
+    scoped,
     snapshot,
     tick,
     with_copies,
@@ -21,6 +22,7 @@ from refcheck.emulator.engine.sanitizer.memcheck import claim, form_addresses
 from refcheck.emulator.engine.state import (
     ACQUIRES,
     BAD_ARRIVAL,
+    BLOCK_SCOPE,
     RELEASES,
     Block,
     MemoryOp,
@@ -105,9 +107,8 @@ def _update(warp: Warp, op: MemoryOp, lane: int) -> None:
     elif op.flags & RELEASES:
         clocks.gathering = join(launch, clocks.gathering, snapshot(warp, lane))
     elif arrivals:
-        clocks.gathering = with_reads(
-            warp, join(launch, clocks.gathering, warp.released_near[lane])
-        )
+        fenced = warp.released[scoped(BLOCK_SCOPE, lane)]
+        clocks.gathering = with_reads(warp, join(launch, clocks.gathering, fenced))
     size = load32(warp.address + op.values[_MORE_BYTES] + 4 * lane)
     advance(warp, owner, offset, arrivals, arrivals * op.values[_DROPS], size)
 
@@ -151,7 +152,8 @@ def after_test(warp: Warp, op: MemoryOp) -> Op:
             if op.flags & ACQUIRES:
                 warp.clocks[lane] = join(launch, warp.clocks[lane], clocks.completed)
             else:
-                warp.observed_near[lane] = join(launch, warp.observed_near[lane], clocks.completed)
+                place = scoped(BLOCK_SCOPE, lane)
+                warp.observed[place] = join(launch, warp.observed[place], clocks.completed)
         rest &= ~lanes if lanes else rest - 1
     if executing(warp, op) & ~load32(predicate):
         poll(warp)

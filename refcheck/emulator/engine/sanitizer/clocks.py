@@ -8,9 +8,11 @@ whole barriers need only the `synced` times.
 from refcheck.emulator.engine.sanitizer.heap import Access, Clock, Release, at, node
 from refcheck.emulator.engine.state import (
     ACQUIRES,
+    BLOCK_SCOPE,
     CLUSTER_SCOPE,
     COPY_TIME,
     GPU_SCOPE,
+    LANE_CLOCKS,
     LANES,
     MAX_CLUSTER,
     MAX_COPIES,
@@ -29,7 +31,7 @@ from refcheck.emulator.engine.state import (
 from refcheck.emulator.engine.vectors import executing, put32
 from refcheck.emulator.native.dialect import inline, leading_zeros, set_bits, trailing_zeros
 
-EVERYONE = -1
+_SCOPE_BITS = 2
 _BLOCK_SHIFT = 16
 # Within a block, the keys after its threads: its warps, itself, and each thread's `cp.async`.
 _WARPS, _WHOLE_BLOCK, _COPIES = 1024, 2047, 2048
@@ -43,8 +45,6 @@ PRODUCTS, BULK_READS, BULK_WRITES, MBARRIERS = 1280, 3072, 4096, 8192
 _ACTOR_SHIFT, _ACTOR_BLOCK_SHIFT = 5, 5 + _BLOCK_SHIFT
 # A root with this key has a second clock on its right: what has passed a proxy fence.
 _FENCED = 2**60
-# A barrier hands on `clocks` and the arrays after it: also the fences of those who came.
-_SHARED_CLOCKS = 5
 
 
 def _branch(launch: Launch, key: int, left: int, right: int) -> int:
@@ -181,15 +181,20 @@ def scope_of(site: int) -> int:
 
 
 @inline
-def is_wide(launch: Launch, scope: int) -> bool:
-    """Whether it takes in other blocks. That they are of the cluster is a matter for the race
-    between the two strong accesses."""
-    return scope == GPU_SCOPE or (scope == CLUSTER_SCOPE and launch.cluster_size > 1)
+def scoped(scope: int, lane: int) -> int:
+    """A lane's place in a warp's `observed` and `released`."""
+    return (scope - BLOCK_SCOPE) * LANES + lane
+
+
+@inline
+def _audience(warp: Warp, scope: int) -> int:
+    first = warp.block.number - (warp.block.rank if scope == CLUSTER_SCOPE else 0)
+    return GPU_SCOPE if scope == GPU_SCOPE else first << _SCOPE_BITS | scope
 
 
 def share_clocks(warp: Warp, lanes: int, source: Warp) -> None:
-    """The lowest of `lanes` learns what the live lanes of `source` know and have observed."""
-    for array in range(_SHARED_CLOCKS):
+    """The lowest of `lanes` learns what the live lanes of `source` know, observed and fenced."""
+    for array in range(LANE_CLOCKS):
         own, last = array * LANES + trailing_zeros(lanes), 0
         for lane in set_bits(source.live if source.address != warp.address else lanes):
             # Most lanes have one clock, and a join with an old one visits every block.
@@ -199,7 +204,7 @@ def share_clocks(warp: Warp, lanes: int, source: Warp) -> None:
 
 
 def spread_clocks(warp: Warp, lanes: int, source: Warp, lane: int) -> None:
-    for array in range(_SHARED_CLOCKS):
+    for array in range(LANE_CLOCKS):
         put32(warp.clocks.address + 4 * LANES * array, lanes, source.clocks[array * LANES + lane])
 
 
@@ -247,19 +252,22 @@ def _released_to(launch: Launch, releases: int, audience: int, clock: int) -> in
     if entry.audience == audience:
         return node(launch, audience, join(launch, entry.clock, clock) | entry.next << 32)
     rest = _released_to(launch, entry.next, audience, clock)
-    if entry.audience != EVERYONE and launch.horizons[entry.audience]:
+    if entry.audience != GPU_SCOPE and launch.horizons[entry.audience >> _SCOPE_BITS]:
         return rest
     return node(launch, entry.audience, entry.clock | rest << 32)
 
 
 def release(warp: Warp, lane: int, op: Op, releases: int) -> int:
     """What a strong write releases. `releases` is the sequence that it continues."""
-    near, wide = warp.released_near[lane], warp.released[lane]
-    if op.flags & RELEASES:
-        near = snapshot(warp, lane)
-        wide = near if is_wide(warp.launch, scope_of(op.site)) else wide
-    releases = _released_to(warp.launch, releases, EVERYONE, wide)
-    return _released_to(warp.launch, releases, warp.block.number, near)
+    own = snapshot(warp, lane) if op.flags & RELEASES else 0
+    for step in range(GPU_SCOPE):
+        scope = GPU_SCOPE - step
+        if scope != CLUSTER_SCOPE or warp.launch.cluster_size > 1:
+            clock = (
+                own if own and scope <= scope_of(op.site) else warp.released[scoped(scope, lane)]
+            )
+            releases = _released_to(warp.launch, releases, _audience(warp, scope), clock)
+    return releases
 
 
 def observe(warp: Warp, lane: int, releases: int, scope: int) -> None:
@@ -268,29 +276,27 @@ def observe(warp: Warp, lane: int, releases: int, scope: int) -> None:
     while releases:
         entry = Release.at(at(launch, releases))
         releases, warp.block.has_clocks = entry.next, True
-        is_for_all = entry.audience == EVERYONE
-        if is_for_all or entry.audience == warp.block.number:
-            if is_wide(launch, scope) or (scope and not is_for_all):
-                warp.clocks[lane] = join(launch, warp.clocks[lane], entry.clock)
-            elif is_for_all:
-                warp.observed[lane] = join(launch, warp.observed[lane], entry.clock)
-            else:
-                warp.observed_near[lane] = join(launch, warp.observed_near[lane], entry.clock)
+        needed = entry.audience & (1 << _SCOPE_BITS) - 1
+        if entry.audience != _audience(warp, needed):
+            continue
+        if scope >= needed:
+            warp.clocks[lane] = join(launch, warp.clocks[lane], entry.clock)
+        else:
+            place = scoped(needed, lane)
+            warp.observed[place] = join(launch, warp.observed[place], entry.clock)
 
 
 def fence(warp: Warp, op: Op) -> Op:
-    launch, lanes = warp.launch, executing(warp, op)
-    is_for_all = is_wide(launch, scope_of(op.site))
+    launch, lanes, scopes = warp.launch, executing(warp, op), scope_of(op.site)
     tick(warp)
     for lane in set_bits(lanes):
-        if op.flags & ACQUIRES:
-            warp.clocks[lane] = join(launch, warp.clocks[lane], warp.observed_near[lane])
-            if is_for_all:
-                warp.clocks[lane] = join(launch, warp.clocks[lane], warp.observed[lane])
+        for step in range(scopes if op.flags & ACQUIRES else 0):
+            observed = warp.observed[scoped(BLOCK_SCOPE + step, lane)]
+            warp.clocks[lane] = join(launch, warp.clocks[lane], observed)
         if op.flags & RELEASES:
-            warp.released_near[lane] = snapshot(warp, lane)
-            if is_for_all:
-                warp.released[lane] = warp.released_near[lane]
+            own = snapshot(warp, lane)
+            for step in range(scopes):
+                warp.released[scoped(BLOCK_SCOPE + step, lane)] = own
     if op.flags & SEQUENTIAL:
         warp.fenced |= lanes
     return op.next

@@ -14,6 +14,7 @@ node, and the same cell at every element.
 
 from refcheck.emulator.engine.state import (
     BARRIERS,
+    LANE_CLOCKS,
     LANES,
     OBSERVES,
     OPERATION_TIME,
@@ -78,7 +79,7 @@ class Clock(Struct):
 
 
 class Release(Struct):
-    # A block's number, or EVERYONE.
+    # Who may acquire it: the number of a scope's first block, and in the low bits the scope.
     audience: int
     clock: u32
     next: u32
@@ -279,8 +280,7 @@ def collect(launch: Launch) -> None:
             _mark_clock(launch, block.barriers[number].clock)
         for number in range((launch.threads + LANES - 1) // LANES):
             warp = Warp.at(block.warps[number])
-            # The five arrays of clocks lie end to end.
-            for index in range(5 * LANES):
+            for index in range(LANE_CLOCKS * LANES):
                 _mark_clock(launch, warp.clocks[index])
             for index in range(warp.pending_count):
                 _is_marked(launch, warp.pending[index].node)

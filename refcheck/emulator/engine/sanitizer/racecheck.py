@@ -4,7 +4,7 @@ An access is forgotten only once another in the cell would conflict with all tha
 """
 
 from refcheck.emulator.engine.faults import report_pair
-from refcheck.emulator.engine.sanitizer.clocks import covers, scope_of, unknown, unordered
+from refcheck.emulator.engine.sanitizer.clocks import covers, scope_of, scoped, unknown, unordered
 from refcheck.emulator.engine.sanitizer.heap import (
     BOTH,
     KIND_BITS,
@@ -29,6 +29,7 @@ from refcheck.emulator.engine.sanitizer.heap import (
 )
 from refcheck.emulator.engine.state import (
     ALL_LANES,
+    BLOCK_SCOPE,
     CARRIES_FLAGS,
     CLUSTER_SCOPE,
     GPU_SCOPE,
@@ -133,8 +134,9 @@ def _unordered_pair(warp: Warp, lanes: int, cell: int, offset: int, is_volatile:
         earlier = unordered(warp, lane, access, lanes_at(access, cell, offset))
         if is_volatile:
             # These are strong, so they need no acquire: only a reason to come in this order.
-            earlier = unknown(launch, warp.observed[lane], access, earlier)
-            earlier = unknown(launch, warp.observed_near[lane], access, earlier)
+            for step in range(GPU_SCOPE):
+                observed = warp.observed[scoped(BLOCK_SCOPE + step, lane)]
+                earlier = unknown(launch, observed, access, earlier)
         if earlier:
             return 1 + lane * LANES + trailing_zeros(earlier)
     return 0
