@@ -301,6 +301,47 @@ def test_a_barrier_in_a_branch_is_a_finding_where_no_thread_returns():
     assert check("y[t] = x[t]; if (t >= 32) return; __syncthreads();").passed
 
 
+HELPERS = """
+__device__ int clamped(int t) {
+  if (t >= 32) return 32;
+  return t;
+}
+__device__ int counted(int t) {
+  int count = __syncthreads_count(1);
+  return t + count - 64;
+}
+__device__ void finish(int t) {
+  if (t >= 32) return;
+  __syncthreads();
+}
+#define LEAVE_IF(test) if (test) return
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "is_skipped"),
+    [
+        ("if (t < 32) __syncthreads();", True),
+        ("if (t < 32 || b != 20) __syncthreads();", True),
+        ("if (clamped(t) < 32) __syncthreads();", True),
+        ("if (counted(t) < 32) __syncthreads();", True),
+        ("LEAVE_IF(t >= 48);\n  if (t < 32) __syncthreads();", True),
+        ("LEAVE_IF(t >= 32);\n  __syncthreads();", False),
+        ("if (t < 32) __syncthreads(); else return;", False),
+        ("for (;; t += 32) { if (t >= 96) return; __syncthreads(); }", False),
+        ('if (t >= 32) asm volatile("exit;");\n  __syncthreads();', False),
+        ("finish(t);", False),
+    ],
+)
+def test_a_return_excuses_only_the_threads_that_take_it(ending, is_skipped):
+    body = f"  if (x[0]) return;\n  if (!b) y[t] = x[t];\n  {ending}"
+    report = check(body, shape=(40, 64), before=HELPERS)
+    if is_skipped:
+        assert "skips it" in finding(report, "barrier").message
+    else:
+        assert report.passed and "returned" in report.warnings[0], report
+
+
 def test_a_volatile_value_that_is_compared_and_stored_is_data():
     body = """volatile int* s = y; s[t] = x[t]; __syncwarp();
     for (int d = 2; d; d /= 2) { if (t < d) { int v = s[t + d]; if (v > s[t]) s[t] = v; } %s }"""

@@ -185,13 +185,21 @@ def execute(
         if cut_short := {f.thread >> 10 for f in run.faults if _is_local_read(f)} - run.finished:
             sample([range(min(cut_short), min(cut_short) + 1)], None)
     result, diagnosis = diagnosed(replace(plan, on_progress=given.on_progress))
-    doubtful = [f for f in result.faults if samples and not _is_real(f, diagnosis, samples)]
+    doubtful = [
+        f
+        for f in result.faults
+        if samples and (_may_be_skip(f, program) or not _is_real(f, diagnosis, samples))
+    ]
     if doubtful and (unseen := {f.thread >> 10 for f in doubtful} - samples[0][0].finished):
         result.undo()
         sample([range(block, block + 1) for block in sorted(unseen)], None)
         result, diagnosis = diagnosed(plan)
+    skipped = {f.site.location[:2] for run, _ in samples for f in run.faults if _is_skip(f)}
     found = [
-        diagnosis.of(f) for f in result.faults if not samples or _is_real(f, diagnosis, samples)
+        diagnosis.of(f)
+        for f in result.faults
+        if not samples or _is_real(f, diagnosis, samples)
+        if not (_may_be_skip(f, program) and f.site.location[:2] in skipped)
     ]
     sampled = [(f, each.of(f)) for run, each in samples for f in _telling(run.faults, each.names)]
     diagnostics = [*filter(None, found), *diagnosis.of_the_end(), *_static_warning(program)]
@@ -245,6 +253,17 @@ def _is_local_read(fault: FaultRecord) -> bool:
     return fault.kind == state.UNWRITTEN_READ and is_local
 
 
+def _is_skip(fault: FaultRecord) -> bool:
+    """Whether a thread that missed a block's barrier was not seen to return."""
+    is_exit = fault.kind == state.EARLY_EXIT and fault.site.action != "barrier"
+    return is_exit and not fault.variant
+
+
+def _may_be_skip(fault: FaultRecord, optimised: Program) -> bool:
+    """Only the debug build can tell."""
+    return _is_skip(fault) and not optimised.marks_returns
+
+
 def _is_use(fault: FaultRecord) -> bool:
     """Of an unassigned value. A library may test one, or move it through shared memory."""
     is_output = fault.address_or_value >> state.TAG_SHIFT >= state.FIRST_GLOBAL_TAG
@@ -267,7 +286,7 @@ def _is_telling(fault: FaultRecord, names: Names) -> bool:
     """Unoptimised, a library or a struct's copy reads much that it then drops."""
     sites = [site for site in (fault.site, fault.other_site) if site]
     if fault.kind not in _SOUGHT_IN_DEBUG or any(site.location.is_in_library for site in sites):
-        return fault.kind == state.DIVERGENT_BARRIER
+        return fault.kind == state.DIVERGENT_BARRIER or _is_skip(fault)
     if fault.kind == state.UNWRITTEN_READ:
         target = names.target(fault.address_or_value)
         return target.name is not None and not target.has_padding

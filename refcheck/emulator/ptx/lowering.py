@@ -6,7 +6,7 @@ from typing import Any
 
 from refcheck.emulator.engine import form
 from refcheck.emulator.engine.form import Allocation, Location, Parameter, Program
-from refcheck.emulator.engine.runtime import barriers, control
+from refcheck.emulator.engine.runtime import barriers, control, language
 from refcheck.emulator.ptx import (
     asynchronous,
     bulk_copies,
@@ -21,6 +21,7 @@ from refcheck.emulator.ptx.calls import Calls, aligned
 from refcheck.emulator.ptx.context import Frame
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
 from refcheck.emulator.ptx.memory import Operands, counted
+from refcheck.emulator.ptx.returns import early_returns
 from refcheck.emulator.ptx.syntax import Function, Instruction, Variable
 from refcheck.emulator.ptx.variables import Reach, Variables, lay_out_shared
 
@@ -50,6 +51,11 @@ def parameters_of(entry: Function) -> list[Parameter]:
     return parameters
 
 
+def _has_barrier(routine: form.Routine) -> bool:
+    handlers = (item.handler for item in routine if isinstance(item, form.Op))
+    return any(handler in (barriers.barrier, control.call) for handler in handlers)
+
+
 class Lowering(Calls):
     """Makes `program`. Where the PTX has no lines of a source, findings get those of `own_file`."""
 
@@ -73,7 +79,7 @@ class Lowering(Calls):
         self._files = {number: name_file(path) for number, path in self._module.files.items()}
         self._own_file = own_file
         self._marked: tuple[str | None, int] | None = None
-        program.checks_assignment = is_debug
+        program.checks_assignment = program.marks_returns = is_debug
         program.local = [Allocation(None, "local", 0)]
         if "maxntid" in entry.directives:
             program.max_threads = math.prod(entry.directives["maxntid"])
@@ -107,7 +113,8 @@ class Lowering(Calls):
     def _body(self, frame: Frame) -> None:
         saved = self.frame, self.location, self.guard, self._top
         self.frame, self.guard = frame, (None, False)
-        position = frame.function.position
+        position, start, notes = frame.function.position, len(self.routine), list[form.Op]()
+        returns = early_returns(frame.function) if self.program.checks_assignment else set()
         try:
             for variable in frame.function.variables:
                 if variable.space in ("local", "param"):
@@ -118,9 +125,15 @@ class Lowering(Calls):
                     self.routine.append(frame.labels.setdefault(item, form.Label()))
                 else:
                     position = item.position
+                    if position in returns:
+                        self._set_guard(item.guard)
+                        notes.append(self.emit(language.note_return))
                     self._instruction(item)
         except Malformed as problem:
             raise self._module.error(str(problem), position) from None
+        # A helper's `return` excuses a thread only from the helper's own barriers.
+        if notes and not frame.function.is_entry and not _has_barrier(self.routine[start:]):
+            self.routine[start:] = [each for each in self.routine[start:] if each not in notes]
         self.routine.append(frame.end)
         self.frame, self.location, self.guard, self._top = saved
 
@@ -155,17 +168,20 @@ class Lowering(Calls):
             self.program.lines.add((file, line))
             self._marked = file, line
 
+    def _set_guard(self, guard: syntax.Operand) -> None:
+        self.guard = None, False
+        if guard is not None:
+            register, is_negated = self.predicate(guard)
+            if not isinstance(register, form.Register):
+                raise Malformed("a guard is a register")
+            self.guard = register, is_negated
+
     def _instruction(self, instruction: Instruction) -> None:
         opcode, words, operands, guard = instruction[:4]
-        self.guard = None, False
         self.location = self._locate(instruction)
         self._mark(instruction)
         try:
-            if guard is not None:
-                register, is_negated = self.predicate(guard)
-                if not isinstance(register, form.Register):
-                    raise Malformed("a guard is a register")
-                self.guard = register, is_negated
+            self._set_guard(guard)
             if (
                 lowering := _LOWERINGS.get((opcode, *words[:1]))
                 or _LOWERINGS.get(opcode)
