@@ -122,6 +122,37 @@ def warp_specialized(x):
         (Fault("mbarrier.wait(full, 0)", "pass", "race", "tile.load"),),
     ),
     Case(
+        "gluon_product",
+        (normal(64, 128, dtype=torch.float16), normal(128, 64, dtype=torch.float16)),
+        torch.matmul,
+        """
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+@gluon.jit
+def kernel(a, b, c, K):
+    sums: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16])
+    i = gl.arange(0, 64, gl.SliceLayout(1, sums))[:, None]
+    j = gl.arange(0, 64, gl.SliceLayout(0, sums))[None, :]
+    tiles = gl.allocate_shared_memory(gl.float16, [2, 64, 64], gl.NVMMASharedLayout(128, 16, 2))
+    total = gl.zeros((64, 64), gl.float32, sums)
+    for k in range(0, K, 64):
+        p = gl.convert_layout(gl.load(a + K * i + k + j), gl.DotOperandLayout(0, sums, 2))
+        q = tiles.index(k // 64)
+        q.store(gl.load(b + 64 * (k + i) + j))
+        hopper.fence_async_shared()
+        total = hopper.warpgroup_mma(p, q, total, is_async=True)
+        total = hopper.warpgroup_mma_wait(0, deps=(total,))
+    gl.store(c + 64 * i + j, total.to(gl.float16))
+
+def gluon_product(a, b):
+    kernel[(1,)](a, b, c := a.new_empty(64, 64), len(b))
+    return c
+""",
+        (Fault("mma_wait(0", "mma_wait(1", "race", "gl.store(c"),),
+    ),
+    Case(
         "gluon_copy",
         (normal(64, 32),),
         lambda x: x + 1,

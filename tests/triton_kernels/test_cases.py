@@ -1,8 +1,11 @@
 import pytest
+import torch
 
 from refcheck.emulator.engine import launch
 from tests.cuda_cpp.case import line_of
+from tests.support import finding
 from tests.triton_kernels import communicating, everyday, hopper
+from tests.triton_kernels.case import Case, normal
 
 CASES = everyday.CASES + communicating.CASES + hopper.CASES
 
@@ -36,3 +39,30 @@ def test_what_the_compiler_is_excused_does_not_stop_a_long_launch(monkeypatch):
     monkeypatch.setattr(launch, "_BUDGET", 1)
     report = next(case for case in CASES if case.name == "scaled_product").check()
     assert report.passed and not report.warnings, report
+
+
+SCATTER = """
+@triton.jit
+def kernel(x, places, y, n):
+    i = tl.arange(0, 1024)
+    values, at = tl.load(x + i), y + tl.load(places + i)
+    for _ in range(n):
+        for factor in tl.static_range(2):
+            tl.store(at, factor * values)
+
+def scatter(x, places):
+    kernel[(1,)](x, places, y := torch.zeros_like(x), 2)
+    return y
+"""
+
+
+@pytest.mark.parametrize("second", [None, 1, 128, 512, 1023])
+def test_duplicate_indices_of_a_store_race_whichever_threads_hold_them(second):
+    places = torch.arange(1024)
+    places[second or 0] = 0
+    inputs = normal(1024), places
+    report = Case("scatter", inputs, lambda x, at: (0 * x).index_put((at,), x), SCATTER).check()
+    if second is None:
+        assert report.passed and not report.warnings, report
+    else:
+        assert "Two stores go to one element" in finding(report, "race").message

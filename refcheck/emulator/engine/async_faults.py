@@ -3,6 +3,7 @@
 from refcheck.emulator.engine import state
 from refcheck.emulator.engine.form import Site
 from refcheck.emulator.engine.runtime import bulk_copies, mbarriers
+from refcheck.emulator.engine.worker import FaultRecord
 from refcheck.findings import Kind
 from refcheck.wording import count_of
 
@@ -75,7 +76,11 @@ COPY_PROBLEMS = {
 UNKNOWN_LAYOUT = "a tensor map that is interleaved, or whose box is narrower than its swizzle"
 
 
-def race_advice(earlier: Site, later: Site) -> str | None:
+def race_advice(race: FaultRecord, space: str) -> str | None:
+    earlier, later = race.other_site, race.site
+    # Two blocks that store to one place lack no wait.
+    if earlier is None or (space, race.variant, earlier) == ("global", state.OTHER_BLOCK, later):
+        return None
     if earlier.operation:
         name, wait = earlier.operation
         return (
@@ -104,6 +109,8 @@ def ending_advice(site: Site) -> str:
 
 def mbarrier_state(word: int) -> str:
     parity, pending, expected, size = mbarriers.decoded(word)
+    if expected == 2**mbarriers.COUNT_BITS - 1:
+        return "which nothing has initialized"
     lacks = [f"{pending} of its {count_of(expected, 'arrival')}"] * bool(pending)
     lacks += [count_of(size, "byte")] * (size > 0)
     parts = [f"lacks {' and '.join(lacks)}"] * bool(lacks)

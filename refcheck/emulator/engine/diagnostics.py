@@ -215,7 +215,7 @@ class Diagnosis:
     def _remedy(self, race: FaultRecord, target: Target) -> str:
         assert race.other_site is not None
         sites = race.site, race.other_site
-        if advice := async_faults.race_advice(race.other_site, race.site):
+        if advice := async_faults.race_advice(race, target.space):
             return advice
         if all(site.is_volatile for site in sites) and race.thread >> 5 == race.other_thread >> 5:
             return "`volatile` does not keep a warp's lanes in step; put __syncwarp() between them."
@@ -309,7 +309,7 @@ class Diagnosis:
         accesses = self._own(fault)[0], self._other(fault)[0]
         return finding_of("race", text, *accesses, target=target, count=fault.count)
 
-    def _asynchronous(self, fault: FaultRecord) -> Diagnostic:
+    def _asynchronous(self, fault: FaultRecord) -> Diagnostic | None:
         (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
         kind, template = async_faults.TEMPLATES[fault.kind]
         target = self.names.target(fault.address_or_value)

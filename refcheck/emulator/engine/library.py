@@ -37,6 +37,7 @@ _EXPORTED: tuple[Callable[..., Any], ...] = (
     bulk_copies.commit_group,
     bulk_copies.wait_for_groups,
     clocks.fence,
+    clocks.new_epoch,
     clocks.proxy_fence,
     clusters.arrive,
     clusters.try_wait,

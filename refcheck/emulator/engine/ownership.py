@@ -41,8 +41,8 @@ class _State:
             sums |= other.sums[product]
         return has_changed
 
-    def owners(self, op: Op, local: set[str | None]) -> list[Op]:
-        """The products that may own a register which this uses. `local` are the spaces
+    def owners(self, op: Op, local: set[str | None]) -> list[tuple[Op, str]]:
+        """The products that may own a register which this uses, and how. `local` are the spaces
         that may be local memory, where a front end keeps the arrays that become registers."""
         is_moved = is_copy(op) or (op.handler in _ACCESSES and op.space in local)
         used = () if is_moved else (*op.reads, *op.writes)
@@ -51,8 +51,10 @@ class _State:
             if op.handler is warpgroups.multiply:
                 is_chained = op.operands[_COUNT] == product.operands[_COUNT]
                 used = (*_factors(op), *(() if is_chained else op.writes))
-            if not sums.isdisjoint(used) or not _factors(product).isdisjoint(op.writes):
-                found.append(product)
+            if not sums.isdisjoint(used):
+                found.append((product, "use"))
+            elif not _factors(product).isdisjoint(op.writes):
+                found.append((product, "write"))
         return found
 
     def step(self, op: Op, operands: set[Register]) -> None:
@@ -103,11 +105,12 @@ def check_ownership(flow: Flow, has_local_memory: bool) -> None:
                 is_new = successor not in states
                 if states.setdefault(successor, _State()).add(state) or is_new:
                     todo.add(successor)
+    local = {"local", None} if has_local_memory else set()
     for block, state in states.items():
         checked = []
         for op in block.ops:
-            site = Site("use", op.site.location if op.site else op.location)
-            for product in state.owners(op, {"local", None} if has_local_memory else set()):
+            for product, action in state.owners(op, local):
+                site = Site(action, op.site.location if op.site else op.location)
                 group = product.operands[_GROUP]
                 assert isinstance(group, Register) and product.site is not None
                 words = group, product.site

@@ -63,6 +63,8 @@ SITE_SHIFT = 14
 ) = (1 << n for n in range(8))
 # After its values it has a predicate for each, which says whether that was ever assigned.
 CARRIES_FLAGS = 1 << 8
+# A store that nothing orders after the thread's others of this site and time.
+SCATTERS = 1 << 9
 # How far apart the threads of a race are.
 SAME_WARP, SAME_BLOCK, OTHER_BLOCK = range(3)
 

@@ -4,6 +4,7 @@ import threading
 from functools import cached_property
 
 from refcheck.emulator.engine.assembler import Executable
+from refcheck.emulator.engine.form import Program
 from refcheck.emulator.ptx.dwarf import DebugInfo
 from refcheck.emulator.ptx.lowering import FileNamer, Lowering
 from refcheck.emulator.ptx.parser import parse
@@ -37,12 +38,14 @@ class PtxModule:
     def variables(self) -> Variables:
         return Variables(self.syntax, self.debug, self._linkage)
 
+    def program(self, symbol: str, name: str) -> Program:
+        entry = self.entries[symbol]
+        return Lowering(self.variables, entry, name, self._name_file, self._file).program
+
     def executable(self, symbol: str, name: str) -> Executable:
         with self._lock:
             if symbol not in self._executables:
-                entry = self.entries[symbol]
-                lowering = Lowering(self.variables, entry, name, self._name_file, self._file)
-                self._executables[symbol] = Executable(lowering.program)
+                self._executables[symbol] = Executable(self.program(symbol, name))
             return self._executables[symbol]
 
     def is_cooperative(self, symbol: str) -> bool:

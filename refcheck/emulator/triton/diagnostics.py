@@ -12,6 +12,7 @@ from refcheck.emulator.engine.diagnostics import (
     Diagnosis,
     Diagnostic,
     at_line,
+    finding_of,
     sentence,
 )
 from refcheck.emulator.engine.form import Site
@@ -128,7 +129,9 @@ class TritonDiagnosis(Diagnosis):
     def _pair(self, fault: FaultRecord, target: Target, what: str = "it") -> str:
         (access, _), (other, _) = self._own(fault), self._other(fault)
         first, second = map(self.names.program_of, (access, other))
-        if self._is_one_program(fault):
+        if fault.thread == fault.other_thread:
+            second = "also"
+        elif self._is_one_program(fault):
             first, second = self.names.thread(access), f"its thread {other.thread[0]}"
         return (
             f"in {self.names.program.name}, {first} {VERBS[access.action]} "
@@ -139,7 +142,7 @@ class TritonDiagnosis(Diagnosis):
     def _remedy(self, race: FaultRecord, target: Target) -> str:
         assert race.other_site is not None
         sites = race.site, race.other_site
-        if advice := async_faults.race_advice(race.other_site, race.site):
+        if advice := async_faults.race_advice(race, target.space):
             return advice
         if target.space != "global":
             return "A barrier or an mbarrier between them gives an order."
@@ -153,7 +156,8 @@ class TritonDiagnosis(Diagnosis):
         else:
             order = (
                 "Programs run in any order; only a new launch orders them, or a lock or a flag "
-                f"made of atomics, with a {self.BARRIER} before it is released."
+                f"made of atomics, with a {self.BARRIER} before it is released. With "
+                'sem="relaxed" or scope="cta" an atomic gives no such order.'
             )
         if self._is_shared_update(race, target):
             return f"An update that is shared needs tl.atomic_add or its like. {order}"
@@ -179,9 +183,12 @@ class TritonDiagnosis(Diagnosis):
 
     def of(self, fault: FaultRecord) -> Diagnostic | None:
         is_excused = fault.kind == state.RACE and self._is_replicated_store(fault)
-        # Triton's source names no register, and its PTX leaves their reuse to the assembler.
-        is_excused |= fault.kind in (state.OWNED_REGISTER, state.UNFENCED_REGISTER)
         return None if is_excused else super().of(fault)
+
+    def _asynchronous(self, fault: FaultRecord) -> Diagnostic | None:
+        # Triton's source names no register, and its PTX leaves their reuse to the assembler.
+        is_excused = fault.kind in (state.OWNED_REGISTER, state.UNFENCED_REGISTER)
+        return None if is_excused else super()._asynchronous(fault)
 
     def _race(self, fault: FaultRecord) -> Diagnostic:
         assert fault.other_site is not None
@@ -202,3 +209,18 @@ class TritonDiagnosis(Diagnosis):
         # Triton itself has several threads of a program store one element.
         is_shared = fault.address_or_value >> state.TAG_SHIFT == state.SHARED_TAG
         return None if is_shared or self._is_one_program(fault) else super()._same_value(fault)
+
+
+class GluonDiagnosis(TritonDiagnosis):
+    """The author places the waits for a product's results. Registers are still the compiler's."""
+
+    def _asynchronous(self, fault: FaultRecord) -> Diagnostic | None:
+        if fault.kind != state.OWNED_REGISTER or fault.site.action != "use":
+            return super()._asynchronous(fault)
+        (access, _), (product, _) = self._own(fault), self._other(fault)
+        text = (
+            f"in {self.names.program.name}, {self.names.program_of(access)} uses a result "
+            f"{at_line(access)} of the warpgroup_mma {at_line(product, access)}, which may still "
+            "be running. Its warpgroup_mma_wait must leave fewer products outstanding."
+        )
+        return finding_of("race", text, access, product, count=fault.count)

@@ -24,9 +24,10 @@ from refcheck.emulator.ptx.execution import Pointer, PtxLaunch
 from refcheck.emulator.ptx.module import PtxModule
 from refcheck.emulator.ptx.syntax import Function
 from refcheck.emulator.triton.arguments import Arguments
-from refcheck.emulator.triton.diagnostics import TritonDiagnosis, naming_trial
+from refcheck.emulator.triton.diagnostics import GluonDiagnosis, TritonDiagnosis, naming_trial
 from refcheck.emulator.triton.replicas import drop_unused_replicas
 from refcheck.emulator.triton.run import TF32_DOT, Trial
+from refcheck.emulator.triton.scatters import group_stores, shares_by_line
 
 _SCRATCH = "the scratch memory"
 _TRITON = os.path.dirname(triton.__file__)
@@ -40,13 +41,17 @@ _LOCATION = re.compile(r"^\s*\.loc\s.*", re.MULTILINE)
 
 @lru_cache(maxsize=128)
 @without_collections()
-def _executable(ptx: str, name: str, threads: int, blocks: int) -> tuple[Executable, Function]:
+def _executable(
+    ptx: str, ttgir: str, name: str, threads: int, blocks: int
+) -> tuple[Executable, Function]:
     ptx = _INLINE_ASSEMBLY.sub(lambda found: _LOCATION.sub("", found[0]), ptx)
     module = PtxModule(ptx, name_file=lambda path: (path, path.startswith(_LIBRARY)))
     for function in module.syntax.functions.values():
         if function.body:
             drop_unused_replicas(function, threads, blocks)
-    return module.executable(name, name), module.entries[name]
+    program = module.program(name, name)
+    group_stores(program, shares_by_line(ttgir, threads * blocks))
+    return Executable(program), module.entries[name]
 
 
 def load(kernel: Any) -> None:
@@ -91,8 +96,9 @@ def _recorded(trial: Trial | None, pointers: list[Pointer], memory: Memory) -> I
 def _run(kernel: Any, grid: Three, stream: int, values: Sequence[Any]) -> None:
     session, metadata = hosting_session(), kernel.metadata
     with session.compiling():
+        code = kernel.asm["ptx"], kernel.asm.get("ttgir", "")
         executable, entry = _executable(
-            kernel.asm["ptx"], kernel.name, 32 * metadata.num_warps, metadata.num_ctas
+            *code, kernel.name, 32 * metadata.num_warps, metadata.num_ctas
         )
     blocks = (grid[0] * metadata.num_ctas, *grid[1:])
     shape = Shape(
@@ -108,7 +114,11 @@ def _run(kernel: Any, grid: Three, stream: int, values: Sequence[Any]) -> None:
         arguments.pointers,
         registers=kernel.n_regs,
         is_cooperative=metadata.launch_cooperative_grid,
-        diagnosis=partial(TritonDiagnosis, entry, metadata.num_ctas),
+        diagnosis=partial(
+            GluonDiagnosis if "ttir" not in kernel.asm else TritonDiagnosis,
+            entry,
+            metadata.num_ctas,
+        ),
         stream=stream,
     )
     run = session.triton

@@ -10,7 +10,14 @@ from refcheck.emulator.engine.runtime.loads import (
     zero_registers,
 )
 from refcheck.emulator.engine.sanitizer.clocks import release, scope_of, tick
-from refcheck.emulator.engine.sanitizer.heap import PAGE_SHIFT, WRITER, others_in, releases_of
+from refcheck.emulator.engine.sanitizer.heap import (
+    PAGE_SHIFT,
+    WRITER,
+    access_of,
+    lanes_at,
+    others_in,
+    releases_of,
+)
 from refcheck.emulator.engine.sanitizer.lifetimes import visit_lanes
 from refcheck.emulator.engine.sanitizer.memcheck import (
     claim,
@@ -29,6 +36,7 @@ from refcheck.emulator.engine.sanitizer.racecheck import (
     has_cells,
     is_first_or_behind,
     note_coalesced,
+    report_conflict,
     rotation,
     set_releases,
     stamp,
@@ -43,7 +51,10 @@ from refcheck.emulator.engine.state import (
     OBSERVES,
     POISON_BYTE,
     POLLS,
+    RACE,
     RELEASES,
+    SCATTERS,
+    SITE_SHIFT,
     TRACKED,
     UNASSIGNED,
     MemoryOp,
@@ -157,6 +168,25 @@ def store_weakly(warp: Warp, op: MemoryOp, lanes: int, own: int) -> None:
         move_bytes(region.host + offset, source, size)
 
 
+def _check_duplicates(warp: Warp, op: MemoryOp, lanes: int) -> None:
+    """Finds the places to which a lane has just scattered another value."""
+    launch, region = warp.launch, warp.launch.region
+    for lane in set_bits(lanes):
+        offset = launch.offsets[lane]
+        cell = region.cells[offset >> region.shift]
+        earlier = access_of(launch, cell)
+        if (
+            cell & WRITER
+            and earlier.time == warp.time
+            and earlier.block == warp.block.number
+            and (earlier.site ^ op.site) >> SITE_SHIFT == 0
+            and earlier.site & 31 == warp.index
+            and lanes_at(earlier, cell, offset) == 1 << lane
+            and not _is_same(region.host + offset, _stage(warp, op, lane, 0), op.size)
+        ):
+            report_conflict(warp, RACE, op.site, earlier, 1 + lane * LANES + lane, offset)
+
+
 def _combined(warp: Warp, op: MemoryOp, lane: int, address: int) -> int:
     """An atomic's new bytes. `values` has registers for the old elements, then for the new."""
     for element in range(op.count):
@@ -248,9 +278,12 @@ def _write(warp: Warp, op: MemoryOp, is_atomic: bool) -> Op:
             break
         elif scope_of(op.site):
             _store_strongly(warp, op, lanes, is_atomic)
-        elif not (is_coalesced(warp.launch, lanes, op.size) and _store_coalesced(warp, op)):
-            own = access_node(warp.launch, warp.block, warp.time, op.site | warp.index, 1)
-            store_weakly(warp, op, lanes, own)
+        else:
+            if op.flags & SCATTERS:
+                _check_duplicates(warp, op, lanes)
+            if not (is_coalesced(warp.launch, lanes, op.size) and _store_coalesced(warp, op)):
+                own = access_node(warp.launch, warp.block, warp.time, op.site | warp.index, 1)
+                store_weakly(warp, op, lanes, own)
         rest &= ~lanes
     return op.next
 

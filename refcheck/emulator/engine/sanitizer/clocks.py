@@ -175,6 +175,11 @@ def tick(warp: Warp) -> int:
     return warp.time
 
 
+def new_epoch(warp: Warp, op: Op) -> Op:
+    tick(warp)
+    return op.next
+
+
 @inline
 def scope_of(site: int) -> int:
     return site >> ROLE_SHIFT + SCOPE_SHIFT & 3
