@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
 _MOST_LISTED = 6
 
 

@@ -20,9 +20,8 @@ from refcheck.emulator.memory import Footprint, Span, Tracked, common_runs
 from refcheck.emulator.page_watch import PageWatch, Pinned
 from refcheck.emulator.places import Place, at_place, python_line
 from refcheck.findings import Access, Finding
-from refcheck.wording import subscript
+from refcheck.wording import VERBS, subscript
 
-_VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
 _NO_THREAD = (0, 0, 0)
 _MOST_POSTPONED = 256
 # One count for the process, so that an event from another session orders nothing here.
@@ -158,9 +157,9 @@ def host_race(
             address, place, other = int(common[0, 0]), locate(), use.work.place()
             element, array = describe(use.work, address)
             text = (
-                f"The host {_VERBS[action]} {element}{at_place(place)}, but "
+                f"The host {VERBS[action]} {element}{at_place(place)}, but "
                 f"{use.work.name}{at_place(other, place if place[1] else None)}, which "
-                f"{_VERBS[use.action]} it, may not have finished. Synchronize its stream first."
+                f"{VERBS[use.action]} it, may not have finished. Synchronize its stream first."
             )
             accesses = [(action, place)] * bool(place[1]) + [(use.action, other)]
             return _race(text, array, address, *accesses)
@@ -286,7 +285,7 @@ class Order:
         address = int(common[0, 0] if changed is None else changed)
         element, array = _element(footprint.span, (use.work, other.work), address)
         place, other_place = use.work.place(), other.work.place()
-        first = f"{use.work.name}{at_place(place)} {_VERBS[use.action]} {element}"
+        first = f"{use.work.name}{at_place(place)} {VERBS[use.action]} {element}"
         second = f"{other.work.name}{at_place(other_place, place)}"
         if changed is None:
             self._warn(
@@ -297,7 +296,7 @@ class Order:
             return None
         is_default = DEFAULT_STREAM in (use.work.stream, other.work.stream)
         text = (
-            f"{first}, and {second} {_VERBS[other.action]} it on another stream, with nothing to "
+            f"{first}, and {second} {VERBS[other.action]} it on another stream, with nothing to "
             "order the two. Use one stream, or record an event after the earlier and make the "
             "later one's stream wait for it."
         ) + " The default stream gives a non-blocking one no order." * is_default

@@ -13,9 +13,8 @@ from refcheck.emulator.engine.worker import FaultRecord
 from refcheck.emulator.native.dialect import set_bits
 from refcheck.errors import UnsupportedError
 from refcheck.findings import Access, Cause, Finding, Kind
-from refcheck.wording import count_of, listing
+from refcheck.wording import VERBS, count_of, listing
 
-VERBS = {"read": "reads", "write": "writes", "atomic": "atomically updates"}
 _MOST_PLACES = 4
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from refcheck.emulator.engine import state
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.diagnostics import (
-    VERBS,
     Caution,
     Diagnosis,
     Diagnostic,
@@ -22,6 +21,7 @@ from refcheck.emulator.numba.compiler.layout import Layout, Place
 from refcheck.emulator.numba.internals import is_library_file
 from refcheck.findings import Access, Finding, Kind
 from refcheck.gpu.numba_target import Launch
+from refcheck.wording import VERBS
 
 _SELF_CORRECTING = ("cas", "max", "min")
 

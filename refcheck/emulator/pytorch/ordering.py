@@ -55,11 +55,7 @@ class _Operand(NamedTuple):
 
 
 def _stored(values: Iterable[Any]) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
-            yield from _stored(value)
-        elif storages.storage_of(value) is not None:
-            yield value
+    return (each for each in storages.tensors_in(values) if storages.storage_of(each) is not None)
 
 
 def _is_view(tensor: Any, bases: Iterable[Any]) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import weakref
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,6 +69,15 @@ def storage_of(value: object) -> Any:
     tensor: Any = value
     is_wrapper = torch._is_functional_tensor(tensor) or tensor.is_nested
     return tensor.untyped_storage() if tensor.is_cpu and not is_wrapper else None
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Any]:
+    """Of an operation's arguments or results, which may be lists of them."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+            yield from tensors_in(value)
 
 
 def spans_in(storage: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from refcheck.emulator.current import hosting_session, is_hosting
 from refcheck.emulator.pytorch import ordering, storages
 from refcheck.emulator.pytorch.operators import Operators
-from refcheck.emulator.pytorch.storages import Side
+from refcheck.emulator.pytorch.storages import Side, tensors_in
 from refcheck.emulator.pytorch.substitutes import SUBSTITUTES
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -54,14 +54,6 @@ def is_cuda(device: object) -> bool:
     return type(device) is int
 
 
-def _tensors(values: Any) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, _Tensor):
-            yield value
-        elif isinstance(value, list | tuple) and value and isinstance(value[0], _Tensor):
-            yield from _tensors(value)
-
-
 def _side(tensor: Any) -> Side:
     storage = storages.storage_of(tensor)
     return Side.PLAIN if storage is None else storages.side_of(storage)
@@ -76,7 +68,7 @@ def _passes_for_cuda(question: Any, tensor: Any) -> bool:
 
 
 def _placed(result: Any, side: Side) -> Any:
-    for tensor in _tensors([result]):
+    for tensor in tensors_in([result]):
         if (storage := storages.storage_of(tensor)) is not None:
             storages.place(storage, side)
     return result
@@ -131,9 +123,9 @@ def _note_writes(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None
     elif name in _RESIZING:
         storages.note_resize(*first)
     elif name.endswith("_") and not name.endswith("__") and name not in _OF_METADATA:
-        for tensor in _tensors(first):
+        for tensor in tensors_in(first):
             storages.note_write(tensor)
-    for tensor in _tensors([kwargs.get("out")]):
+    for tensor in tensors_in([kwargs.get("out")]):
         storages.note_write(tensor)
 
 
@@ -168,7 +160,7 @@ class _StandIn(TorchFunctionMode):
             storages.expose(args[0])
         if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
             OPERATORS.serve(function)
-        side = max(map(_side, _tensors([*args, *kwargs.values()])), default=Side.PLAIN)
+        side = max(map(_side, tensors_in([*args, *kwargs.values()])), default=Side.PLAIN)
         if is_cuda(device := kwargs.get("device", _default_device(function))):
             side, kwargs = Side.DEVICE, kwargs | {"device": CPU}
             if function in (torch.as_tensor, torch.asarray):

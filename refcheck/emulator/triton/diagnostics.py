@@ -7,7 +7,6 @@ from typing import Any
 from refcheck.emulator.engine import async_faults, state
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.diagnostics import (
-    VERBS,
     Caution,
     Diagnosis,
     Diagnostic,
@@ -24,6 +23,7 @@ from refcheck.emulator.ptx.syntax import Function
 from refcheck.emulator.triton.replicas import only_tested
 from refcheck.emulator.triton.run import Trial
 from refcheck.findings import Access, Cause, Finding, Kind
+from refcheck.wording import VERBS
 
 _VECTOR = re.compile(r" The access is a vector of \d+ bytes\.")
 
