@@ -134,10 +134,11 @@ class Session:
                 self.address_space,
                 is_reordered=self.is_reordered,
                 needs_footprints=self._has_host_code,
+                unfinished=lambda span: self.order.writes_of_last_launch(launch.stream, span),
             )
             if self._has_host_code:
                 name = f"the launch of {launch.executable.program.name}"
-                work = Work(name, launch.stream, launch.place or python_line())
+                work = Work(name, launch.stream, launch.place or python_line(), is_launch=True)
                 work.arrays = [*launch.arrays, *(Tracked.of(*p[1:]) for p in launch.pointers)]
                 outcome.diagnostics += self.order.submit(work, outcome.footprints)
         self.depends_on_order |= outcome.depends_on_order

@@ -82,6 +82,7 @@ class Work:
     # The arrays by the names that this work has for them.
     arrays: Iterable[Tracked] = ()
     time: int = 0
+    is_launch: bool = False
 
     @classmethod
     def from_python(cls, name: str, stream: Stream) -> "Work":
@@ -275,6 +276,14 @@ class Order:
                 if pinned.start < span.end and span.start < pinned.end:
                     history.add(use)
         return races
+
+    def writes_of_last_launch(self, stream: Stream, span: Span) -> list[Use]:
+        """None unless a launch is the stream's last work, and the host has not waited for it."""
+        self.catch_up()
+        last = self._clocks.get(stream := _resolved(stream), {}).get(stream)
+        histories = (self._histories[key] for key in span.identities if key in self._histories)
+        uses = (use for history in histories for use in history.after(self._host))
+        return [u for u in uses if u.work.time == last and u.work.is_launch and u.action != "read"]
 
     def _conflict(self, footprint: Footprint, use: Use, other: Use) -> Finding | None:
         if use.action == other.action != "write":

@@ -211,6 +211,14 @@ __global__ void __cluster_dims__(2) last_block(const float* x, float* parts, flo
   *y = parts[0] + parts[2];
 }"""
 
+SPECIALIZED = r"""
+__global__ void __launch_bounds__(384, 1) specialized(const float* x, float* y) {
+  if (threadIdx.x < 256) PTX("setmaxnreg.inc.sync.aligned.u32 232;");
+  else PTX("setmaxnreg.dec.sync.aligned.u32 40;");
+  __syncthreads();
+  y[threadIdx.x] = x[threadIdx.x];
+}"""
+
 CASES = [
     Case(
         "ring",
@@ -335,6 +343,14 @@ CASES = [
             Fault("fence.release.gpu", "fence.release.cluster", "race", "*y =", "parts"),
             Fault("fence.acquire.gpu", "fence.acquire.cluster", "race", "*y =", "parts"),
         ),
+    ),
+    Case(
+        "specialized",
+        (1, 384),
+        (normal(384), out(384, "float32")),
+        lambda x: x,
+        TOOLS + SPECIALIZED,
+        (Fault("u32 232", "u32 240", "barrier"),),
     ),
     Case(
         "tiles",

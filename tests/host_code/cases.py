@@ -51,6 +51,12 @@ __global__ void by_cluster_size(const float* x, float* y) {
   INDEX;
   if (i < n) y[i] = cooperative_groups::this_cluster().num_blocks() * x[i];
 }
+__global__ void dependent(const float* x, float* y) {
+  INDEX;
+  if (threadIdx.x == 0) cudaGridDependencySynchronize();
+  __syncthreads();
+  if (i < n) y[i] = 2 * x[i];
+}
 struct alignas(16) Padded { float value; bool is_set; double gain; };
 __global__ void pack(const float* x, Padded* all, bool has_gain) {
   INDEX;
@@ -378,6 +384,17 @@ CASES = [
             Fault("config{16", "config{18", "launch", "cudaLaunchKernelEx"),
             Fault("{4, 1, 1}", "{16, 1, 1}", "launch", "cudaLaunchKernelEx"),
         ),
+    ),
+    Case(
+        "a programmatic dependent launch",
+        """
+  float* middle = scratch();
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{4, 128, 0, 0, &early, 1};
+  twice<<<4, 128>>>(x, middle);
+  cudaLaunchKernelEx(&config, dependent, middle, y);""",
+        (Fault("&config, dependent", "&config, twice", "race", "void twice"),),
     ),
     Case(
         "a host callback between two copies",

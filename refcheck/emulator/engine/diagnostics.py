@@ -49,7 +49,8 @@ def _lines(fault: FaultRecord) -> set[tuple[object, ...]]:
 
 def _is_at_barrier(stuck: Stuck) -> bool:
     action = stuck.site.action if stuck.site else ""
-    return stuck.mbarrier is not None or action in ("cluster barrier", "wgmma.wait_group")
+    waits = "cluster barrier", "wgmma.wait_group", "setmaxnreg"
+    return stuck.mbarrier is not None or action in waits
 
 
 class Diagnosis:
@@ -57,6 +58,7 @@ class Diagnosis:
 
     BARRIER, WARP_BARRIER, FENCE = "__syncthreads()", "__syncwarp(mask)", "__threadfence()"
     ATOMIC, ALIGNMENT = "an atomic", "__align__({})"
+    DEPENDENCY_WAIT = "cudaGridDependencySynchronize() or griddepcontrol.wait"
 
     def __init__(self, executable: Executable, names: Names, result: Result) -> None:
         self._executable, self.names, self._result = executable, names, result
@@ -124,6 +126,13 @@ class Diagnosis:
             yield self._hang(result.stuck[0])
         elif result.stuck:
             yield self._deadlock(result.stuck)
+
+    def of_early_access(self, fault: FaultRecord, predecessor: str) -> Finding:
+        text = (
+            f", but {predecessor} before it, which writes there, may not have finished. A "
+            f"programmatic dependent launch must first wait with {self.DEPENDENCY_WAIT}."
+        )
+        return self._of_memory("race", fault, text, self.names.target(fault.address_or_value))
 
     def _own(self, fault: FaultRecord) -> tuple[Access, str]:
         access = self.names.access(fault.site, fault.thread)
@@ -434,6 +443,8 @@ class Diagnosis:
             )
             if first.members is not None and (missing := set_bits(first.members & ~first.lanes)):
                 part += f" for lane{'s' * (len(missing) > 1)} {listing(missing)}"
+            if access.action == "setmaxnreg":
+                part += f" for registers, of which a block has {state.REGISTER_FILE:,} in all"
             if first.mbarrier:
                 place, word = self.names.target(first.mbarrier[0]).element, first.mbarrier[1]
                 part = (
@@ -441,7 +452,9 @@ class Diagnosis:
                     f"mbarrier in {place}, {async_faults.mbarrier_state(word)}"
                 )
             parts.append(part)
-        is_alone = len(groups) == 1 and not firsts[0].mbarrier
+        is_alone = (
+            len(groups) == 1 and not firsts[0].mbarrier and accesses[0].action != "setmaxnreg"
+        )
         text = "; ".join(parts) + ", and no other thread is left to come" * is_alone
         return finding_of("barrier", text + ". A GPU would hang.", *accesses)
 

@@ -98,6 +98,9 @@ class Plan:
     is_reordered: bool = False
     # For a sample: the ranges of blocks to run, and the most pauses. It leaves memory as it was.
     sample: tuple[list[range], int | None] | None = None
+    # Of a sample: the runs that the launch before may still be writing.
+    unfinished: list[tuple[Span, np.ndarray]] = field(default_factory=list)
+    registers: int = 1
     cores: int | None = None
     # Whether other work may run beside it, so that the bytes which it uses matter.
     needs_footprints: bool = False
@@ -141,7 +144,7 @@ def available_cores() -> int:
 
 
 def run(plan: Plan) -> Result:
-    tracked: set[Span] = set()
+    tracked = {span for span, _ in plan.unfinished}
     cores = 1 if plan.sample else plan.cores or available_cores()
     while True:
         attempt = _Attempt(plan, tracked, cores)
@@ -212,11 +215,14 @@ class _Attempt:
         worker = Worker(self._plan.executable, self._plan.shape, self._template, self._horizons)
         self.workers.append(worker)
         worker.launch.resident_limit = self._plan.resident_limit
+        worker.launch.registers = self._plan.registers
         worker.launch.is_reordered = self._plan.is_reordered
         for span in self._plan.spans:
             self._map(worker, span)
         for owned in self._owned:
             self._map(worker, owned.span, owned.space != "global")
+        for span, runs in self._plan.unfinished:
+            worker.note_unfinished(self._space.number_of(span), runs)
         return worker
 
     def undo(self) -> None:

@@ -22,7 +22,7 @@ from refcheck.emulator.engine.runtime import (
     tensor_cores,
     warpgroups,
 )
-from refcheck.emulator.engine.sanitizer import clocks, heap
+from refcheck.emulator.engine.sanitizer import clocks, heap, predecessor
 from refcheck.emulator.native.emitter import Unit, symbol_of
 from refcheck.emulator.native.jit import NativeCode, object_code, processor
 
@@ -63,6 +63,8 @@ _EXPORTED: tuple[Callable[..., Any], ...] = (
     language.undefined,
     mbarriers.after_test,
     mbarriers.arrive,
+    predecessor.note_unfinished,
+    predecessor.wait,
     stores.atomic,
     loads.load,
     loads.load_shared_words,
@@ -72,6 +74,7 @@ _EXPORTED: tuple[Callable[..., Any], ...] = (
     warpgroups.commit_group,
     warpgroups.fence,
     warpgroups.multiply,
+    warpgroups.try_resize,
     warpgroups.try_wait,
     heap.overlap,
     scheduler.dispose,
@@ -84,6 +87,7 @@ class Runtime(NamedTuple):
     resume: Callable[[int], int]
     dispose: Callable[[int], int]
     overlap: Callable[[int, int], int]
+    note_unfinished: Callable[[int, int, int, int], int]
 
 
 # Code is never unloaded. Two threads may both compile the same, and then both copies stay.
@@ -112,6 +116,7 @@ def runtime() -> Runtime:
                 code.function(symbol_of(scheduler.resume), 1),
                 code.function(symbol_of(scheduler.dispose), 1),
                 code.function(symbol_of(heap.overlap), 2),
+                code.function(symbol_of(predecessor.note_unfinished), 4),
             )
         )
     return _runtimes[0]

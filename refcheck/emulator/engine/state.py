@@ -10,6 +10,7 @@ MAX_WARPS = 32
 BARRIERS = 16
 WARPGROUP = 4
 MAX_CLUSTER = 16
+REGISTER_FILE = 2**16
 
 # The top bits of a generic address name its allocation, which starts near the middle of a range
 # of its own. So no overrun reaches another one. Smaller tags are the host's own addresses.
@@ -369,6 +370,8 @@ class Launch(Struct):
     # Whether lanes and blocks that wait must get a turn even though nothing polls.
     is_starved: int
     budget: int
+    # What each thread has of the register file as it starts.
+    registers: int
     # The registers of a new warp, and those to poison or to fill in for each block.
     template: int
     register_bytes: int
@@ -411,6 +414,7 @@ class Launch(Struct):
     has_progressed: int
     polled_rounds: int
     has_communicated: int
+    has_predecessor: int
     depends_on_order: int
     ticks: int
     idle_readings: int
@@ -477,6 +481,8 @@ class Warp(Struct):
     cluster_released: int
     # The `mbarrier` that it last tested in vain, if it has passed none since.
     awaited: int
+    # For each thread, as `setmaxnreg` changes them.
+    registers: int
 
 
 REGISTERS_START = -(-Warp.BYTES // 64) * 64

@@ -164,6 +164,13 @@ class Worker:
             region.reads, region.read_shift = span.reads.ctypes.data, span.read_shift
         self.launch.region_count = max(self.launch.region_count, number + 1)
 
+    def note_unfinished(self, number: int, runs: np.ndarray) -> None:
+        """Runs of a region that the launch before may still be writing."""
+        region = self.region(number)
+        offsets = np.ascontiguousarray(runs - region.host, np.int64)
+        addresses = self.launch.address, region.address, offsets.ctypes.data
+        runtime().note_unfinished(*addresses, len(offsets))
+
     def shadowed(self, number: int) -> tuple[int, int, np.ndarray, np.ndarray] | None:
         """A region's cells: the first one's address, the bytes in each, which had a weak write,
         and the roles of their other accesses if any was strong. None if it has no cells.

@@ -10,6 +10,7 @@ import numpy as np
 from refcheck.emulator.engine import launch, limits, state
 from refcheck.emulator.engine.address_space import AddressSpace
 from refcheck.emulator.engine.assembler import Executable
+from refcheck.emulator.engine.dependent_launch import Unfinished, early_accesses
 from refcheck.emulator.engine.diagnostics import Caution, Diagnosis, Diagnostic
 from refcheck.emulator.engine.form import Program
 from refcheck.emulator.engine.limits import LaunchError
@@ -55,6 +56,8 @@ class PtxLaunch:
     # Host code in C++ must ask for this.
     has_grid_barrier: bool = True
     on_progress: Callable[[float], None] = lambda share: None
+    # Whether it is a programmatic dependent launch.
+    is_dependent: bool = False
 
 
 @dataclass
@@ -130,6 +133,7 @@ def execute(
     *,
     is_reordered: bool = False,
     needs_footprints: bool = False,
+    unfinished: Unfinished = lambda span: (),
 ) -> Outcome:
     given = _with_cluster(given)
     program, shape = given.executable.program, given.shape
@@ -158,7 +162,7 @@ def execute(
         diagnosis = given.diagnosis(given.executable, names, launch.Result(faults))
         return any(isinstance(diagnosis.of(fault), Finding) for fault in faults)
 
-    plan.is_failure = is_failure
+    plan.is_failure, plan.registers = is_failure, given.registers
 
     def diagnosed(plan: launch.Plan) -> tuple[launch.Result, Diagnosis]:
         result = launch.run(plan)
@@ -169,6 +173,7 @@ def execute(
         names = Names(plan.executable.program, shape, space, spans, arguments)
         return result, given.diagnosis(plan.executable, names, result)
 
+    early = list(early_accesses(plan, unfinished, diagnosed)) if given.is_dependent else []
     samples: list[tuple[launch.Result, Diagnosis]] = []
 
     def sample(blocks: list[range], pauses: int | None) -> None:
@@ -202,7 +207,7 @@ def execute(
         if not (_may_be_skip(f, program) and f.site.location[:2] in skipped)
     ]
     sampled = [(f, each.of(f)) for run, each in samples for f in _telling(run.faults, each.names)]
-    diagnostics = [*filter(None, found), *diagnosis.of_the_end(), *_static_warning(program)]
+    diagnostics = [*early, *filter(None, found), *diagnosis.of_the_end(), *_static_warning(program)]
     known = {(each.kind, each.argument) for each in diagnostics if isinstance(each, Finding)}
     for fault, finding in sampled:
         # A block that the sample left out may be the one to write global memory.

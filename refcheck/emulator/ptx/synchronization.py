@@ -1,11 +1,12 @@
 """Lowers barriers and warp collectives."""
 
 from refcheck.emulator.engine.form import Constant, Value
-from refcheck.emulator.engine.runtime import barriers, clusters, collectives, control
+from refcheck.emulator.engine.runtime import barriers, clusters, collectives, control, warpgroups
+from refcheck.emulator.engine.sanitizer import predecessor
 from refcheck.emulator.engine.state import ALL_LANES, RELEASES
 from refcheck.emulator.ptx.context import Context
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
-from refcheck.emulator.ptx.memory import Operands, counted
+from refcheck.emulator.ptx.memory import Operands, counted, literal
 from refcheck.emulator.ptx.syntax import Group, Operand
 
 _ZERO = Constant(0, 32)
@@ -155,9 +156,15 @@ def _sleep(c: Context, m: Modifiers, operands: Operands) -> None:
     c.emit(control.sleep)
 
 
-def _no_effect(c: Context, m: Modifiers, operands: Operands) -> None:
-    """Launches run one after another here, registers are plenty, and no profiler listens."""
-    m.ignore("launch_dependents", "wait", "mask", "inc", "dec", "sync", "aligned")
+def _dependency(c: Context, m: Modifiers, operands: Operands) -> None:
+    """A dependent launch is taken to start early, whether or not this one signals that it may."""
+    if m.one_of("launch_dependents", "wait") == "wait":
+        c.emit(predecessor.wait)
+
+
+def _set_registers(c: Context, m: Modifiers, operands: Operands) -> None:
+    m.ignore("inc", "dec", "sync", "aligned")
+    c.until_done(warpgroups.try_resize, [literal(*counted(operands, 1))], "setmaxnreg")
 
 
 LOWERINGS = {
@@ -170,5 +177,8 @@ LOWERINGS = {
     "bar": lambda c, m, operands: _barrier(c, m, operands, True),
     "barrier": lambda c, m, operands: _barrier(c, m, operands, False),
     "nanosleep": _sleep,
-    **dict.fromkeys(("griddepcontrol", "pmevent", "setmaxnreg"), _no_effect),
+    "griddepcontrol": _dependency,
+    "setmaxnreg": _set_registers,
+    # No profiler listens.
+    "pmevent": lambda c, m, operands: m.ignore("mask"),
 }

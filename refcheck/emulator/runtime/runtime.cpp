@@ -133,14 +133,15 @@ cudaError_t copy_symbol(const char* caller, bool is_target, const void* symbol, 
 }
 
 cudaError_t launch(const char* caller, const void* function, Configuration c, void** arguments,
-                   bool is_cooperative = false, dim3 cluster = dim3(0, 0, 0)) {
+                   bool is_cooperative = false, dim3 cluster = dim3(0, 0, 0),
+                   bool is_dependent = false) {
   Symbol kernel = symbol_at(function);
   // The kernel may print too.
   fflush(stdout);
   return request(caller, "launch",
                  {kernel.unit, kernel.name, arguments, resolved(c.stream), is_cooperative,
                   c.shared_bytes, c.grid.x, c.grid.y, c.grid.z, c.block.x, c.block.y, c.block.z,
-                  cluster.x, cluster.y, cluster.z});
+                  cluster.x, cluster.y, cluster.z, is_dependent});
 }
 
 cudaError_t launch(const char* caller, const cudaKernelNodeParams& p, cudaStream_t stream) {
@@ -567,11 +568,14 @@ cudaError_t cudaLaunchCooperativeKernel(const void* function, dim3 grid, dim3 bl
 }
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* c, const void* function,
                                 void** arguments) {
-  bool is_cooperative = false;
-  for (auto* each = c->attrs; each < c->attrs + c->numAttrs; each++)
+  bool is_cooperative = false, is_dependent = false;
+  for (auto* each = c->attrs; each < c->attrs + c->numAttrs; each++) {
     is_cooperative |= each->id == cudaLaunchAttributeCooperative && each->val.cooperative;
+    is_dependent |= each->id == cudaLaunchAttributeProgrammaticStreamSerialization &&
+                    each->val.programmaticStreamSerializationAllowed;
+  }
   return launch(__func__, function, {c->gridDim, c->blockDim, c->dynamicSmemBytes, c->stream},
-                arguments, is_cooperative, cluster_of(*c));
+                arguments, is_cooperative, cluster_of(*c), is_dependent);
 }
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* function) {
   *attributes = {};

@@ -365,7 +365,9 @@ class Server:
 
     def _launch(self, call: Call, unit: int, name: int, arguments: int, *words: int) -> None:
         kernel, host = self._kernel(call, unit, name), self._host
-        stream, is_cooperative, dynamic_bytes, gx, gy, gz, bx, by, bz, cx, cy, cz = words
+        stream, is_cooperative, dynamic_bytes, gx, gy, gz, bx, by, bz, cx, cy, cz, is_dependent = (
+            words
+        )
         shape = Shape((gx, gy, gz), (bx, by, bz), dynamic_bytes, (cx, cy, cz) if cx else None)
         places, parameters = (
             kernel.program.parameters,
@@ -385,6 +387,7 @@ class Server:
             describe_arrays=kernel.describe_arrays,
             place=call.place,
             has_grid_barrier=bool(is_cooperative),
+            is_dependent=bool(is_dependent),
         )
         try:
             self._check_opt_ins(kernel, checked_shape(launch))

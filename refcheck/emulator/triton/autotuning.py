@@ -9,6 +9,7 @@ import numpy as np
 
 from refcheck.dtypes import is_inexact
 from refcheck.emulator.current import hosting_session
+from refcheck.emulator.streams import Work, current_stream
 from refcheck.emulator.triton.run import Trial
 from refcheck.findings import Cause
 
@@ -43,6 +44,10 @@ def _trial(tuning: Tuning, config: Any, **details: Any) -> Iterator[Trial]:
         yield run.trial
     finally:
         run.trial = None
+        if details:
+            # So no dependent launch overlaps one that was only timed.
+            flush = Work.from_python("the autotuner's flush of the cache", current_stream())
+            hosting_session().order.submit(flush, ())
 
 
 def _differ(first: np.ndarray, second: np.ndarray) -> bool:

@@ -79,6 +79,7 @@ class _Names(Names):
 
 class TritonDiagnosis(Diagnosis):
     BARRIER = WARP_BARRIER = "tl.debug_barrier()"
+    DEPENDENCY_WAIT = "tl.extra.cuda.gdc_wait()"
     names: _Names
 
     def __init__(

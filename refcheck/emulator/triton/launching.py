@@ -120,6 +120,7 @@ def _run(kernel: Any, grid: Three, stream: int, values: Sequence[Any]) -> None:
             metadata.num_ctas,
         ),
         stream=stream,
+        is_dependent=metadata.launch_pdl,
     )
     run = session.triton
     run.has_tf32_dot = run.has_tf32_dot or bool(TF32_DOT.search(kernel.asm.get("ttir", "")))

@@ -142,7 +142,7 @@ def _start_block(launch: Launch, block: Block, cluster: Block) -> None:
         warp.local = warp.address + _rounded(REGISTERS_START + launch.register_bytes)
         warp.local_marks = warp.local + _rounded(LANES * launch.local_bytes)
         warp.live = ALL_LANES >> max(0, (index + 1) * LANES - launch.threads)
-        warp.ready = warp.live
+        warp.ready, warp.registers = warp.live, launch.registers
         put64(warp.pcs.address, ALL_LANES, launch.entry.address)
         _place(launch, warp)
 

@@ -17,6 +17,7 @@ from refcheck.emulator.engine.state import (
     MAX_SHARED_ARRAYS,
     OWNED_REGISTER,
     PARTIAL_WARPGROUP,
+    REGISTER_FILE,
     SHARED_ARRAY_SHIFT,
     SHARED_WINDOW,
     UNFENCED_REGISTER,
@@ -192,4 +193,19 @@ def check_owner(warp: Warp, op: PlainOp) -> Op:
     for lane in set_bits(executing(warp, op) if is_owned else 0):
         thread = thread_of(warp, lane)
         report_pair(warp.launch, OWNED_REGISTER, op.site, thread, op.operands[1], thread, 0)
+    return op.next
+
+
+def try_resize(warp: Warp, op: PlainOp) -> Op:
+    """`setmaxnreg`. Its words: the predicate that says who must try again, and the count."""
+    wanted, taken = op.operands[1], 0
+    for index in range((warp.launch.threads + LANES - 1) // LANES):
+        other = Warp.at(warp.block.warps[index])
+        taken += other.registers if other.live and index != warp.index else 0
+    is_short = wanted > warp.registers and (taken + wanted) * LANES > REGISTER_FILE
+    set_predicate(warp, op.operands[0], executing(warp, op), is_short)
+    if is_short:
+        poll(warp)
+    elif executing(warp, op):
+        warp.registers, warp.launch.has_progressed = wanted, True
     return op.next

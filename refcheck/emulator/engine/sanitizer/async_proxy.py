@@ -6,7 +6,7 @@ what follows a wait for that actor. It sees a plain write only by way of a proxy
 
 from refcheck.emulator.engine.faults import report_at, stop
 from refcheck.emulator.engine.sanitizer.clocks import (
-    actor_word,
+    actor_lanes,
     covers,
     fenced_part,
     scope_of,
@@ -81,7 +81,7 @@ _ALL_WRITES = sum(1 << role for role in range(16) if role & WRITES)
 def operation(warp: Warp, lane: int, site: int, block: int, actor: int, time: int) -> int:
     """The cell for an operation's reads, or for its writes. `site` names the issuing warp."""
     fill(warp.launch.memos.address, 0, 2 * Memo.BYTES)
-    word = actor_word(warp, lane, block, actor)
+    word = actor_lanes(lane, block - warp.block.number, actor)
     return access_node(warp.launch, warp.block, OPERATION_TIME + time, site, word)
 
 

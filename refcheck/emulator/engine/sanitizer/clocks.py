@@ -42,6 +42,8 @@ MAP_FENCES, MAP_FENCE_KEYS = 1536, 256
 # The actors of the async proxy: each warpgroup's products, the reads and the writes of each
 # thread's bulk groups, and each `mbarrier` by its place. Their times count groups or phases.
 PRODUCTS, BULK_READS, BULK_WRITES, MBARRIERS = 1280, 3072, 4096, 8192
+# In block 0: the launch before a dependent one.
+PREDECESSOR = MAP_FENCES + MAP_FENCE_KEYS
 _ACTOR_SHIFT, _ACTOR_BLOCK_SHIFT = 5, 5 + _BLOCK_SHIFT
 # A root with this key has a second clock on its right: what has passed a proxy fence.
 _FENCED = 2**60
@@ -111,10 +113,9 @@ def with_reads(warp: Warp, clock: int) -> int:
 
 
 @inline
-def actor_word(warp: Warp, lane: int, block: int, actor: int) -> int:
-    """For an access's `lanes`. The actor's block is in the warp's cluster."""
-    distance = block - warp.block.number + MAX_CLUSTER
-    return lane | actor << _ACTOR_SHIFT | distance << _ACTOR_BLOCK_SHIFT
+def actor_lanes(lane: int, distance: int, actor: int) -> int:
+    """For an access's `lanes`. The actor's block is this far from its own, in one cluster."""
+    return lane | actor << _ACTOR_SHIFT | distance + MAX_CLUSTER << _ACTOR_BLOCK_SHIFT
 
 
 def covers(launch: Launch, clock: int, access: Access) -> bool:
