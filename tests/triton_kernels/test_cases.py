@@ -66,3 +66,39 @@ def test_duplicate_indices_of_a_store_race_whichever_threads_hold_them(second):
         assert report.passed and not report.warnings, report
     else:
         assert "Two stores go to one element" in finding(report, "race").message
+
+
+TRIANGLE = """
+@triton.jit
+def lower(x, work):
+    i, j = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None]
+    tl.store(work + 16 * i + j, tl.load(x + 16 * i + j), i >= j)
+
+@triton.jit
+def kernel(work, y):
+    i, j = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None]
+    tile = tl.load(work + 16 * i + j)
+    tl.store(y + i, tl.sum(%s, 1, keep_dims=True))
+
+def row_sums(x):
+    lower[(1,)](x, work := torch.empty_like(x))
+    kernel[(1,)](work, y := x.new_empty(16))
+    return y
+"""
+
+
+@pytest.mark.parametrize(
+    ("kept", "is_dropped"),
+    [
+        ("tl.where(i >= j, tile, 0)", True),
+        ("tl.where(i + 1 >= j, tile, 0)", False),
+        ("tile * (i >= j)", False),
+        ("tl.where(i >= j, tile, tl.minimum(tile, 0))", False),
+    ],
+)
+def test_an_unwritten_part_of_a_tile_may_be_loaded_if_it_is_dropped(kept, is_dropped):
+    case = Case("row_sums", (normal(16, 16),), lambda x: x.tril().sum(1), TRIANGLE % kept)
+    if is_dropped:
+        assert (report := case.check()).passed and "dropped" in report.warnings[0], report
+    else:
+        assert finding(case.check(), "uninitialized-read").argument == "work"

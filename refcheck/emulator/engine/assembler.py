@@ -197,6 +197,17 @@ class Executable:
             ops += dataflow.ops_of(self._called)
         return dataflow.loop_state(ops)
 
+    def steers(self, site: Site) -> bool:
+        """Whether what a load gives can decide a branch, by way of registers."""
+        return site in self._steering_sites
+
+    @cached_property
+    def _steering_sites(self) -> set[Site | None]:
+        ops = list(dataflow.ops_of(self._blocks))
+        tests = (r for op in ops if op.handler in dataflow.STEERING for r in op.inputs)
+        steering = dataflow.sources(tests, ops)
+        return {op.site for op in ops if steering.intersection(op.writes)}
+
     def telling_site(self, loop: list[Block]) -> Site | None:
         """What a loop polls; or else its test, or anything in it that has a line."""
         ops = sorted(dataflow.ops_of(loop), key=self.addresses.__getitem__)

@@ -134,6 +134,14 @@ class Diagnosis:
         )
         return self._of_memory("race", fault, text, self.names.target(fault.address_or_value))
 
+    def of_discarded(self, read: FaultRecord) -> Caution:
+        text = (
+            ", but nothing has written it. That is harmless only as long as the value is dropped."
+        )
+        target = self.names.target(read.address_or_value)
+        message = self._of_memory("uninitialized-read", read, text, target).message
+        return Caution(("discarded", read.site.location[:2]), message)
+
     def _own(self, fault: FaultRecord) -> tuple[Access, str]:
         access = self.names.access(fault.site, fault.thread)
         return access, self._actor(fault.site, access)

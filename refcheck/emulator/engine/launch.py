@@ -83,6 +83,7 @@ class Result:
     # Of a sample: the blocks that came to their end.
     finished: set[int] = field(default_factory=set)
     footprints: list[Footprint] = field(default_factory=list)
+    written: list[Span] = field(default_factory=list)
     # Puts memory back as it was before the launch.
     undo: Callable[[], None] = lambda: None
 
@@ -250,7 +251,7 @@ class _Attempt:
                 known = merged.get(key, fault._replace(count=0))
                 earliest = min(known, fault, key=lambda each: each.thread)
                 merged[key] = earliest._replace(count=known.count + fault.count)
-        result.faults = list(merged.values())
+        result.faults, result.written = list(merged.values()), list(self._saved)
         if plan.sample:
             horizons = self._horizons.view(np.uint32)
             result.finished = {block for blocks in ranges for block in blocks if horizons[block]}

@@ -12,6 +12,7 @@ from refcheck.emulator.engine.address_space import AddressSpace
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.dependent_launch import Unfinished, early_accesses
 from refcheck.emulator.engine.diagnostics import Caution, Diagnosis, Diagnostic
+from refcheck.emulator.engine.discarded_reads import discarded, may_be_discarded
 from refcheck.emulator.engine.form import Program
 from refcheck.emulator.engine.limits import LaunchError
 from refcheck.emulator.engine.naming import Names
@@ -58,6 +59,8 @@ class PtxLaunch:
     on_progress: Callable[[float], None] = lambda share: None
     # Whether it is a programmatic dependent launch.
     is_dependent: bool = False
+    # Whether its language loads whole tiles, parts of which it may drop.
+    loads_tiles: bool = False
 
 
 @dataclass
@@ -160,7 +163,8 @@ def execute(
     def is_failure(faults: list[FaultRecord]) -> bool:
         names = Names(program, shape, space, spans, arguments)
         diagnosis = given.diagnosis(given.executable, names, launch.Result(faults))
-        return any(isinstance(diagnosis.of(fault), Finding) for fault in faults)
+        sure = (f for f in faults if not (given.loads_tiles and may_be_discarded(f, plan)))
+        return any(isinstance(diagnosis.of(fault), Finding) for fault in sure)
 
     plan.is_failure, plan.registers = is_failure, given.registers
 
@@ -200,8 +204,9 @@ def execute(
         sample([range(block, block + 1) for block in sorted(unseen)], None)
         result, diagnosis = diagnosed(plan)
     skipped = {f.site.location[:2] for run, _ in samples for f in run.faults if _is_skip(f)}
+    dropped = discarded(plan, result) if given.loads_tiles else ()
     found = [
-        diagnosis.of(f)
+        diagnosis.of_discarded(f) if f in dropped else diagnosis.of(f)
         for f in result.faults
         if not samples or _is_real(f, diagnosis, samples)
         if not (_may_be_skip(f, program) and f.site.location[:2] in skipped)

@@ -120,6 +120,7 @@ def _run(kernel: Any, grid: Three, stream: int, values: Sequence[Any]) -> None:
             metadata.num_ctas,
         ),
         stream=stream,
+        loads_tiles=True,
         is_dependent=metadata.launch_pdl,
     )
     run = session.triton
