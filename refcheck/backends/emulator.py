@@ -1,21 +1,25 @@
 """Run a kernel, or the launches of host code, on the emulator."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from refcheck import emulator
-from refcheck.arrays.reading import TORCH, leaves
+from refcheck.arrays.reading import TORCH, label, leaves
 from refcheck.arrays.view import Array
 from refcheck.backends.base import LocalBackend, Outcome, OutputKey
 from refcheck.backends.poison import SECOND, FillPatterns, poison_allocators
 from refcheck.backends.redzones import Buffer
+from refcheck.emulator import streams
 from refcheck.findings import Cause
 from refcheck.gpu.numba_target import Launch
 from refcheck.kernels.base import Inputs, Pausable
+from refcheck.kernels.callable import Launcher
+from refcheck.kernels.gpu_code import named_by
 from refcheck.precision import TRITON_DOT
 
 _UNFINISHED = ("compile", "launch", "crash", "timeout")
@@ -51,9 +55,36 @@ def _unwritten(returned: Any, session: emulator.Session) -> Iterator[tuple[Outpu
                 yield path, blank
 
 
+def _memory_of(returned: Any) -> Iterator[tuple[str, np.ndarray]]:
+    for path, leaf in leaves(returned).items():
+        if (array := emulator.host_array_of(leaf)) is not None:
+            yield label("result", path), array
+        elif TORCH.owns(leaf):
+            from refcheck.emulator.pytorch import storages
+
+            if storages.storage_of(leaf) is not None:
+                yield label("result", path), storages.view_of(leaf)
+
+
+def _handed_over(values: Iterable[Any]) -> Iterator[streams.Stream | streams.Event]:
+    """The streams and events that the caller gives, and so can wait for."""
+    for value in values:
+        if isinstance(value, list | tuple | dict):
+            yield from _handed_over(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, partial):
+            yield from _handed_over([value.func, value.args, value.keywords])
+        elif isinstance(value, Launcher):
+            yield from _handed_over([value.function])
+        elif isinstance(value, FunctionType) and value.__name__ == "<lambda>":
+            # Like a partial, it is the caller's way to bind an argument.
+            yield from filter(None, map(streams.waitable, named_by(value)))
+        elif waitable := streams.waitable(value):
+            yield waitable
+
+
 class EmulatorBackend(LocalBackend):
     is_emulated = True
-    _has_run = False
+    _has_run = _keeps_state = False
 
     def execute(self, buffers: dict[int, Buffer], fill: FillPatterns) -> tuple[Outcome, Any]:
         job = self.job
@@ -69,9 +100,20 @@ class EmulatorBackend(LocalBackend):
             if job.arguments.arrays[number].has_values:
                 session.watch_reads(job.names[number], job.view(number, buffers[number]).numpy())
         inputs, kwargs = self.bind(buffers)
-        with job.kernel.emulated(session) as launch, self.timed(inputs, kwargs):
-            poison_allocators(job.result_sizes, set(), fill)
-            returned, failure = self.attempt(launch, inputs, kwargs)
+        own_stream = streams.current_stream()
+        with job.kernel.emulated(session) as launch:
+            if self._keeps_state:
+                # Each run has a new process, so this shows what one call leaves for the next.
+                with session.restoring_arguments():
+                    self.attempt(launch, inputs, kwargs)
+            with self.timed(inputs, kwargs):
+                poison_allocators(job.result_sizes, set(), fill)
+                returned, failure = self.attempt(launch, inputs, kwargs)
+            if not (failure or session.findings):
+                waits = own_stream, streams.current_stream(), streams.DEFAULT_STREAM
+                given = _handed_over([job.kernel.given, inputs, kwargs])
+                session.note_return((*waits, *given), dict(_memory_of(returned)))
+            self._keeps_state |= session.keeps_state and not job.kernel.has_host_code
         tracked = bool(session.launches) or not job.kernel.has_host_code
         findings = list(session.findings)
         # A crash in an extension is both noted and raised.
@@ -80,6 +122,7 @@ class EmulatorBackend(LocalBackend):
         has_finished = not (session.was_abandoned or any(f.kind in _UNFINISHED for f in findings))
         # Host code may have read an input itself, or copied it.
         unread = session.unread(may_be_all=not job.kernel.has_host_code) if has_finished else ()
+        may_vary = job.kernel.has_host_code or session.depends_on_order
         outcome = Outcome(
             "cpu",
             "on the emulator" if tracked else "on the CPU",
@@ -92,7 +135,7 @@ class EmulatorBackend(LocalBackend):
             configured=tuple(session.triton.chosen),
             kernels=session.kernels,
             switches=TRITON_DOT if session.triton.has_tf32_dot else (),
-            is_deterministic=not (job.kernel.has_host_code or session.depends_on_order),
+            is_deterministic=not (may_vary or self._keeps_state),
             depends_on_order=session.depends_on_order,
             coverage=session.coverage,
             causes=[*session.causes, *(Cause("unread", text, name) for name, text in unread)],

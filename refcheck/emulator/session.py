@@ -1,7 +1,9 @@
 """One check's launches on the emulator, and all that they found."""
 
 import contextlib
+import copy
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,9 +14,9 @@ import numpy as np
 from refcheck.compiling import without_collections
 from refcheck.coverage import Coverage, SourceText, add_coverage
 from refcheck.emulator.hosting import hosted
-from refcheck.emulator.memory import Footprint, Memory, Tracked
+from refcheck.emulator.memory import Footprint, Memory, Span, Tracked
 from refcheck.emulator.places import python_line
-from refcheck.emulator.streams import Order, Work
+from refcheck.emulator.streams import Event, Order, Stream, Work
 from refcheck.emulator.triton.run import TritonRun
 from refcheck.findings import Cause, Finding
 from refcheck.gpu.numba_target import Launch
@@ -30,6 +32,10 @@ def _identity(finding: Finding) -> tuple[object, ...]:
     """Findings that agree in this are repeats of one fault."""
     lines = frozenset((access.file, access.line) for access in finding.accesses)
     return finding.kind, finding.argument, lines or finding.message
+
+
+def _is_endless_loop(found: "Diagnostic") -> bool:
+    return isinstance(found, Finding) and found.kind == "barrier" and " spins " in found.message
 
 
 class Session:
@@ -67,6 +73,9 @@ class Session:
         self.closing = contextlib.ExitStack()
         self._has_host_code = False
         self._on_fault = on_fault
+        # Of the last launch, if it is of host code's.
+        self._work: Work | None = None
+        self._written: weakref.WeakSet[Span] = weakref.WeakSet()
         self._tracked: list[np.ndarray] = []
         self._inputs: dict[str, np.ndarray] = {}
         self._topics: set[object] = set()
@@ -139,8 +148,10 @@ class Session:
             if self._has_host_code:
                 name = f"the launch of {launch.executable.program.name}"
                 work = Work(name, launch.stream, launch.place or python_line(), is_launch=True)
+                self._work = work
                 work.arrays = [*launch.arrays, *(Tracked.of(*p[1:]) for p in launch.pointers)]
                 outcome.diagnostics += self.order.submit(work, outcome.footprints)
+                self._written |= {f.span for f in outcome.footprints if f.action != "read"}
         self.depends_on_order |= outcome.depends_on_order
         self.was_abandoned |= outcome.was_abandoned
         self.causes |= dict.fromkeys(outcome.causes)
@@ -164,7 +175,37 @@ class Session:
 
     def note_launch(self, diagnostics: "Sequence[Diagnostic]") -> None:
         self.launches += 1
+        work, self._work = self._work, None
+        hang = next(filter(_is_endless_loop, diagnostics), None)
+        if work and isinstance(hang, Finding) and self.order.may_be_released(work):
+            self.order.spin(work, hang)
+            diagnostics = [each for each in diagnostics if each is not hang]
         self.note(diagnostics)
+
+    def note_return(self, waits: Iterable[Stream | Event], results: dict[str, np.ndarray]) -> None:
+        """Host code has returned to a caller, who goes on once it has waited for `waits`."""
+        spans = filter(None, map(self.memory.span_of, (*self._tracked, *results.values())))
+        named = [Tracked.of(*each) for each in results.items()]
+        self.note(list(filter(None, [self.order.unjoined(waits, spans, named)])))
+
+    @property
+    def keeps_state(self) -> bool:
+        """Whether a host function's kernels wrote a variable, or memory that it has not freed."""
+        if not self.hosts:
+            return False
+        variables = [each.span for each in self.address_space.variables.values()]
+        kept = (*variables, *(span for span in self.memory.spans if span.origin))
+        return any(span in self._written for span in kept)
+
+    @contextlib.contextmanager
+    def restoring_arguments(self) -> Iterator[None]:
+        """After the block the device is idle, and the tracked arrays are as they were."""
+        spans = filter(None, map(self.memory.span_of, self._tracked))
+        saved = [(span, span.bytes().copy(), copy.copy(span.marks)) for span in spans]
+        yield
+        self.order.synchronize()
+        for span, values, marks in saved:
+            span.bytes()[:], span.marks = values, marks
 
     def note(self, diagnostics: "Sequence[Diagnostic]") -> None:
         for diagnostic in diagnostics:

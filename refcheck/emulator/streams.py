@@ -10,15 +10,16 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from refcheck.emulator.memory import Footprint, Span, Tracked, common_runs
 from refcheck.emulator.page_watch import PageWatch, Pinned
 from refcheck.emulator.places import Place, at_place, python_line
+from refcheck.errors import UnsupportedError
 from refcheck.findings import Access, Finding
 from refcheck.wording import VERBS, subscript
 
@@ -70,6 +71,15 @@ class Event:
         self.seconds: float | None = None
 
 
+def waitable(value: Any) -> Stream | Event | None:
+    """What a stream or an event of PyTorch's, or a plain handle, is here."""
+    if type(value) is int:
+        return value if exists(value) else None
+    if type(value).__module__.startswith("refcheck.emulator."):
+        return value if isinstance(value, Event) else getattr(value, "cuda_stream", None)
+    return None
+
+
 @dataclass(eq=False)
 class Work:
     """A launch, a copy or a fill."""
@@ -83,6 +93,8 @@ class Work:
     arrays: Iterable[Tracked] = ()
     time: int = 0
     is_launch: bool = False
+    # Of a launch that spins: its finding, which stands unless later work could end the loop.
+    hang: Finding | None = None
 
     @classmethod
     def from_python(cls, name: str, stream: Stream) -> "Work":
@@ -93,6 +105,17 @@ class Use(NamedTuple):
     work: Work
     action: Literal["read", "write", "atomic"]
     runs: np.ndarray
+    # Whether it was of a tensor that is freed, whose memory another may have now.
+    is_of_freed: bool = False
+
+
+class _Freed(NamedTuple):
+    """A tensor's memory, which PyTorch gives to the next tensor that is made on its stream."""
+
+    stream: Stream
+    size: int
+    # On other streams, which the allocator was not told of.
+    uses: list[Use]
 
 
 @dataclass
@@ -124,8 +147,8 @@ def _join(clock: Clock, other: Clock) -> None:
     clock.update({stream: n for stream, n in other.items() if n > clock.get(stream, 0)})
 
 
-def _element(span: Span, works: Iterable[Work], address: int) -> tuple[str, Tracked | None]:
-    for array in (*span.arrays, *(array for work in works for array in work.arrays)):
+def _element(span: Span, named: Iterable[Tracked], address: int) -> tuple[str, Tracked | None]:
+    for array in (*span.arrays, *named):
         if array.name and (index := array.index_of(address)) is not None:
             return subscript(array.name, index) if index else array.name, array
     return f"byte {address - span.start} of {span.origin or 'an array'}", None
@@ -141,6 +164,26 @@ def _race(text: str, array: Tracked | None, address: int, *accesses: tuple[str, 
         sites[0].file,
         index=array.index_of(address) if array else None,
         accesses=tuple(sites),
+    )
+
+
+def _recycling_race(use: Use, other: Use, address: int) -> Finding | None:
+    if use.action == "read":
+        return None
+    place, other_place = use.work.place(), other.work.place()
+    text = (
+        f"{use.work.name}{at_place(place)} writes a new tensor, to which PyTorch may give the "
+        f"memory of a freed one that {other.work.name}{at_place(other_place, place)} still "
+        f"{VERBS[other.action]} on another stream. Call record_stream on that tensor, or keep it "
+        "until the stream on which it was made has waited for the other."
+    )
+    return _race(text, None, address, (use.action, place), (other.action, other_place))
+
+
+def _polling(work: Work, setter: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{work.name}{at_place(work.place())} waits for a value that {setter} writes later, but "
+        "the emulator runs each launch to its end before it goes on; check this code on a GPU"
     )
 
 
@@ -181,13 +224,20 @@ class Order:
         self._found: list[Finding] = []
         self._depth = 0
         self._queried: set[Stream | Event] = set()
-        self._postponed: deque[Callable[[], None]] = deque(maxlen=_MOST_POSTPONED)
+        self._postponed: deque[Callable[[], None]] = deque()
+        self._spinning: list[Work] = []
+        self._refusal: UnsupportedError | None = None
+        self._freed: list[_Freed] = []
         self.watch = PageWatch(self._on_host_access)
 
-    def soon(self, stream: Stream, submit: Callable[[], None]) -> None:
+    def soon(self, work: Work, submit: Callable[[], None]) -> None:
         """For work that is costly to submit, and can race only once there is a second stream."""
-        if stream == DEFAULT_STREAM and self._clocks.keys() <= {DEFAULT_STREAM}:
+        if work.stream == DEFAULT_STREAM and self._clocks.keys() <= {DEFAULT_STREAM}:
+            work.time = next(_times)
             self._postponed.append(submit)
+            # By now most of the oldest one's tensors are freed, which makes it cheap.
+            if len(self._postponed) > _MOST_POSTPONED:
+                self._postponed.popleft()()
         else:
             submit()
 
@@ -233,6 +283,9 @@ class Order:
                 self._clocks.clear()
             else:
                 _join(self._host, what.clock if isinstance(what, Event) else self._clock_of(what))
+            waited = [work for work in self._spinning if not self.is_pending(work)]
+            self._spinning = [work for work in self._spinning if work not in waited]
+            self._found += filter(None, (work.hang for work in waited))
 
     def _is_complete(self, clock: Clock) -> bool:
         return all(time <= self._host.get(stream, 0) for stream, time in clock.items())
@@ -261,7 +314,8 @@ class Order:
         """Puts work on its stream, and returns its races with earlier work."""
         work.stream = _resolved(work.stream)
         clock, races = self._clock_of(work.stream), list[Finding]()
-        work.time = clock[work.stream] = next(_times)
+        work.time = work.time or next(_times)
+        _join(clock, {work.stream: work.time})
         for footprint in footprints:
             span, use = footprint.span, Use(work, footprint.action, footprint.runs)
             histories = [self._histories.setdefault(key, _History()) for key in span.identities]
@@ -281,18 +335,85 @@ class Order:
         """None unless a launch is the stream's last work, and the host has not waited for it."""
         self.catch_up()
         last = self._clocks.get(stream := _resolved(stream), {}).get(stream)
-        histories = (self._histories[key] for key in span.identities if key in self._histories)
-        uses = (use for history in histories for use in history.after(self._host))
+        uses = self._uses_of(span, self._host)
         return [u for u in uses if u.work.time == last and u.work.is_launch and u.action != "read"]
 
+    def unjoined(
+        self, waits: Iterable[Stream | Event], spans: Iterable[Span], results: Collection[Tracked]
+    ) -> Finding | None:
+        """Of work on this memory that is not done for a caller who waits for all of these."""
+        clock = dict(self._host)
+        for each in waits:
+            _join(clock, each.clock if isinstance(each, Event) else self._clock_of(each))
+        uses = [(span, use) for span in spans for use in self._uses_of(span, clock)]
+        if not uses:
+            return None
+        span, use = max(uses, key=lambda pair: (pair[1].action != "read", pair[1].work.time))
+        address, place = int(use.runs[0, 0]), use.work.place()
+        element, array = _element(span, [*use.work.arrays, *results], address)
+        text = (
+            f"{use.work.name}{at_place(place)} {VERBS[use.action]} {element} on a stream that "
+            "the caller's does not wait for, so it races with what the caller does next. Before "
+            "returning, make the caller's stream wait for that one. A stream that the caller "
+            "waits for itself belongs in inputs or kwargs."
+        )
+        return _race(text, array, address, (use.action, place))
+
+    def _uses_of(self, span: Span, after: Clock) -> list[Use]:
+        histories = filter(None, map(self._histories.get, span.identities))
+        return [use for history in histories for use in history.after(after)]
+
+    def free(self, span: Span, stream: Stream, recorded: Collection[Stream]) -> None:
+        """Of a tensor that was made on `stream`, and had `record_stream` called with others."""
+        uses = self._uses_of(span, self._host)
+        if uses := [use for use in uses if use.work.stream not in (stream, *recorded)]:
+            self._freed.append(_Freed(stream, span.end - span.start, uses))
+
+    def recycled_uses(self, stream: Stream, size: int) -> list[Use]:
+        """Unfinished uses of the memory that a tensor may get if it is made now."""
+        if not self._freed:
+            return []
+        clock, found, freed = self._clock_of(stream), list[Use](), self._freed
+        self._freed = []
+        for each in freed:
+            known = clock if each.stream == stream else self._host
+            uses = [use for use in each.uses if use.work.time > known.get(use.work.stream, 0)]
+            self._freed += [each._replace(uses=uses)] * bool(uses)
+            found += uses * (each.stream == stream and size <= each.size)
+        return found
+
+    def inherit(self, span: Span, uses: Iterable[Use]) -> None:
+        history = self._histories.setdefault(span.identities[0], _History())
+        for use in sorted(uses, key=lambda use: use.work.time):
+            history.add(use._replace(runs=np.array([[span.start, span.end]]), is_of_freed=True))
+
+    def may_be_released(self, work: Work) -> bool:
+        """Whether the host or another stream could write what this launch polls."""
+        uses = (use for history in self._pinned.values() for use in history.after(self._host))
+        has_others = work.stream != DEFAULT_STREAM or not all(map(is_blocking, self._clocks))
+        return has_others or any(use.work is work for use in uses)
+
+    def spin(self, work: Work, hang: Finding) -> None:
+        """The finding is reported once the host waits for that work."""
+        with self.inside_cuda():
+            work.hang = hang
+            self._spinning.append(work)
+
     def _conflict(self, footprint: Footprint, use: Use, other: Use) -> Finding | None:
-        if use.action == other.action != "write":
+        if use.action == other.action != "write" and not other.work.hang:
             return None
         if not len(common := common_runs(use.runs, other.runs)):
             return None
+        if other.work.hang:
+            if use.action != "read" and other.action != "write":
+                other.work.hang = None
+                raise _polling(other.work, f"{use.work.name}{at_place(use.work.place())}")
+            return None
+        if other.is_of_freed:
+            return _recycling_race(use, other, int(common[0, 0]))
         changed = footprint.first_change(common) if use.action == other.action else common[0, 0]
         address = int(common[0, 0] if changed is None else changed)
-        element, array = _element(footprint.span, (use.work, other.work), address)
+        element, array = _element(footprint.span, [*use.work.arrays, *other.work.arrays], address)
         place, other_place = use.work.place(), other.work.place()
         first = f"{use.work.name}{at_place(place)} {VERBS[use.action]} {element}"
         second = f"{other.work.name}{at_place(other_place, place)}"
@@ -334,6 +455,9 @@ class Order:
             self._depth -= 1
             if not self._depth:
                 self._guard_pinned()
+        if self._refusal and not self._depth:
+            refusal, self._refusal = self._refusal, None
+            raise refusal
         if self._found and not self._depth:
             found, self._found = self._found, []
             self._report(found)
@@ -354,18 +478,25 @@ class Order:
             history.keep_after(self._host)
             uses = list(history.after(self._host))
             reads, writes = ([u.runs for u in uses if u.action == a] for a in ("read", "write"))
+            reads += [use.runs for use in uses if use.action == "atomic" and use.work.hang]
             self.watch.guard(pinned, reads, writes)
 
     def _on_host_access(
         self, pinned: Pinned, address: int, is_write: bool, locate: Callable[[], Place]
     ) -> bool:
         """Whether it is a race. This runs in a signal's handler, so the finding must wait."""
+        uses = list(self._pinned[pinned].after(self._host))
+        runs = np.array([[address, address + 1]])
+        for use in uses if is_write else ():
+            if use.work.hang and use.action != "write" and len(common_runs(use.runs, runs)):
+                use.work.hang, self._refusal = None, _polling(use.work, "the host")
+                return True
         finding = host_race(
-            self._pinned[pinned].after(self._host),
+            uses,
             "write" if is_write else "read",
-            np.array([[address, address + 1]]),
+            runs,
             locate,
-            lambda work, at: _element(pinned.span, [work], at),
+            lambda work, at: _element(pinned.span, work.arrays, at),
         )
         self._found += filter(None, [finding])
         return finding is not None

@@ -42,7 +42,7 @@ def _attributes(value: Any) -> dict[str, Any]:
         return {}
 
 
-def _named_by(function: FunctionType) -> Iterator[Any]:
+def named_by(function: FunctionType) -> Iterator[Any]:
     names = {name for code in codes_in(function.__code__) for name in code.co_names}
     found = [function.__globals__.get(name) for name in names]
     for cell in function.__closure__ or ():
@@ -75,7 +75,7 @@ def _parts(value: Any) -> Iterator[Any]:
         # `Function.apply` is bound to its class, and a container of modules is PyTorch's own.
         yield from (type(value), *_attributes(value).values())
         if isinstance(value, FunctionType) and _package_of(value) not in _FRAMEWORKS:
-            yield from _named_by(value)
+            yield from named_by(value)
 
 
 def _imports_gpu_code(function: FunctionType) -> bool:

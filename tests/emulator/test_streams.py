@@ -19,6 +19,17 @@ def add_up(x, total):
     cuda.atomic.add(total, 0, x[cuda.grid(1)])
 
 
+@cuda.jit
+def wait_for(flag):
+    while cuda.atomic.add(flag, 0, 0) == 0:
+        pass
+
+
+@cuda.jit
+def release(flag):
+    cuda.atomic.exch(flag, 0, 1)
+
+
 X = np.linspace(1, 2, 64, dtype="float32")
 
 
@@ -155,6 +166,29 @@ def test_an_early_read_of_borrowed_pages_finds_no_values():
         assert (host == X).all()
 
     assert not hosted(code).findings
+
+
+def polling(setter):
+    flag, stream = cuda.mapped_array(2, "int32"), cuda.stream()
+    flag[:] = 0
+    wait_for[1, 1, stream](flag)
+    setter(flag, stream)
+
+
+@pytest.mark.parametrize(
+    "setter",
+    [lambda flag, own: flag.fill(1), lambda flag, own: release[1, 1, cuda.stream()](flag)],
+)
+def test_a_kernel_that_waits_for_later_work_is_unsupported(setter):
+    with pytest.raises(refcheck.UnsupportedError, match="writes later"):
+        hosted(lambda: polling(setter))
+
+
+@pytest.mark.parametrize(
+    "setter", [lambda flag, own: flag[1:].fill(1), lambda flag, own: release[1, 1, own](flag)]
+)
+def test_a_kernel_that_nothing_releases_hangs(setter):
+    assert [f.kind for f in hosted(lambda: polling(setter)).findings] == ["barrier"]
 
 
 def test_common_runs_are_those_of_both_masks():

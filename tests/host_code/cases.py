@@ -22,6 +22,7 @@ PRELUDE = """#include <cuda_runtime.h>
 const int n = 500, bytes = n * sizeof(float);
 __constant__ float factor;
 __device__ float table[n];
+__device__ int tickets;
 __managed__ float gain;
 __global__ void twice(const float* x, float* y) { INDEX; if (i < n) y[i] = 2 * x[i]; }
 __global__ void scale(const float* x, float* y) { INDEX; if (i < n) y[i] = factor * x[i]; }
@@ -67,9 +68,16 @@ __global__ void unpack(const Padded* all, Padded* copies, float* y) {
   INDEX;
   if (i < n) { Padded own = copies[i] = all[i]; y[i] = own.is_set * own.gain * own.value; }
 }
+__global__ void by_ticket(const float* x, float* y) {
+  if (int i = atomicAdd(&tickets, 1); i < n) y[i] = 4 * x[i];
+}
 float* scratch() { float* p; cudaMalloc(&p, bytes); return p; }
 cudaStream_t stream(int kind = 0) { cudaStream_t s; cudaStreamCreateWithFlags(&s, kind); return s; }
 cudaEvent_t event() { cudaEvent_t e; cudaEventCreate(&e); return e; }
+// What is added to a source must do without such names.
+#define T float
+#define I 1
+#define R 2
 """
 
 
@@ -147,6 +155,24 @@ CASES = [
             Fault("stream();", "stream(cudaStreamNonBlocking);", "race", "cudaMemset"),
             Fault("128>>>(middle", "128, 0, stream()>>>(middle", "race"),
         ),
+    ),
+    Case(
+        "a side stream that joins the caller's",
+        """
+  cudaStream_t side = stream(cudaStreamNonBlocking);
+  cudaEvent_t forked = event(), done = event();
+  cudaEventRecord(forked), cudaStreamWaitEvent(side, forked);
+  bounded<<<4, 128, 0, side>>>(x, y);
+  cudaEventRecord(done, side), cudaStreamWaitEvent(0, done);""",
+        (Fault("cudaStreamWaitEvent(0, done)", "cudaStreamDestroy(side)", "race", "bounded<<<"),),
+    ),
+    Case(
+        "a counter that each call resets",
+        """
+  int zero = 0;
+  cudaMemcpyToSymbol(tickets, &zero, sizeof zero);
+  by_ticket<<<4, 128>>>(x, y);""",
+        (Fault("cudaMemcpyToSymbol(tickets, &zero, sizeof zero);", "", "nondeterministic", ""),),
     ),
     Case(
         "through pageable memory",

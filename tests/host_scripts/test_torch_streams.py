@@ -1,5 +1,7 @@
 """PyTorch's streams order its own operations and Triton's launches."""
 
+from functools import partial
+
 import pytest
 
 import refcheck
@@ -81,13 +83,64 @@ def through_the_host(x, skipped):
     return y
 
 
+def left_on_a_side_stream(x, skipped, side=None):
+    side = side or torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with side:
+        y = 4 * x
+    if skipped != "join":
+        torch.cuda.current_stream().wait_stream(side)
+    return y
+
+
+def long_after(x, skipped):
+    middle = later = x + x
+    for _ in range(300):
+        later = later + 1
+    side = torch.cuda.Stream()
+    if skipped != "fork":
+        side.wait_stream(torch.cuda.current_stream())
+    with side:
+        y = middle + middle
+    side.synchronize()
+    return y
+
+
+def freed_early(x, skipped):
+    main, side, middle = torch.cuda.current_stream(), torch.cuda.Stream(), x + x
+    side.wait_stream(main)
+    with side:
+        y = middle + middle
+    if skipped != "record":
+        middle.record_stream(side)
+    del middle
+    zeros = torch.zeros_like(x)
+    main.wait_stream(side)
+    return y + zeros
+
+
+def freed_before_the_join(x, skipped):
+    main, side, middle = torch.cuda.current_stream(), torch.cuda.Stream(), x + x
+    side.wait_stream(main)
+    with side:
+        y = middle + middle
+    del middle
+    result = torch.empty_like(x)
+    main.wait_stream(side)
+    return result.copy_(y)
+
+
 def check(function, skipped, device):
     x = torch.linspace(1, 2, 64, device=device)
     return refcheck.check(function, lambda x, skipped: 4 * x, (x, skipped), device=device)
 
 
 @pytest.mark.parametrize(
-    "function", [on_a_side_stream, with_an_event, after_a_value, in_halves, through_the_host]
+    "function",
+    [
+        *(on_a_side_stream, with_an_event, after_a_value, in_halves, through_the_host),
+        *(left_on_a_side_stream, long_after, freed_early, freed_before_the_join),
+    ],
 )
 def test_work_that_is_ordered_passes(function, device):
     report = check(function, None, device)
@@ -104,9 +157,24 @@ def test_work_that_is_ordered_passes(function, device):
         (in_halves, "end", "PyTorch's setitem"),
         (through_the_host, "download", "The host reads"),
         (through_the_host, "upload", "The host writes"),
+        (left_on_a_side_stream, "join", "writes result[0] on a stream that the caller's"),
+        (long_after, "fork", "PyTorch's add"),
+        (freed_early, "record", "record_stream"),
     ],
 )
 def test_a_missing_wait_is_a_race(function, skipped, named):
     report = check(function, skipped, "cpu")
     assert kinds(report) == {"race"} and named in report.findings[0].message, report
     assert report.findings[0].file == __file__
+
+
+def test_the_caller_waits_for_a_stream_that_it_gives():
+    with refcheck.simulate():
+        side = torch.cuda.Stream()
+    inputs = torch.linspace(1, 2, 64), "join"
+    for function, kwargs in [
+        (left_on_a_side_stream, {"side": side}),
+        (partial(left_on_a_side_stream, side=side), {}),
+        (lambda x, skipped: left_on_a_side_stream(x, skipped, side), {}),
+    ]:
+        refcheck.validate(function, lambda x, skipped: 4 * x, inputs, kwargs=kwargs, device="cpu")

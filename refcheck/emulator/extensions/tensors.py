@@ -84,6 +84,8 @@ class Device(TorchDispatchMode):
                 "two devices, cuda:0 and cpu"
             )
         if name == "record_stream":
+            with self._on_cpu(there):
+                storages.record_stream(args[0], args[1].stream_id)
             return None
         device = kwargs.get("device")
         makes_there = bool(there) if device is None else device.type == "cuda"

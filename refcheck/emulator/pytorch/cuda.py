@@ -48,27 +48,27 @@ def _order() -> streams.Order:
     return session.order if session else _IDLE
 
 
-class Event:
+class Event(streams.Event):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._event = streams.Event()
+        super().__init__()
 
     def record(self, stream: "Stream | None" = None) -> None:
-        _order().record(self._event, (stream or _current_stream()).cuda_stream)
+        _order().record(self, (stream or _current_stream()).cuda_stream)
 
     def wait(self, stream: "Stream | None" = None) -> None:
-        _order().wait((stream or _current_stream()).cuda_stream, self._event)
+        _order().wait((stream or _current_stream()).cuda_stream, self)
 
     def synchronize(self) -> None:
-        _order().synchronize(self._event)
+        _order().synchronize(self)
 
     def query(self) -> bool:
-        return _order().query(self._event)
+        return _order().query(self)
 
     def elapsed_time(self, end_event: "Event") -> float:
         """The emulator's own milliseconds."""
-        if self._event.seconds is None or end_event._event.seconds is None:
+        if self.seconds is None or end_event.seconds is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
-        return 1000 * (end_event._event.seconds - self._event.seconds)
+        return 1000 * (end_event.seconds - self.seconds)
 
 
 class Stream(torch.Stream):

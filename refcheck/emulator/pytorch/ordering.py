@@ -161,6 +161,6 @@ def note(function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
     own = [
         each for each in operands if each.is_on_device or (each.action == "write" and not is_move)
     ]
-    order.soon(stream, lambda: _submit(work, own))
+    order.soon(work, lambda: _submit(work, own))
     if is_move or _waits(name, args) or _goes_to_host(name, args, kwargs):
         order.synchronize(stream)

@@ -12,7 +12,8 @@ import torch
 
 from refcheck.dtypes import as_dtype
 from refcheck.emulator.current import hosting_session
-from refcheck.emulator.memory import WRITTEN, Memory
+from refcheck.emulator.memory import WRITTEN, Memory, Span
+from refcheck.emulator.streams import Stream, Use, current_stream
 from refcheck.errors import UnsupportedError
 
 # By whether the type is floating, then for the first run and the second. 0xFF makes NaN.
@@ -40,6 +41,11 @@ class _Record:
     has_unwritten: bool = False
     # Whether the user's code made it with no `device`.
     is_unplaced: bool = False
+    # The stream on which it was made, if that was seen; and those given to `record_stream`.
+    stream: Stream | None = None
+    recorded: set[Stream] = field(default_factory=set)
+    # The unfinished uses of freed tensors whose memory it may have.
+    inherited: list[Use] = field(default_factory=list)
 
 
 _records: "weakref.WeakKeyDictionary[Any, _Record]" = weakref.WeakKeyDictionary()
@@ -94,7 +100,22 @@ def side_of(storage: Any) -> Side:
 
 def place(storage: Any, side: Side) -> None:
     """Of a storage that an operation has just made; any other stays where it is."""
-    _records.setdefault(storage, _Record(side))
+    if storage not in _records:
+        record = _records[storage] = _Record(side)
+        if side >= Side.GIVEN:
+            record.stream = current_stream()
+            order = hosting_session().order
+            record.inherited = order.recycled_uses(record.stream, storage.nbytes())
+
+
+def record_stream(tensor: Any, stream: Stream) -> None:
+    if (storage := storage_of(tensor)) is not None and (record := _records.get(storage)):
+        record.recorded.add(stream)
+
+
+def _note_free(span: Span, stream: Stream, recorded: set[Stream]) -> None:
+    if session := hosting_session():
+        session.order.free(span, stream, recorded)
 
 
 def note_unplaced(tensor: Any) -> None:
@@ -117,6 +138,10 @@ def register(storage: Any, poison: int | None = None, *, is_written: bool = True
     record.has_unwritten |= not is_written
     record.known_to.add(memory)
     memory.add_while_alive(None, record.bytes, written=is_written, watch=True)
+    if record.stream is not None and (span := memory.span_of(record.bytes)):
+        hosting_session().order.inherit(span, record.inherited)
+        freed = weakref.finalize(record.bytes, _note_free, span, record.stream, record.recorded)
+        freed.atexit = False
 
 
 def expose(tensor: Any) -> None:

@@ -104,7 +104,7 @@ _METHODS: dict[Any, Callable[..., Any]] = {
     _Tensor.type_as: lambda tensor, other: _to(tensor, other),
     _Tensor.cpu: lambda tensor, **kwargs: _to(tensor, CPU, **kwargs),
     _Tensor.pin_memory: lambda tensor, device=None: tensor.clone(),
-    _Tensor.record_stream: lambda tensor, stream: None,
+    _Tensor.record_stream: lambda tensor, s: storages.record_stream(tensor, s.cuda_stream),
 }
 
 
