@@ -22,9 +22,10 @@ _OPERATOR = re.compile(r"\b(?:at|torch)::(\w+?)_?(?:_outf?|_symint)?\s*\(")
 _OWN_ERROR = re.compile(r'the linker refused|the assembler refused|.*source: expected a "[;)}]"')
 _UNDEFINED = re.compile(r'.*source: identifier "([a-z]\w*)(?<!_t)" is undefined')
 _LEAN_OPTIONS = {
-    r"\brequires_grad\b|torch::tensor\b": "-DREFCHECK_WITH_AUTOGRAD",
+    r"\brequires_grad\b|torch::tensor\b|\bautograd\b": "-DREFCHECK_WITH_AUTOGRAD",
+    r"\bautograd\b": "--pre-include=torch/autograd.h",
     r"PYBIND11|\bpy::|pybind11": "-DREFCHECK_WITH_PYTHON",
-    r"TORCH_LIBRARY|torch/library.h": "-DREFCHECK_WITH_LIBRARY",
+    r"TORCH_LIBRARY|torch/library.h|\bautograd\b": "-DREFCHECK_WITH_LIBRARY",
     r"\bindexing\b|\.index(_put_)?\(\s*\{": "--pre-include=ATen/TensorIndexing.h",
 }
 

@@ -34,6 +34,7 @@ _CPP_SOURCES = "/refcheck/cpp_sources.cpp"
 _IMPLICIT_IN_CUDA = "torch/types.h", "cuda.h", "cuda_runtime.h"
 _NAMESPACE = re.compile(r"^\s*TORCH_LIBRARY\(\s*(\w+)", re.M)
 _OWN_KERNELS = "CUDA", "CompositeExplicitAutograd", "CompositeImplicitAutograd"
+_AUTOGRAD_KERNELS = "Autograd", "AutogradCUDA", "CompositeImplicitAutograd"
 
 
 class _Recipe(NamedTuple):
@@ -122,22 +123,26 @@ class Extension:
     def _registered(self, name: str) -> Any:
         """For an operator of `TORCH_LIBRARY`: CPU tensors reach the kernel for CUDA ones."""
         has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
-        if not any(map(has, _OWN_KERNELS)):
-            return None
-        kernel = torch.library.get_kernel(name, "CUDA")
-        plain = torch.library.get_kernel(name, "CPU") if has("CPU") else None
+        get = partial(torch.library.get_kernel, name)
 
-        def call(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        def call(kernel: Any, plain: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
             if is_hosting():
                 return self._device.call(kernel.call_boxed, (keys, *args), kwargs)
             if plain is None:
                 raise _no_gpu(name, "it was built for the emulator")
             return plain.call_boxed(keys, *args, **kwargs)
 
+        # The first comes before any device's kernel; the others run in autograd's place.
+        keys = {"BackendSelect": ("CUDA", "CPU")} if any(map(has, _OWN_KERNELS)) else {}
+        if any(map(has, _AUTOGRAD_KERNELS)):
+            keys["AutogradCPU"] = "AutogradCUDA", "AutogradCPU"
+        kernels = {
+            key: (get(for_cuda), get(for_cpu) if has("CPU") else None)
+            for key, (for_cuda, for_cpu) in keys.items()
+        }
         library = torch.library.Library(name.partition("::")[0], "IMPL")
-        # The first comes before any device's kernel; an implicit one runs in autograd's place.
-        for key in ("BackendSelect", *["AutogradCPU"] * has("CompositeImplicitAutograd")):
-            library.impl(name, call, key, with_keyset=True)
+        for key, both in kernels.items():
+            library.impl(name, partial(call, *both), key, with_keyset=True)
         return library
 
     def _for_gpu(self, name: str) -> Any:

@@ -13,13 +13,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from refcheck.emulator.current import is_hosting
+from refcheck.emulator.extensions.autograd import Graph
 from refcheck.emulator.memory import bytes_at
 from refcheck.emulator.pytorch import ordering, storages
 from refcheck.emulator.pytorch.storages import Side
 from refcheck.emulator.pytorch.tensors import CPU, CUDA
 from refcheck.emulator.runtime import windows
 from refcheck.emulator.runtime.library import HostLibrary
-from refcheck.errors import UnsupportedError
+from refcheck.errors import NoGpuError, UnsupportedError
 
 _UNWRITTEN = {
     *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
@@ -121,24 +123,39 @@ class Device(TorchDispatchMode):
             self._library.server.allocations.translate(bytes_at(tensor.data_ptr(), tensor.nbytes))
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
-        """Of the library's, on CPU tensors. No autograd graph passes through it."""
+        """Of the library's, on CPU tensors."""
+        if not is_hosting():
+            raise NoGpuError(
+                "an extension that was built for the emulator has its backward pass there too; "
+                "run that inside refcheck.simulate()"
+            )
         # By the tensor that stands for each, which must live as long.
         originals: dict[int, tuple[Any, Any]] = {}
 
+        graph = Graph()
+
         def entering(tensor: Any) -> Any:
-            storage = storages.storage_of(alias := tensor.as_subclass(torch.Tensor).detach())
+            storage = storages.storage_of(plain := tensor.as_subclass(torch.Tensor))
             if storage is None or storages.side_of(storage) == Side.HOST:
                 return tensor
-            self._to_device(alias, isinstance(tensor, torch.nn.Parameter))
+            self._to_device(alias := graph.alias_of(plain), isinstance(tensor, torch.nn.Parameter))
             originals[alias._cdata] = tensor, alias
             return alias
 
-        def leaving(tensor: Any) -> Any:
+        def on_cpu(tensor: Any) -> Any:
             if tensor._cdata in originals:
                 return originals[tensor._cdata][0]
             if tensor.is_cuda:
                 self._to_cpu(tensor := tensor.detach())
             return tensor
+
+        def leaving(result: Any) -> Any:
+            moved = {tensor._cdata: on_cpu(tensor) for tensor in _tensors(result)}
+            if recorded := list(filter(graph.has_recorded, _tensors(result))):
+                keys = [tensor._cdata for tensor in recorded]
+                attached = graph.attached(recorded, [moved[key] for key in keys], self.call)
+                moved.update(zip(keys, attached, strict=True))
+            return tree_map_only(torch.Tensor, lambda tensor: moved[tensor._cdata], result)
 
         with torch._C.DisableTorchFunction():
             args, kwargs = tree_map_only(torch.Tensor, entering, (args, kwargs))
@@ -146,7 +163,7 @@ class Device(TorchDispatchMode):
             try:
                 with self:
                     result = self._library.guarded(function, args, kwargs)
-                return tree_map_only(torch.Tensor, leaving, result)
+                return leaving(result)
             except RuntimeError as error:
                 if "without ATen_cuda library" not in (text := str(error).partition(". ")[0]):
                     raise
