@@ -1,5 +1,6 @@
 """A kernel's forward and backward pass on one set of buffers, and what its backward returned."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -13,6 +14,7 @@ from refcheck.arrays.reading import TORCH, Path, leaves, map_leaves, values_of
 from refcheck.arrays.transfer import zeros_like
 from refcheck.arrays.view import View
 from refcheck.dtypes import as_dtype, name_of
+from refcheck.emulator.memory import bytes_at
 from refcheck.findings import Finding, Phase
 from refcheck.kernels.base import Inputs, Kernel, Keywords
 from refcheck.plan.arguments import Arguments
@@ -40,6 +42,9 @@ def dye(name: str, launch: "PtxLaunch", diagnostics: "list[Diagnostic]") -> None
     if any(isinstance(f, Finding) and (f.kind, f.argument) == ("race", name) for f in diagnostics):
         for array in (array for _, own, array in launch.pointers if own == name):
             array[...] = np.frombuffer(b"\xff" * array.itemsize, array.dtype)[0]
+        # A launch of host code's has each pointer as one row, to the end of its memory.
+        for row in (row for row in launch.arrays if row.name == name and not launch.pointers):
+            bytes_at(row.address, math.prod(row.shape) * row.itemsize)[:] = 0xFF
 
 
 def refuses_graphs(error: BaseException) -> bool:
