@@ -15,6 +15,7 @@ from pathlib import Path
 from refcheck.cli.common import Subparsers, add_output_arguments, require_writable, write_report
 from refcheck.cpp.module import read_source
 from refcheck.emulator import Session
+from refcheck.emulator.unserved import refusal_for
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import FindingError
 from refcheck.report.data import Report
@@ -124,6 +125,8 @@ def _exit_code_of(run: Callable[[], object]) -> int:
         while frames and frames.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
             frames = frames.tb_next
         _say("".join(traceback.format_exception(type(error), error, frames)).rstrip())
+        if refusal := refusal_for(error):
+            raise refusal from None
         return 1
     return 0
 

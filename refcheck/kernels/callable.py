@@ -13,6 +13,7 @@ from refcheck.arrays.reading import NUMBA
 from refcheck.arrays.view import View
 from refcheck.cpp import module as cpp
 from refcheck.emulator import Session
+from refcheck.emulator.unserved import lacks_cuda
 from refcheck.errors import UsageError
 from refcheck.findings import Finding
 from refcheck.gpu import numba_target
@@ -126,6 +127,10 @@ class CallableKernel(Kernel):
     @functools.cached_property
     def _names_raw_kernel(self) -> bool:
         return "cupy" in sys.modules and any(map(cpp.is_from_cupy, _named_by(self.function, set())))
+
+    @classmethod
+    def needs_gpu(cls, error: BaseException) -> bool:
+        return lacks_cuda(error)
 
     def finding_for(self, error: BaseException) -> Finding:
         return triton.refusal_in(error) or super().finding_for(error)

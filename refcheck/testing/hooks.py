@@ -9,6 +9,7 @@ from typing import Any, get_args
 import pytest
 
 from refcheck import harness
+from refcheck.emulator.unserved import advice_on
 from refcheck.errors import UsageError, ValidationError
 from refcheck.gpu import driver
 from refcheck.problem import DeviceChoice
@@ -182,6 +183,8 @@ def headline(error: BaseException) -> str:
 
 def shorten(node: pytest.Item | pytest.Collector, call: pytest.CallInfo[Any], report: Any) -> None:
     """Redo the report's account of an error of refcheck's."""
+    if call.excinfo and (advice := advice_on(call.excinfo.value)):
+        report.sections.append(("refcheck", advice))
     if call.excinfo is None or not _is_verdict(error := call.excinfo.value):
         return
     _drop_frames(error, set())

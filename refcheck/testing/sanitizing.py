@@ -12,6 +12,7 @@ import pytest
 
 from refcheck.coverage import add_coverage
 from refcheck.emulator import Session, hosting_session
+from refcheck.emulator.unserved import refusal_for
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.report.data import Report
 
@@ -28,7 +29,7 @@ def _take_results(report: Any, error: BaseException | None = None) -> None:
     """They travel with the report, which may come from another process."""
     session = hosting_session()
     session.order.synchronize()
-    unsupported = str(error) if isinstance(error, UnsupportedError) else None
+    unsupported = str(refusal_for(error) or "")
     results = session.findings, session.warnings, session.launches, session.coverage, unsupported
     if any(results):
         report.refcheck_results = pickle.dumps(results).hex()

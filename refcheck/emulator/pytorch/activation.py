@@ -14,6 +14,8 @@ from refcheck.emulator.pytorch import cuda
 from refcheck.emulator.pytorch.tensors import CPU, OPERATORS, is_cuda, is_for_user, standing_in
 from refcheck.emulator.streams import current_stream
 
+_restore = torch.serialization.default_restore_location
+
 
 def forced(config: Any, name: str, value: object) -> Patch:
     """A setting of the compiler, for all threads. `config.patch` holds only in its own."""
@@ -85,6 +87,13 @@ def _empty_strided(shape: Any, strides: Any, dtype: Any) -> Any:
     return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
 
 
+def _restored(storage: Any, location: str) -> Any:
+    """For `torch.load`."""
+    if not is_cuda(location):
+        return _restore(storage, location)
+    return torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage).cuda().untyped_storage()
+
+
 def _patches() -> Iterator[Patch]:
     for name, function in cuda.FUNCTIONS.items():
         yield _for_user(torch.cuda, name, function)
@@ -99,6 +108,7 @@ def _patches() -> Iterator[Patch]:
     yield torch._C, "_cuda_getCurrentRawStream", lambda device: current_stream()
     yield torch._C._dynamo.guards, "_empty_strided_cuda", _empty_strided
     yield from _autocast_patches()
+    yield torch.serialization, "default_restore_location", _restored
     # Where user's code runs with no mode on.
     entries = (threading.Thread, "_bootstrap_inner"), (torch.autograd, "_engine_run_backward")
     for owner, name in entries:

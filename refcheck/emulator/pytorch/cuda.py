@@ -1,6 +1,7 @@
 """`torch.cuda` for one H100. Work runs at once, so streams and events only give it an order."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -11,7 +12,8 @@ from refcheck.emulator import streams
 from refcheck.emulator.current import hosting_session
 from refcheck.emulator.engine import limits
 from refcheck.emulator.patching import Patch
-from refcheck.emulator.pytorch.tensors import CUDA
+from refcheck.emulator.pytorch import storages
+from refcheck.emulator.pytorch.tensors import CUDA, type_of
 from refcheck.errors import UnsupportedError
 
 _MEMORY_BYTES = 80 * 2**30
@@ -31,6 +33,7 @@ _PROPERTIES = SimpleNamespace(
     warp_size=32,
     is_integrated=0,
     is_multi_gpu_board=0,
+    uuid="00000000-0000-0000-0000-000000000000",
     gcnArchName="NVIDIA H100 (emulated)",
 )
 
@@ -133,6 +136,21 @@ def _using(stream: Stream | None) -> contextlib.AbstractContextManager[object]:
     return stream or contextlib.nullcontext()
 
 
+class _TensorType(type):
+    """Of `torch.cuda.FloatTensor` and its like."""
+
+    is_cuda = True
+
+    def __call__(cls, *args: Any, device: object = None) -> Any:
+        tensor = getattr(torch, cls.__name__)(*args).cuda()
+        if all(isinstance(each, int | torch.Size) for each in args):
+            storages.start_unwritten(tensor)
+        return tensor
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.Tensor) and type_of(value) == f"torch.cuda.{cls.__name__}"
+
+
 def _no_graphs(*args: Any, **kwargs: Any) -> None:
     raise UnsupportedError("the emulator does not capture PyTorch's CUDA graphs")
 
@@ -141,9 +159,11 @@ def _seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+_TENSOR_TYPES = [name for name in vars(torch.cuda) if re.fullmatch(r"[A-Z]\w+Tensor", name)]
 _NO_WORK = (
     *("init", "set_device", "empty_cache"),
-    *("reset_peak_memory_stats", "reset_max_memory_allocated"),
+    *("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_accumulated_memory_stats"),
+    *("ipc_collect", "set_per_process_memory_fraction", "set_sync_debug_mode", "_sleep"),
 )
 _COUNTERS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
 # By their names in `torch.cuda`.
@@ -152,6 +172,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_COUNTERS, _giving(0)),
     **dict.fromkeys(("is_available", "is_bf16_supported", "is_tf32_supported"), _giving(True)),
     **dict.fromkeys(("manual_seed", "manual_seed_all"), _seed),
+    **dict.fromkeys(("seed", "seed_all"), torch.default_generator.seed),
+    "memory_summary": _giving(""),
     "is_initialized": _giving(True),
     "make_graphed_callables": _no_graphs,
     "device_count": _giving(1),
@@ -169,6 +191,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "synchronize": lambda device=None: _order().synchronize(),
     "initial_seed": torch.initial_seed,
     "get_rng_state": lambda device=None: torch.get_rng_state(),
+    "get_rng_state_all": lambda: [torch.get_rng_state()],
+    "set_rng_state_all": lambda new_states: torch.set_rng_state(*new_states),
     "set_rng_state": lambda new_state, device=None: torch.set_rng_state(new_state),
 }
 CLASSES: dict[str, Callable[..., Any]] = {
@@ -192,6 +216,11 @@ def other_patches() -> Iterator[Patch]:
     """Those that PyTorch's own Python may see too."""
     for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
         yield torch.cuda.nvtx, name, _giving(0)
+    for name in ("start", "stop"):
+        yield torch.cuda.profiler, name, _giving(None)
+    for name in _TENSOR_TYPES:
+        dtype = getattr(torch, name).dtype
+        yield torch.cuda, name, _TensorType(name, (), {"dtype": dtype, "__module__": "torch.cuda"})
     # Every tensor's numbers come from the CPU's generator.
     yield torch.cuda, "default_generators", (torch.default_generator,)
     fork = torch.random.fork_rng

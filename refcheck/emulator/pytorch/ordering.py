@@ -58,6 +58,10 @@ def _stored(values: Iterable[Any]) -> Iterator[Any]:
     return (each for each in storages.tensors_in(values) if storages.storage_of(each) is not None)
 
 
+def is_pinned(tensor: Any) -> bool:
+    return (storage := storages.storage_of(tensor)) is not None and storage in _pinned
+
+
 def _is_view(tensor: Any, bases: Iterable[Any]) -> bool:
     return any(storages.storage_of(tensor) is base.untyped_storage() for base in bases)
 

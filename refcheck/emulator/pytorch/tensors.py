@@ -98,9 +98,25 @@ def _cuda(tensor: Any, device: object = None, non_blocking: bool = False, **kwar
     return _to(tensor, CUDA, **kwargs)
 
 
+def type_of(tensor: Any) -> str:
+    """As `torch.cuda.FloatTensor`."""
+    with torch._C.DisableTorchFunction():
+        name, is_there = str(tensor.type()), _passes_for_cuda(None, tensor)
+    return name.replace("torch.", "torch.cuda.") if is_there else name
+
+
+def _as_type(tensor: Any, dtype: Any, non_blocking: bool = False) -> Any:
+    if isinstance(dtype, torch.dtype):
+        return _to(tensor, dtype)
+    name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
+    on_host = getattr(torch, name.rpartition(".")[2])
+    return _to(tensor, CUDA if name.startswith("torch.cuda.") else CPU, on_host.dtype)
+
+
 _METHODS: dict[Any, Callable[..., Any]] = {
     _Tensor.to: _to,
     _Tensor.cuda: _cuda,
+    _Tensor.type: _as_type,
     _Tensor.type_as: lambda tensor, other: _to(tensor, other),
     _Tensor.cpu: lambda tensor, **kwargs: _to(tensor, CPU, **kwargs),
     _Tensor.pin_memory: lambda tensor, device=None: tensor.clone(),
@@ -153,6 +169,10 @@ class _StandIn(TorchFunctionMode):
         if function in _ANSWERS:
             is_told = _passes_for_cuda(function, args[0]) and is_for_user(sys._getframe(1))
             return _ANSWERS[function] if is_told else function(*args, **kwargs)
+        if function is _Tensor.type and len(args) == 1 and not kwargs:
+            return type_of(args[0]) if is_for_user(sys._getframe(1)) else function(*args)
+        if function is _Tensor.is_pinned:
+            return ordering.is_pinned(args[0])
         if function in _METHODS:
             ordering.note(function, args, kwargs, result := _METHODS[function](*args, **kwargs))
             return result
