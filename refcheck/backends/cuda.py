@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from refcheck.backends.base import LocalBackend, Outcome
-from refcheck.backends.poison import FillPatterns, poison_allocators
+from refcheck.backends.poison import FillPatterns
 from refcheck.backends.redzones import Buffer
 from refcheck.findings import Finding
 from refcheck.gpu import driver, numba_target
@@ -49,7 +49,7 @@ class CudaBackend(LocalBackend):
         for kind in KINDS if not was_ruined else ():
             kind.reset_device()
         if job.result_sizes:
-            poison_allocators(job.result_sizes, set() if was_ruined else held, fill)
+            job.poison_allocators(job.result_sizes, set() if was_ruined else held, fill)
             wait_for(held)
         # With no array there, only its launches show that host code used a GPU.
         watching: Any = contextlib.nullcontext([])

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -80,6 +80,8 @@ def guard_pattern(dtype: DType, fill: FillPatterns, number: int) -> Array:
 _BYTES = (0xFF, 0x7B)
 # malloc maps anything larger afresh, as zeros.
 _LARGEST_RECYCLED = 2**25
+# PyTorch serves requests up to this size from a pool of their own.
+_LARGEST_SMALL = 2**20
 
 
 def _decoys(allocate: Callable[[int], Any], sizes: Iterable[int]) -> None:
@@ -100,14 +102,18 @@ def _in_torch_cache(torch: Any, device: int) -> list[int]:
         # cudaMallocAsync and plugged-in allocators cannot list their blocks.
         return []
     stream = torch.cuda.current_stream(device).cuda_stream
-    free = [
-        block["size"]
-        for segment in torch.cuda.memory_snapshot()
-        if (segment["device"], segment["stream"]) == (device, stream)
-        for block in segment["blocks"]
-        if block["state"] == "inactive"
-    ]
-    return sorted(free, reverse=True)
+    sizes = []
+    for segment in torch.cuda.memory_snapshot():
+        # The pools of CUDA graphs serve nobody else.
+        if (segment["device"], segment["stream"]) != (device, stream) or any(
+            segment["segment_pool_id"]
+        ):
+            continue
+        for size in (block["size"] for block in segment["blocks"] if block["state"] == "inactive"):
+            # A request that no free block of its pool fits would grow the cache, in every run.
+            piece = _LARGEST_SMALL if segment["segment_type"] == "small" else size
+            sizes += [min(piece, size - start) for start in range(0, size, piece)]
+    return sorted(sizes, reverse=True)
 
 
 def _on_gpu(sizes: list[int], byte: int, device: int) -> None:
@@ -128,15 +134,20 @@ def _on_gpu(sizes: list[int], byte: int, device: int) -> None:
             _decoys(lambda size: cupy.full(size, byte, "u1"), _several(sizes))
 
 
-def poison_allocators(sizes: list[int], devices: set[int], fill: FillPatterns) -> None:
+def poison_allocators(
+    sizes: list[int], devices: Collection[int | None], fill: FillPatterns
+) -> None:
     """Poison the memory that a kernel is about to be given for results of these sizes, in bytes.
 
     Allocators hand back what was freed last. That may be the reference's result or an earlier
-    run's, and then a kernel that writes nothing would look right.
+    run's, and then a kernel that writes nothing would look right. None stands for the host.
     """
     byte = _BYTES[fill.poison < 0]
     for device in devices:
-        _on_gpu(sizes, byte, device)
+        if device is not None:
+            _on_gpu(sizes, byte, device)
+    if None not in devices:
+        return
     on_host = _several(size for size in sizes if size <= _LARGEST_RECYCLED)
     if torch := sys.modules.get("torch"):
         _decoys(lambda size: torch.full((size,), byte, dtype=torch.uint8, device="cpu"), on_host)

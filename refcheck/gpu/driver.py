@@ -84,6 +84,8 @@ def explaining_errors() -> Iterator[None]:
     try:
         yield
     except DriverError as error:
+        if error.name == "CUDA_ERROR_OUT_OF_MEMORY":
+            raise MemoryError("the GPU has no room for refcheck's own work") from error
         raise UnsupportedError(
             f"the GPU refused refcheck's own work with {error}. An earlier fault has probably "
             "ruined this process's CUDA context, and only a new process gets a new one: restart "

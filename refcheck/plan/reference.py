@@ -93,6 +93,12 @@ class ReferenceCaller:
         try:
             result = self._call(given, tracer, widen)
         except Exception as error:
+            if tracer and (isinstance(error, MemoryError) or "out of memory" in str(error).lower()):
+                # That says nothing of the reference, so no other bound may take this one's place.
+                raise MemoryError(
+                    "a rerun of the reference with rounding noise ran out of memory; use smaller "
+                    "inputs, or a fixed strategy"
+                ) from error
             if not self._with_gradients and lacked_gradients(str(error)):
                 self._with_gradients = True
             elif widen and not (self._promotes or tracer) and torch_modules.mixed_types(error):

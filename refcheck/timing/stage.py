@@ -13,7 +13,7 @@ from refcheck.backends import choose_backend
 from refcheck.backends.base import Job, why_not_on_gpu
 from refcheck.backends.cuda import device_fault, wait_for
 from refcheck.backends.passes import Passes
-from refcheck.backends.poison import FIRST, poison_allocators
+from refcheck.backends.poison import FIRST
 from refcheck.backends.redzones import Placement, find_corruption
 from refcheck.errors import UnsupportedError
 from refcheck.findings import Finding
@@ -98,7 +98,9 @@ class Stage:
         """What a kernel allocates for its result may hold an earlier one."""
         if self.job.result_sizes:
             held = self._gpus if self.has_device_arrays else set()
-            poison_allocators([*self.job.result_sizes, *self.job.gradient_sizes], held, FIRST)
+            self.job.poison_allocators(
+                [*self.job.result_sizes, *self.job.gradient_sizes], held, FIRST
+            )
 
     def corruption(self) -> list[Finding]:
         """Of the redzones, in any run so far; of the inputs, in the last, which had a placement."""

@@ -47,6 +47,17 @@ def test_a_result_that_was_left_partly_unwritten(name, size):
 
 
 @pytest.mark.gpu
+def test_checks_do_not_grow_pytorch_s_cache():
+    torch = pytest.importorskip("torch")
+    problem = refcheck.prepare(lambda x: x + x, (torch.randn(200_000, device="cuda"),))
+    reserved = []
+    for _ in range(8):
+        problem.validate(lambda x: 2 * x)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[2]
+
+
+@pytest.mark.gpu
 def test_pytorch_s_asynchronous_allocator():
     pytest.importorskip("torch")
     script = """
