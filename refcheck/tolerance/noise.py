@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refcheck.precision import FLOAT32, Format, Precision, Switch
+from refcheck.tolerance.fusion import Deferred, pays_for, sizes_of, smaller_of
 from refcheck.tracing import arrays
-from refcheck.tracing.arrays import Array, fits, is_floating, wide
+from refcheck.tracing.arrays import Array, fits, is_floating
 from refcheck.tracing.operations import Kind, Operand, Operation, Provenance
 
 # Amplitudes, in roundoffs. docs/auto.md gives the reason for each.
@@ -20,6 +21,7 @@ SERIAL = 1.2  # times the root of a sum's length
 PARTIAL_SUMS = 1.5
 # A value that has been through more operations in a row than this is an accumulator.
 LONGEST_FORMULA = 32
+_SIGNS = "__longlong_as_double(__double_as_longlong({} * {}) << int({}))"
 
 
 class Ranking(NamedTuple):
@@ -60,12 +62,17 @@ class Noise:
 
     def moved(self, array: Array, amplitude: Array, source: Array, bits: int) -> Array:
         """The signs come from rounding `source` on a random grid, so equal values err alike."""
+        shift = 11 + min(bits, 52)
+        if pays_for(array):
+            signs = Deferred(_SIGNS, source, 1 + self.grid, shift)
+            error = Deferred("::copysign(::isfinite({0}) ? {0} : 0.0, {1})", amplitude, signs)
+            return Deferred("::isinf({0} + {1}) ? {0} : {0} + {1}", array, error).evaluated()
         xp, total = arrays.namespace(array), float(amplitude.sum())
         amplitude = amplitude if math.isfinite(total) else arrays.finite_or_zero(amplitude)
 
         def signed(factor: float) -> Array:
             pattern = arrays.bit_patterns(source * factor)
-            pattern <<= 11 + min(bits, 52)
+            pattern <<= shift
             signs = pattern.view(xp.float64)
             # A new array of this size costs more than the pass that fills it.
             is_reusable = signs.shape and signs.shape == amplitude.shape
@@ -81,7 +88,7 @@ class Noise:
 
     def scaled(self, array: Array, relative: float) -> Array:
         """Each element off by the same share of itself, one way or the other."""
-        sizes = abs(wide(array))
+        sizes = sizes_of(array, array)
         return self.moved(array, sizes * relative, sizes, self.arithmetic.bits)
 
     def origin_of(self, operand: Operand) -> Provenance:
@@ -113,10 +120,10 @@ class Noise:
             if isinstance(value, float):
                 value = self.constant(value, target)
             elif is_narrowed and (history.depth or not fits(value, target.bits)):
-                sizes = abs(wide(value))
+                sizes = sizes_of(value, value)
                 amplitude = sizes * (gain * STORED * target.roundoff)
                 if target.smallest_normal > FLOAT32.smallest_normal:
-                    amplitude += sizes.clip(max=2 * target.roundoff * target.smallest_normal)
+                    amplitude += smaller_of(sizes, 2 * target.roundoff * target.smallest_normal)
                 value = self.moved(value, amplitude, sizes, target.bits)
             values.append(value)
         return values

@@ -8,6 +8,7 @@ import numpy as np
 
 from refcheck.precision import FLOAT32
 from refcheck.tolerance.fallback import opaque
+from refcheck.tolerance.fusion import sizes_of, smaller_of
 from refcheck.tolerance.noise import (
     OPERATION,
     SERIAL,
@@ -132,18 +133,19 @@ def _arithmetic(noise: Noise, op: Operation) -> Any:
     result = op.function(*values) if exact is None else exact
     if not is_floating(result):
         return result
-    sizes, error = abs(wide(result)), noise.operation_error(result)
+    sizes, error = sizes_of(result, result), noise.operation_error(result)
     amplitude = sizes * (gain * max(error, inverts * kept.roundoff) * (exact is None))
     if op.kind is Kind.ADD and len(values) == 2:
         # In another order of work, the terms are rounded before they cancel.
         if exact is None and not any(earlier.is_extreme for _, earlier in op.operands):
             error = max(error, STORED * kept.roundoff)
-        smaller = namespace(result).minimum(*(abs(wide(_array(v, result))) for v in values))
+        smaller = smaller_of(*(sizes_of(_array(value, result), result) for value in values))
         amplitude += smaller * (gain * error)
         sizes = sizes + smaller
     for value, earlier in op.operands:
         if op.kind is not Kind.ADD and earlier.inherited is not None:
-            history.inherited = arrays.finite_or_zero(sizes / abs(value)) * earlier.inherited
+            growth = abs(wide(result)) / abs(value)
+            history.inherited = arrays.finite_or_zero(growth) * earlier.inherited
     history.depth += 1
     return noise.moved(result, amplitude, sizes, kept.bits)
 
@@ -189,11 +191,11 @@ def _function(noise: Noise, op: Operation) -> Any:
     gain, intrinsic = noise.next_gain(), noise.storage.roundoff / 2 * bool(op.history.origin)
 
     def noisy(result: Array) -> Array:
-        sizes = abs(wide(result))
+        sizes = sizes_of(result, result)
         relative = max(noise.operation_error(result), intrinsic)
         if is_power:
             # As exp2(y * log2(x)), whose argument is rounded.
-            relative = relative + abs(namespace(sizes).log(sizes)) * (error / 2)
+            relative = relative + abs(namespace(result).log(abs(wide(result)))) * (error / 2)
         amplitude = sizes * (gain * relative) + gain * anchor * error
         return noise.moved(result, amplitude, sizes + amplitude, noise.storage.bits)
 

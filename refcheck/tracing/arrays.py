@@ -6,6 +6,7 @@ An observer is written once with these, and works on the reference's own device.
 import math
 import sys
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -118,8 +119,9 @@ def finite_or_zero(array: Array) -> Array:
     return array if math.isfinite(abs(array.sum())) else xp.where(xp.isfinite(array), array, 0)
 
 
+@lru_cache(64)
 def sample_indices(total: int, count: int = SAMPLE) -> np.ndarray:
-    """Ascending flat indices: all of them, or about `count` that follow no period."""
+    """Ascending flat indices: all, or about `count` that follow no period. Callers share them."""
     if total <= count:
         return np.arange(total)
     return np.unique(np.random.default_rng(0).integers(total, size=count))
