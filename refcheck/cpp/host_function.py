@@ -85,7 +85,8 @@ class HostFunction:
                 tools, sources, architecture, FLAGS, is_emulated=False
             )
             folder = os.path.join(os.path.dirname(os.path.dirname(tools.nvcc)), "lib")
-            flags = ["-shared", "-Wl,-Bsymbolic", f"-L{folder}", "-lcudart_static", "-lrt"]
+            flags = ["-shared", "-Wl,-Bsymbolic", f"-L{folder}", f"-L{folder}64"]
+            flags += ["-lcudart_static", "-lrt"]
             flags += [
                 o for o in host_code.library_options(sources, keeps_cuda=True) if o != "-lcudart"
             ]

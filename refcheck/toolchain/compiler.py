@@ -146,6 +146,10 @@ def _compile(source: Source, name: str | None, target: str, options: list[str]) 
             raise
         if (nvcc := toolkit.nvcc()) is not None:
             return _with_nvcc(nvcc, source, name, target, options)
+        if '"crt/' in error:
+            raise UnsupportedError(
+                f"CUDA's headers are incomplete ({error}); {INSTALL_HINT}"
+            ) from None
         if _HOST_ERROR.search(error) or "<<<" in source.text:
             raise UnsupportedError(
                 f"the source seems to have host code ({error}), which takes nvcc and g++; "

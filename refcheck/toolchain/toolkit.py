@@ -25,11 +25,27 @@ def nvrtc_version() -> tuple[int, ...] | None:
         return None
 
 
+def _is_whole(headers: Path) -> bool:
+    """Whether these are of a toolkit with nvcc, and of NVRTC's major version."""
+    api = headers / "cuda_runtime_api.h"
+    if not (api.is_file() and (headers.parent / "bin" / "nvcc").is_file()):
+        return False
+    major = (nvrtc_version() or (0,))[0]
+    return bool(re.search(rb"CUDART_VERSION\s+%d\d{3}\b" % major, api.read_bytes()))
+
+
 @cache
 def include_folders() -> tuple[str, ...]:
+    """The wheels'. If those are only what PyTorch or numba-cuda brought, the system's toolkit's."""
     from cuda.pathfinder import find_nvidia_header_directory
 
-    return tuple(dict.fromkeys(filter(None, map(find_nvidia_header_directory, ("cudart", "cccl")))))
+    found = tuple(
+        dict.fromkeys(filter(None, map(find_nvidia_header_directory, ("cudart", "cccl"))))
+    )
+    system = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", "include")
+    if any(_is_whole(Path(folder)) for folder in found) or not _is_whole(system):
+        return found
+    return tuple(str(folder) for folder in (system, system / "cccl") if folder.is_dir())
 
 
 def nvcc() -> Path | None:
