@@ -18,7 +18,9 @@ class Rejecting:
 
 
 def emulator_values(case):
-    report = check(case.kernel, case.reference, case.inputs, strategy=Rejecting(), device="cpu")
+    report = check(
+        case.kernel, case.reference, case.inputs, strategy=Rejecting(), device="cpu", runs=1
+    )
     assert {finding.kind for finding in report.findings} == {"mismatch"}, report
     return [np.array(output.actual) for output in report.outputs]
 

@@ -27,9 +27,9 @@ X = np.float32([1e9, 7e8, 5, -2, 1e-40, 1e38])
 Y = np.float32([3, 6.2831855, np.inf, 3, 1, 2e38])
 
 
-def results(fastmath):
+def results(**options):
     z = np.zeros((6, X.size), "f4")
-    return clean(cuda.jit(arithmetic, fastmath=fastmath)[1, X.size], X, Y, z)
+    return clean(cuda.jit(arithmetic, **options)[1, X.size], X, Y, z)
 
 
 def test_a_remainder_is_not_exact_and_a_global_atomic_flushes():
@@ -40,15 +40,21 @@ def test_a_remainder_is_not_exact_and_a_global_atomic_flushes():
 
 def test_fastmath_flushes_and_has_no_power_of_a_negative_number():
     z = results(fastmath=True)
-    assert np.isnan(z[2, 3]) and (z[4, 4], z[3, 5]) == (0, 0)
+    assert np.isnan(z[2, 3]) and (z[3, 4], z[3, 5]) == (0, 0)
+
+
+@needs_numba_cuda
+@pytest.mark.parametrize(("lto", "product"), [(False, 0), (True, X[4])])
+def test_a_fast_product_flushes_unless_it_is_optimised_at_link_time(lto, product):
+    assert results(fastmath=True, lto=lto)[4, 4] == product
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fastmath", [False, True])
-def test_a_gpu_gives_the_same(fastmath):
+@pytest.mark.parametrize("options", [{}, {"fastmath": True}, {"fastmath": True, "lto": False}])
+def test_a_gpu_gives_the_same(options):
     z = cuda.to_device(np.zeros((6, X.size), "f4"))
-    cuda.jit(arithmetic, fastmath=fastmath)[1, X.size](cuda.to_device(X), cuda.to_device(Y), z)
-    np.testing.assert_allclose(results(fastmath), z.copy_to_host(), rtol=1e-4)
+    cuda.jit(arithmetic, **options)[1, X.size](cuda.to_device(X), cuda.to_device(Y), z)
+    np.testing.assert_allclose(results(**options), z.copy_to_host(), rtol=1e-4)
 
 
 def test_directed_rounding():

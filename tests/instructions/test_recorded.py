@@ -46,6 +46,9 @@ def assert_within_the_manuals_error(form, actual, expected):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_form_gives_what_the_gpu_gave(family, device):
     forms = [form for form in FAMILIES[family] if form in recorded()]
+    if device == "cuda":
+        # The assemblers of CUDA 12.8 and 13.0 merge the wrong half of this result.
+        forms = [form for form in forms if not re.match(r"vsub\.\S+ d32\.h1", form)]
     assert len(forms) >= 50
     for batch in batches(forms):
         with refcheck.simulate() if device == "cpu" else contextlib.nullcontext():

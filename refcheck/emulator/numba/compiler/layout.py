@@ -41,6 +41,8 @@ class Layout:
     cluster: tuple[int, ...] | None = None
     # Whether the kernel has `fastmath`, which also governs all that it calls.
     is_fast: bool = False
+    # Whether its plain arithmetic flushes subnormals. Link-time optimisation forgets to.
+    flushes: bool = False
     # Whether it is for the NVVM of numba-cuda, whose refusals are known.
     has_strict_nvvm: bool = False
     # Whether numba-cuda's device allocator is switched on.

@@ -32,6 +32,7 @@ class Program:
         layout = Layout(
             is_fast=bool(options.get("fastmath")), has_strict_nvvm=internals.IS_NUMBA_CUDA
         )
+        layout.flushes = layout.is_fast and not options.get("lto")
         shims = (getattr(each, "data", None) for each in lowered.linked)
         shim_source = "\n".join(text for text in shims if isinstance(text, str))
         layout.has_allocator = internals.has_device_allocator()

@@ -52,7 +52,7 @@ class Translation:
 
     def __str__(self) -> str:
         parts = [*self._types.values(), *self._data, *self._shared_arrays(), *self._texts.values()]
-        flushes = '"denormal-fp-math-f32"="preserve-sign"' * self.layout.is_fast
+        flushes = '"denormal-fp-math-f32"="preserve-sign"' * self.layout.flushes
         return "\n".join([*parts, str(self._unit), f"attributes #0 = {{ nounwind {flushes} }}"])
 
     def origin_of_text(self, text: str) -> Origin | None:
