@@ -39,8 +39,11 @@ def with_backward(
             report = _lacking(report, "gradients, since the backward pass did not run to its end")
     elif not has_variants:
         return _lacking(report, "other forms of the backward pass, since runs is 1")
+    elif first.is_built_in:
+        report = _lacking(report, "other layouts of gradients, since only PyTorch's code gets them")
     refused = []
-    for variant in variants_of(job.arguments, job.names) if report else ():
+    variants = variants_of(job.arguments, job.names, in_layouts=not first.is_built_in)
+    for variant in variants if report else ():
         outcome = _run(replace(job, arguments=variant.arguments))
         if outcome.refusal:
             refused.append(outcome.refusal)

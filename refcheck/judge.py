@@ -171,8 +171,9 @@ def judge_output(wanted: ExpectedOutput, actual: View, *, is_missing: bool = Fal
     judged = judge_values(name, wanted.pair(actual), strategy, any_kind=wanted.is_marked)
     if is_missing and judged.findings:
         message = (
-            f"{name} is missing: the backward pass gave none, but the reference's is not zero; if "
-            "it has no gradient by design, leave out gradients=True and its requires_grad"
+            f"{name} is missing: the backward pass gave none, but the reference's is not zero; see "
+            "what it returns, and how it uses ctx.needs_input_grad. An input that has no gradient "
+            "by design needs requires_grad=False, and no gradients=True"
         )
         output = replace(judged.output, _evidence=None)
         return Judged(output, [Finding("unwritten", message, name, count=actual.size)])

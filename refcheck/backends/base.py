@@ -49,6 +49,11 @@ class Job:
         views = [self.arguments.arrays[number].view for number in wanted]
         return sorted({view.size * view.dtype.itemsize for view in views if view.size})
 
+    def poison_allocators(self, sizes: list[int], gpus: set[int], fill: FillPatterns) -> None:
+        """With all arrays on a GPU, no right values have been on the host."""
+        is_all_there = gpus and all(a.view.device is not None for a in self.arguments.arrays)
+        poison_allocators(sizes, gpus if is_all_there else {*gpus, None}, fill)
+
     def array(self, number: int, buffer: Buffer, with_gradients: bool) -> Any:
         """An argument in its buffer, as the kernel gets it."""
         argument = self.arguments.arrays[number]
@@ -122,6 +127,8 @@ class Outcome:
     causes: list[Cause] = field(default_factory=list)
     # The outputs through which a backward pass can run, by their place in the reference's result.
     graphed: tuple[Path, ...] = ()
+    # Whether that pass consists of PyTorch's own steps alone.
+    is_built_in: bool = False
     # The gradients that it gave nothing for; `outputs` has zeros for them.
     missing: list[str] = field(default_factory=list)
     # The inputs and incoming gradients whose memory it took for a gradient.
@@ -258,7 +265,7 @@ class LocalBackend:
             outputs, findings = self._inspect(run, returned)
             # The backward pass may write over a marked output.
             outputs.update({n: private_copy(outputs[n]) for n in self.job.arguments.outputs})
-            poison_allocators(self.job.gradient_sizes, gpus, run.fill)
+            self.job.poison_allocators(self.job.gradient_sizes, gpus, run.fill)
         finally:
             if self.clock:
                 self.clock.resume()
@@ -284,11 +291,12 @@ class LocalBackend:
             gradients, outcome.missing = passes.gradients()
             outputs.update(gradients.items())
             misfits, warnings = passes.misfits()
-            outcome.warnings += warnings
+            outcome.warnings += [*warnings, *passes.overwritten(outputs)]
         findings = [*in_pass("forward", earlier), *in_pass("backward", later), *misfits]
         outcome.findings, reused = passes.excused(findings)
         outcome.warnings += reused.values()
         outcome.reused, outcome.refusal = tuple(reused), passes.refusal
+        outcome.is_built_in = passes.is_built_in
         # After a fault, the GPU's copy of the outputs cannot be read.
         outcome.outputs = None if outcome.faulted else outputs
 

@@ -1,7 +1,7 @@
 """Run a kernel, or the launches of host code, on the emulator."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -12,7 +12,7 @@ from refcheck import emulator
 from refcheck.arrays.reading import TORCH, label, leaves
 from refcheck.arrays.view import Array
 from refcheck.backends.base import LocalBackend, Outcome, OutputKey
-from refcheck.backends.poison import SECOND, FillPatterns, poison_allocators
+from refcheck.backends.poison import SECOND, FillPatterns
 from refcheck.backends.redzones import Buffer
 from refcheck.emulator import streams
 from refcheck.findings import Cause
@@ -46,8 +46,10 @@ class _TimedSession(emulator.Session):
             return super()._prepared(launch, args)
 
 
-def _unwritten(returned: Any, session: emulator.Session) -> Iterator[tuple[OutputKey, Array]]:
-    for path, leaf in leaves(returned).items():
+def _unwritten(
+    returned: Mapping[Any, Any], session: emulator.Session
+) -> Iterator[tuple[OutputKey, Array]]:
+    for path, leaf in returned.items():
         if TORCH.owns(leaf):
             from refcheck.emulator.pytorch.storages import unwritten_in
 
@@ -107,7 +109,7 @@ class EmulatorBackend(LocalBackend):
                 with session.restoring_arguments():
                     self.attempt(launch, inputs, kwargs)
             with self.timed(inputs, kwargs):
-                poison_allocators(job.result_sizes, set(), fill)
+                job.poison_allocators(job.result_sizes, set(), fill)
                 returned, failure = self.attempt(launch, inputs, kwargs)
             if not (failure or session.findings):
                 waits = own_stream, streams.current_stream(), streams.DEFAULT_STREAM
@@ -123,13 +125,14 @@ class EmulatorBackend(LocalBackend):
         # Host code may have read an input itself, or copied it.
         unread = session.unread(may_be_all=not job.kernel.has_host_code) if has_finished else ()
         may_vary = job.kernel.has_host_code or session.depends_on_order
+        gradients = self._run.passes.returned() if self._run and self._run.passes else {}
         outcome = Outcome(
             "cpu",
             "on the emulator" if tracked else "on the CPU",
             outputs={} if has_finished else None,
             findings=findings,
             warnings=list(session.warnings),
-            unwritten=dict(_unwritten(returned, session)),
+            unwritten=dict(_unwritten({**leaves(returned), **gradients}, session)),
             tracked=tracked,
             configurations=session.triton.choices,
             configured=tuple(session.triton.chosen),

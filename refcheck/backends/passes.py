@@ -10,9 +10,10 @@ import numpy as np
 
 from refcheck.arrays import torch_modules
 from refcheck.arrays.autodiff import TAPES, Misfit
-from refcheck.arrays.reading import TORCH, Path, leaves, map_leaves, values_of
+from refcheck.arrays.reading import TORCH, Path, label, leaves, map_leaves, values_of
 from refcheck.arrays.transfer import zeros_like
 from refcheck.arrays.view import View
+from refcheck.backends.bitwise import identical
 from refcheck.dtypes import as_dtype, name_of
 from refcheck.emulator.memory import bytes_at
 from refcheck.findings import Finding, Phase
@@ -100,6 +101,10 @@ class Passes:
         return tuple(path for path in self._incoming if path in self._tape.graphed)
 
     @property
+    def is_built_in(self) -> bool:
+        return self._tape.is_built_in
+
+    @property
     def can_go_back(self) -> bool:
         """A result of another shape is a finding already."""
         outputs = self._tape.graphed
@@ -146,6 +151,19 @@ class Passes:
     def _name(self, at: int) -> str:
         return gradient_name(self._names[self._numbers[at]])
 
+    def returned(self) -> dict[str, Any]:
+        """The gradients by name, as the kernel gave them."""
+        return {self._name(at): gradient for at, gradient in enumerate(self._gradients or ())}
+
+    def overwritten(self, copies: Mapping[Any, View]) -> list[str]:
+        """A warning for each result that no longer is as it was after the forward pass."""
+        return [
+            f"the backward pass writes over {label('result', path)}, which is wrong if anything "
+            "reads that later"
+            for path, y in self._tape.graphed.items()
+            if TORCH.owns(y) and path in copies and not identical(copies[path], values_of(y, ""))
+        ]
+
     def gradients(self) -> tuple[dict[str, View], list[str]]:
         """Copies by name, and the names of those that are missing, for which there are zeros."""
         views, missing = {}, []
@@ -179,7 +197,8 @@ class Passes:
             types = as_dtype(misfit.got), as_dtype(misfit.wanted)
             message, name = self._account(misfit, *map(name_of, types))
             got, wanted = map(format_of, types)
-            if not (got and wanted) or (got.bits <= wanted.bits and not self._is_autocast):
+            loses = got and wanted and (got.bits <= wanted.bits or got.largest < wanted.largest)
+            if not (got and wanted) or (loses and not self._is_autocast):
                 findings.append(Finding("dtype", message, name, phase="backward"))
             elif not self._is_autocast:
                 warnings.append(f"{message}; it is converted, at the cost of a copy")

@@ -163,7 +163,7 @@ class Gradients:
         libraries = {arguments.arrays[number].library for number in self._inputs}
         libraries |= {TORCH} if self._parameters else set()
         if len(libraries) != 1:
-            raise UsageError("the floating inputs must be all PyTorch tensors, or all JAX arrays")
+            raise UsageError("there must be floating inputs, all PyTorch tensors or all JAX arrays")
         (self._library,) = libraries
         if forward.source is None:
             raise UsageError("the reference is a stored result, which has none")

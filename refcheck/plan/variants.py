@@ -101,11 +101,11 @@ def _groups(items: list[Any]) -> list[list[Any]]:
     return [items[start::count] for start in range(count)] if count > 1 else []
 
 
-def variants_of(arguments: Arguments, names: list[str]) -> Iterator[Variant]:
+def variants_of(arguments: Arguments, names: list[str], *, in_layouts: bool) -> Iterator[Variant]:
     backward = arguments.backward
     assert backward is not None
     sent = list(backward.incoming.values())
-    if arguments.arrays[sent[0]].library is TORCH:
+    if in_layouts and arguments.arrays[sent[0]].library is TORCH:
         for words, change in _LAYOUTS.items():
             if strided := _changed(arguments, sent, change, is_strided=True):
                 yield Variant(words, strided)

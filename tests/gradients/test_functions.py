@@ -198,7 +198,7 @@ def test_a_reference_with_no_gradients(reference, options, words):
 
 
 def test_mistaken_calls():
-    with pytest.raises(UsageError, match="PyTorch tensors, or all JAX"):
+    with pytest.raises(UsageError, match="floating inputs, all PyTorch tensors or all JAX"):
         check(np.sin, np.sin, (np.ones(3),), gradients=True)
     with pytest.raises(UsageError, match="must be True or False"):
         check(torch.sin, torch.sin, (randn(3),), gradients=["x"])
@@ -318,3 +318,9 @@ def test_the_page_has_a_picture_of_the_gradient():
     )
     assert "<svg" not in refcheck.html_page(right)
     assert "<svg" in refcheck.html_page(wrong).split("weight.grad <small>")[1]
+
+
+def test_float16_lacks_the_range_of_a_bfloat16_gradient():
+    kernel = edited(lambda dx, dweight: (dx, dweight.half()))
+    report = check(kernel, rms_norm, norm_inputs(dtype=torch.bfloat16))
+    assert told(report) == [("dtype", "weight.grad")]

@@ -41,6 +41,12 @@ def test_one_run_leaves_the_other_passes_out():
     assert "other forms of the backward pass" in report.not_checked[0]
 
 
+def test_layouts_are_left_out_only_if_all_of_the_backward_pass_is_pytorch_s():
+    assert "other layouts" in validate(rms_norm, rms_norm, norm_inputs()).not_checked[0]
+    dense = reading(lambda g: (64, 1))
+    assert not check(lambda x, weight: dense(x, weight) + 0, rms_norm, norm_inputs())
+
+
 def test_a_layout_that_is_refused_in_words_is_a_warning_and_a_failed_view_is_a_crash():
     def asserting(g, *rest):
         assert g.is_contiguous()
@@ -160,6 +166,19 @@ def test_an_activation_may_become_the_result_and_a_parameter_may_not():
     assert "x is written over and returned as a result" in warning
     for x in (torch.nn.Parameter(randn(9)), randn(9, requires_grad=False)):
         assert told(check(Double.apply, lambda x: 2 * x, (x,))) == [("input-modified", "x")]
+
+
+def test_reusing_the_result_is_a_warning(device):
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x.exp())
+            return y
+
+        backward = staticmethod(lambda ctx, g: ctx.saved_tensors[0].data.mul_(g))
+
+    (warning,) = validate(Exp.apply, torch.exp, (randn(9, device=device),)).warnings
+    assert "the backward pass writes over result," in warning
 
 
 def beyond(tensor):

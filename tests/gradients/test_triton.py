@@ -27,7 +27,8 @@ def backward_kernel(g, x, weight, dx, sums, rows, N: tl.constexpr, FAULT: tl.con
 def norm(fault=""):
     def backward(g, x, weight):
         dx, sums = torch.empty_like(x), torch.zeros(len(weight), device=x.device)
-        backward_kernel[(len(x),)](g.contiguous(), x, weight, dx, sums, *x.shape, fault)
+        grid = (len(x) - (fault == "short grid"),)
+        backward_kernel[grid](g.contiguous(), x, weight, dx, sums, *x.shape, fault)
         return dx, sums.to(weight.dtype)
 
     return fused_norm(backward)
@@ -58,3 +59,9 @@ def test_a_race_on_a_workspace_names_the_gradient_that_it_feeds():
 def test_a_stray_read_says_its_pass():
     found = check(norm("overrun"), rms_norm, norm_inputs(), device="cpu").findings[0]
     assert (found.kind, found.argument, found.phase) == ("out-of-bounds-read", "x", "backward")
+
+
+def test_rows_of_a_gradient_that_no_program_wrote():
+    report = check(norm("short grid"), rms_norm, norm_inputs(), device="cpu")
+    assert told(report) == [("unwritten", "x.grad"), ("mismatch", "weight.grad")]
+    assert "from x.grad[23, 0] to x.grad[23, 63]" in report.findings[0].message
