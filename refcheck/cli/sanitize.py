@@ -101,7 +101,7 @@ def _run_program(
         return 1
     arguments = [os.path.splitext(files[0])[0], *options.passed]
     with HostProcess(image, session, arguments) as process, session.running_host_code():
-        process.server.most_seconds = options.launch_limit
+        process.server.launches.most_seconds = options.launch_limit
         with contextlib.suppress(Ended):
             process.serve_until(None)
         session.note(list(filter(None, [process.crash()])))

@@ -1,29 +1,24 @@
-"""The memory that host code allocates, copies and fills."""
+"""The memory that host code allocates."""
 
 import contextlib
 import enum
 import functools
 import mmap
 import os
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
 from refcheck.emulator.engine.address_space import ALIGNMENT
-from refcheck.emulator.memory import GAP, UNWRITTEN, WRITTEN, Footprint, Span, Tracked, bytes_at
+from refcheck.emulator.memory import WRITTEN, Span, Tracked
 from refcheck.emulator.page_watch import Pinned
 from refcheck.emulator.places import at_place
 from refcheck.emulator.runtime import windows
 from refcheck.emulator.runtime.calls import Call, Error, NativeHost, Refused
 from refcheck.emulator.session import Session
-from refcheck.emulator.streams import Stream, Work
 from refcheck.errors import UnsupportedError
-from refcheck.wording import count_of
 
 MEMORY_BYTES = 80 * 2**30
 # NaN in float32 and in float64. Host code is unlikely to write these very bytes.
@@ -33,8 +28,6 @@ _MOST_POISONED_BYTES = 2**28
 _MAP_NORESERVE = 0x4000
 # Beside a byte that is used stand its mark, its shadow, and copies from before a launch.
 _BYTES_PER_BYTE = 6
-# What each `cudaMemcpyKind` but the default says of the source and of the target.
-_IS_ON_DEVICE = {0: (False, False), 1: (False, True), 2: (True, False), 3: (True, True)}
 
 
 class Kind(enum.IntEnum):
@@ -71,25 +64,6 @@ class Allocation:
     @property
     def is_mirror(self) -> bool:
         return self.kind == Kind.REGISTERED and self.address != self.span.start
-
-
-@dataclass(frozen=True)
-class Rows:
-    """What one side of a copy or a fill covers."""
-
-    address: int
-    pitch: int
-    width: int
-    height: int
-    # The bytes up to the end of its block of the host's heap, if it is in one.
-    room: int = 2**64
-
-    @property
-    def extent(self) -> int:
-        return (self.height - 1) * self.pitch + self.width
-
-    def of(self, data: np.ndarray) -> np.ndarray:
-        return np.ndarray((self.height, self.width), np.uint8, data.data, 0, (self.pitch, 1))
 
 
 @functools.cache
@@ -129,11 +103,6 @@ class Allocations:
         self._live: dict[int, Allocation] = {}
         # So that a use after free can be named.
         self._freed: deque[Allocation] = deque(maxlen=1024)
-        # Where the last fill of each span ended.
-        self._fill_ends: weakref.WeakKeyDictionary[Span, int] = weakref.WeakKeyDictionary()
-        # The blocks, and the threads in each, of the launches that had a pointer to each span.
-        self._shapes: weakref.WeakKeyDictionary[Span, set[tuple[int, int]]]
-        self._shapes = weakref.WeakKeyDictionary()
         # For each span that has been used, how many of its bytes.
         self._used: dict[Span, int] = {}
 
@@ -273,6 +242,13 @@ class Allocations:
     def is_freed(self, allocation: Allocation) -> bool:
         return self._live.get(allocation.address) is not allocation
 
+    def was_freed(self, span: Span) -> bool:
+        return span.origin is windows.FREED_TENSOR or any(a.span is span for a in self._freed)
+
+    def shared(self) -> list[Allocation]:
+        """Those that the host can reach."""
+        return [each for each in self._live.values() if each.kind != Kind.DEVICE]
+
     def locate(self, address: int) -> tuple[Span, int, Kind | None] | None:
         """The span and the emulator's address; the kind is None for a plain tensor.
 
@@ -293,191 +269,6 @@ class Allocations:
                     return span, address, None
         return None
 
-    def _checked(
-        self, call: Call, rows: Rows, action: Literal["read", "write"]
-    ) -> tuple[Span, np.ndarray] | None:
-        """Raises Refused unless the rows are all in one allocation, or are pageable."""
-        kind: Literal["out-of-bounds-read", "out-of-bounds-write"]
-        kind = "out-of-bounds-read" if action == "read" else "out-of-bounds-write"
-        if (located := self.locate(rows.address)) is None:
-            if rows.extent <= rows.room:
-                return None
-            text = (
-                f"The {call.name}{{at}} {action}s {count_of(rows.extent, 'byte')} of the host's "
-                f"heap, but its block ends after {rows.room:,}."
-            )
-            raise Refused(Error.INVALID_VALUE, call.finding(kind, text))
-        span, start, _ = located
-        name = next((array.name for array in span.arrays if array.name), None)
-        offset, size = start - span.start, span.end - span.start
-        problem = None
-        if span.origin is windows.FREED_TENSOR or any(each.span is span for each in self._freed):
-            problem = "which is freed"
-        elif offset < 0 or offset + rows.extent > size:
-            problem = f"but it has {count_of(size, 'byte')}"
-        else:
-            self.require_room(call, span, offset + rows.extent)
-            array = rows.of(bytes_at(start, rows.extent))
-            if span.origin or span.marks is None or span.marks_of(array).max() < GAP:
-                return span, array
-            problem = "but its elements have gaps"
-        text = (
-            f"The {call.name}{{at}} {action}s bytes {offset} to {offset + rows.extent - 1} of "
-            f"{name or span.origin or 'an array'}, {problem}."
-        )
-        raise Refused(Error.INVALID_VALUE, call.finding(kind, text, name))
-
-    def _kind_at(self, address: int) -> Kind | None:
-        located = self.locate(address)
-        return located[2] if located else None
-
-    def _check_direction(self, call: Call, target: Rows, source: Rows, direction: int) -> None:
-        for rows, side, is_said in zip(
-            (source, target), ("source", "target"), _IS_ON_DEVICE.get(direction, ()), strict=False
-        ):
-            located = self.locate(rows.address)
-            if located is None if is_said else located and located[2] == Kind.DEVICE:
-                actual, said = ("host", "device")[:: 1 if is_said else -1]
-                reason = f"its {side} is in {actual} memory, but its cudaMemcpyKind says {said}"
-                raise call.refused(Error.INVALID_VALUE, reason)
-
-    def copy(
-        self, call: Call, target: Rows, source: Rows, direction: int, is_asynchronous: bool
-    ) -> Callable[[Stream], None]:
-        """Checks a copy, and returns what does it."""
-        if target.width > min(target.pitch, source.pitch):
-            raise call.refused(Error.INVALID_PITCH, "its rows are wider than their pitch")
-        if not target.address or not source.address:
-            raise call.refused(Error.INVALID_VALUE, "it is given a null pointer")
-        self._check_direction(call, target, source, direction)
-        if target.height == 1 and 0 < abs(target.address - source.address) < target.width:
-            self._note_overlap(call, target, source)
-
-        def run(stream: Stream) -> None:
-            read, written = (
-                self._checked(call, source, "read"),
-                self._checked(call, target, "write"),
-            )
-            kinds = self._kind_at(source.address), self._kind_at(target.address)
-            with self._mirrored(source, target):
-                self._copy(call, stream, target, source, written, read)
-            is_between_hosts = all(k in (Kind.PINNED, Kind.REGISTERED) for k in kinds)
-            is_on_device = read and written and {*kinds} <= {Kind.DEVICE, None}
-            # The driver stages pageable memory: a source at once, and a target before it returns.
-            if not written or is_between_hosts or not (is_asynchronous or is_on_device):
-                self.session.order.synchronize(stream)
-
-        return run
-
-    def _note_overlap(self, call: Call, target: Rows, source: Rows) -> None:
-        """Where the two are different allocations, one is too small, which is said elsewhere."""
-        first, second = self.locate(target.address), self.locate(source.address)
-        if first and second and first[0] is second[0]:
-            text = (
-                f"The source and the target of the {call.name}{{at}} overlap, and a GPU copies "
-                "their bytes in no order. Copy through other memory."
-            )
-            self.session.note([call.finding("race", text)])
-
-    def _copy(
-        self,
-        call: Call,
-        stream: Stream,
-        target: Rows,
-        source: Rows,
-        written: tuple[Span, np.ndarray] | None,
-        read: tuple[Span, np.ndarray] | None,
-    ) -> None:
-        memory, footprints = self.session.memory, []
-        values = read[1] if read else source.of(self._pageable(source))
-        if read:
-            self.note_host_writes(read[0])
-            footprints.append(Footprint.of(read[0], "read", values))
-            if (marks := read[0].reads) is not None:
-                low, high = footprints[0].runs.ravel()[[0, -1]] - read[0].start
-                marks[low >> read[0].read_shift : (high - 1 >> read[0].read_shift) + 1] = True
-        if written:
-            new = (written[1].ctypes.data, values[0]) if target.height == 1 else None
-            footprints.append(
-                Footprint.of(written[0], "write", written[1])._replace(other_values=new)
-            )
-        is_for_host = not written or self._kind_at(target.address) in (Kind.PINNED, Kind.REGISTERED)
-        blank = memory.unwritten(values) if read and is_for_host else None
-        with self.session.enqueued(Work(f"the {call.name}", stream, call.place), footprints):
-            if written:
-                memory.copy(written[1], values)
-                if not is_for_host and target.height == 1:
-                    self.translate(written[1][0])
-                self._after_write(written[0])
-            elif target.pitch == target.width:
-                self._host.write(target.address, np.ascontiguousarray(values))
-            else:
-                for number, row in enumerate(values):
-                    self._host.write(target.address + number * target.pitch, row)
-        if read and blank is not None and self._kind_at(source.address) != Kind.PINNED:
-            self._note_unwritten(call, read[0], blank)
-
-    def _pageable(self, rows: Rows) -> np.ndarray:
-        return np.frombuffer(self._host.read(rows.address, rows.extent), np.uint8)
-
-    def _note_unwritten(self, call: Call, span: Span, blank: np.ndarray) -> None:
-        """Right code often copies a buffer that is only partly filled, or a struct's padding."""
-        name = next((array.name for array in span.arrays if array.name), None)
-        text = f"The {call.name}{{at}} copies {name or span.origin} to the host, but nothing has "
-        flat = blank.ravel()
-        if flat.all():
-            self.session.note([call.finding("uninitialized-read", text + "written it.", name)])
-        elif self._is_rounded_down(span, flat):
-            text += (
-                f"written its last {flat.sum():,} bytes. The rest are as many as a launch had "
-                "threads for, so its grid may be rounded down."
-            )
-            self.session.note([call.finding("uninitialized-read", text, name)])
-        elif flat[: flat.size // 8 * 8].reshape(-1, 8).all(1).any() or flat[-4:].all():
-            text += f"written {flat.sum():,} of those {flat.size:,} bytes, "
-            finding = call.finding("uninitialized-read", text + f"first byte {flat.argmax():,}.")
-            self.session.warn(("copied", finding.file, finding.line), finding.message)
-
-    def note_shape(self, span: Span, blocks: int, threads: int) -> None:
-        self._shapes.setdefault(span, set()).add((blocks, threads))
-
-    def _is_rounded_down(self, span: Span, blank: np.ndarray) -> bool:
-        """Whether each thread of a launch wrote its share, and less than a block's is left."""
-        written = int(blank.argmax())
-        return bool(written and blank[written:].all()) and any(
-            written % (blocks * threads) == 0 and blank.size - written < written // blocks
-            for blocks, threads in self._shapes.get(span, ())
-            if threads >= 32 and blocks > 1
-        )
-
-    def fill(self, call: Call, rows: Rows, pattern: bytes) -> Callable[[Stream], None]:
-        if self.locate(rows.address) is None:
-            raise call.refused(Error.INVALID_VALUE, "its pointer is to no memory of the device's")
-
-        def run(stream: Stream) -> None:
-            written = self._checked(call, rows, "write")
-            assert written is not None
-            span, array = written
-            row = np.tile(np.frombuffer(pattern, np.uint8), rows.width // len(pattern))
-            new = (array.ctypes.data, row) if rows.height == 1 else None
-            footprint = Footprint.of(span, "write", array)._replace(other_values=new)
-            work = Work(f"the {call.name}", stream, call.place)
-            with self._mirrored(rows), self.session.enqueued(work, [footprint]):
-                array[...] = row
-                self.session.memory.mark(array)
-                self._fill_ends[span] = int(footprint.runs[-1, 1])
-                self._after_write(span)
-            if "Async" not in call.name and self._kind_at(rows.address) == Kind.PINNED:
-                self.session.order.synchronize(stream)
-
-        return run
-
-    def note_numbers(self, span: Span, start: int, size: int) -> None:
-        """A kernel has a pointer to numbers there. One that a fill stopped inside has no value."""
-        end, marks = self._fill_ends.pop(span, span.end) - span.start, span.marks
-        if marks is not None and end < marks.size and marks[end] == UNWRITTEN:
-            marks[end - (end + span.start - start) % size : end] = UNWRITTEN
-
     def note_padding(self, span: Span, start: int, padding: np.ndarray) -> None:
         """A kernel has a pointer to structs there. A copy of one reads what no member writes."""
         if span.marks is not None and padding.any() and start >= span.start:
@@ -485,7 +276,7 @@ class Allocations:
             whole = marks[: marks.size - marks.size % padding.size]
             whole.reshape(-1, padding.size)[:, padding] = WRITTEN
 
-    def _after_write(self, span: Span) -> None:
+    def after_write(self, span: Span) -> None:
         """Kernels are faster with no marks to check."""
         if span.origin and span.marks is not None and span.marks[-1] and span.marks.all():
             span.marks = None
@@ -498,27 +289,4 @@ class Allocations:
             words = span.marks[:whole].view(np.uint32)
             words[span.bytes()[:whole].view(np.uint32) != _POISON] = WRITTEN * 0x01010101
             span.marks[whole:] = WRITTEN
-            self._after_write(span)
-
-    @contextlib.contextmanager
-    def _mirrored(self, *parts: Rows) -> Iterator[None]:
-        """Registered memory is fetched from the host, and goes back if it was changed."""
-        fetched = []
-        for rows in parts:
-            if (each := self.holding(rows.address)) and each.is_mirror:
-                own = bytes_at(rows.address - each.address + each.span.start, rows.extent)
-                own[:] = values = self._pageable(rows)
-                fetched.append((rows.address, own, values))
-        try:
-            yield
-        finally:
-            for address, own, values in fetched:
-                if not np.array_equal(own, values):
-                    self._host.write(address, own)
-
-    def for_kernel(self) -> contextlib.AbstractContextManager[None]:
-        """Around a launch, which may reach any memory that the host shares."""
-        shared = [each for each in self._live.values() if each.kind != Kind.DEVICE]
-        for each in shared:
-            self.note_host_writes(each.span)
-        return self._mirrored(*(Rows(a.address, a.size, a.size, 1) for a in shared if a.is_mapped))
+            self.after_write(span)

@@ -1,24 +1,13 @@
 """Serves the requests of the stand-in runtime, for one program or one library."""
 
-import math
 import signal
 import struct
-import sys
-import threading
-import time
-from collections.abc import Callable
-from dataclasses import replace
-
-import numpy as np
 
 from refcheck.emulator import streams
-from refcheck.emulator.engine import limits, state
-from refcheck.emulator.engine.worker import Shape
-from refcheck.emulator.memory import Footprint, Span, Tracked
-from refcheck.emulator.places import at_place
+from refcheck.emulator.engine import state
+from refcheck.emulator.memory import Footprint, Span
 from refcheck.emulator.ptx.cpp_source import qualified_name
-from refcheck.emulator.ptx.execution import PtxLaunch, checked_shape
-from refcheck.emulator.runtime.allocations import Allocations, Kind, Rows
+from refcheck.emulator.runtime.allocations import Allocations, Kind
 from refcheck.emulator.runtime.calls import (
     BadAddress,
     Call,
@@ -28,8 +17,9 @@ from refcheck.emulator.runtime.calls import (
     text_at,
     words_at,
 )
+from refcheck.emulator.runtime.copies import Copies, Rows
 from refcheck.emulator.runtime.image import Image
-from refcheck.emulator.runtime.kernels import Kernel, padding_of
+from refcheck.emulator.runtime.launches import Launches
 from refcheck.emulator.runtime.queues import Queues
 from refcheck.emulator.session import Session
 from refcheck.emulator.streams import Stream, Work
@@ -37,9 +27,6 @@ from refcheck.emulator.tensor_maps import encode_tiled
 from refcheck.errors import UnsupportedError
 from refcheck.findings import Finding
 
-_PORTABLE_CLUSTER_BLOCKS = 8
-# A launch gets one such part of its time limit before its length is judged.
-_TRIAL_PARTS = 60
 # Of `cudaMemoryType`, by `Kind`.
 _MEMORY_TYPES = {Kind.DEVICE: 2, Kind.PINNED: 1, Kind.MANAGED: 3, Kind.REGISTERED: 1, None: 2}
 # The `si_code` of a fault at an address that no x86 process can have.
@@ -52,16 +39,11 @@ class Server:
     def __init__(self, image: Image, host: NativeHost) -> None:
         self._image, self._host = image, host
         self.allocations, self._queues = Allocations(host), Queues()
-        self._kernels: dict[tuple[int, int], Kernel] = {}
-        self._most_dynamic_bytes: dict[Kernel, int] = {}
-        self._has_large_clusters: dict[Kernel, bool] = {}
-        # What the next wait returns, after a kernel has trapped.
-        self._error: Error | None = None
+        self._copies = Copies(self.allocations, host)
+        self.launches = Launches(image, host, self.allocations, self._copies, self._queues)
         # Why the host code cannot go on, once it cannot.
         self.end: Finding | None = None
         self.exit_call: Call | None = None
-        # A launch that would take longer is refused.
-        self.most_seconds = math.inf
 
     def attach(self, session: Session) -> None:
         """A library goes from session to session, and its variables keep their values."""
@@ -77,7 +59,8 @@ class Server:
         call = Call.of(data, self._image.place_of)
         if call.request == "signal":
             return 0, self._signal(call, *call.words)
-        serve = getattr(self, "_" + call.request, None) or getattr(self._queues, call.request)
+        other = self.launches if hasattr(self.launches, call.request) else self._queues
+        serve = getattr(self, "_" + call.request, None) or getattr(other, call.request)
         try:
             with self._session.order.inside_cuda():
                 return 0, (serve(call, *call.words) or 0) % 2**64
@@ -145,7 +128,7 @@ class Server:
     # Waits.
 
     def _after_wait(self) -> None:
-        error, self._error = self._error, None
+        error, self.launches.error = self.launches.error, None
         if error:
             raise Refused(error)
 
@@ -280,7 +263,7 @@ class Server:
                 Rows(target, target_pitch, width, height, target_room),
                 Rows(source, source_pitch, width, height, source_room),
             )
-            task = self.allocations.copy(call, *sides, direction, bool(is_asynchronous))
+            task = self._copies.copy(call, *sides, direction, bool(is_asynchronous))
             self._queues.submit(call, stream, task)
 
     def _fill(self, call: Call, *words: int) -> None:
@@ -288,7 +271,7 @@ class Server:
         if width and height:
             rows = Rows(address, pitch if height > 1 else width, width, height)
             pattern = value.to_bytes(8, "little")[:size]
-            self._queues.submit(call, stream, self.allocations.fill(call, rows, pattern))
+            self._queues.submit(call, stream, self._copies.fill(call, rows, pattern))
 
     def _encode_tensor_map(self, call: Call, *words: int) -> None:
         target, data_type, rank, address, lengths, strides, box, steps, *modes = words
@@ -303,185 +286,3 @@ class Server:
             host.write(target, encode_tiled(data_type, address, *arrays, *modes))  # type: ignore[arg-type]
         except ValueError as error:
             raise call.refused(Error.INVALID_VALUE, str(error)) from None
-
-    # Kernels.
-
-    def _kernel(self, call: Call, unit: int, name: int) -> Kernel:
-        if not unit:
-            raise call.refused(Error.INVALID_FUNCTION, "its function is no kernel")
-        if (unit, name) not in self._kernels:
-            code = self._image.device_code[text_at(self._host, unit)]
-            with self._session.compiling():
-                self._kernels[unit, name] = code.kernel(text_at(self._host, name))
-        return self._kernels[unit, name]
-
-    def _dynamic_limit(self, kernel: Kernel) -> int:
-        usual = limits.PORTABLE_SHARED_BYTES - kernel.program.static_shared_bytes
-        return self._most_dynamic_bytes.get(kernel, max(usual, 0))
-
-    def _kernel_attribute(self, call: Call, unit: int, name: int, which: int) -> int:
-        kernel = self._kernel(call, unit, name)
-        program, sizes = kernel.program, range(32, limits.MAX_THREADS + 1, 32)
-        fitting = max(n for n in sizes if limits.resident_blocks(n, 0, kernel.registers))
-        threads = min(fitting, program.max_threads or fitting)
-        return (
-            kernel.registers,
-            threads,
-            program.static_shared_bytes,
-            self._dynamic_limit(kernel),
-        )[which]
-
-    def _allow_shared_bytes(self, call: Call, unit: int, name: int, size: int) -> None:
-        kernel = self._kernel(call, unit, name)
-        if size + kernel.program.static_shared_bytes > limits.MAX_SHARED_BYTES:
-            raise Refused(Error.INVALID_VALUE)
-        self._most_dynamic_bytes[kernel] = size
-
-    def _allow_large_clusters(self, call: Call, unit: int, name: int, is_allowed: int) -> None:
-        self._has_large_clusters[self._kernel(call, unit, name)] = bool(is_allowed)
-
-    def _occupancy(self, call: Call, unit: int, name: int, threads: int, size: int) -> int:
-        kernel = self._kernel(call, unit, name)
-        if not 0 < threads <= limits.MAX_THREADS or size > self._dynamic_limit(kernel):
-            return 0
-        shared = size + kernel.program.static_shared_bytes
-        return limits.resident_blocks(threads, shared, kernel.registers) // limits.MULTIPROCESSORS
-
-    def _check_opt_ins(self, kernel: Kernel, shape: Shape) -> None:
-        limit = self._dynamic_limit(kernel)
-        if shape.dynamic_bytes > limit:
-            raise limits.LaunchError(
-                f"a block asks for {shape.dynamic_bytes} bytes of dynamic shared memory, and more "
-                f"than {limit} need cudaFuncSetAttribute with "
-                "cudaFuncAttributeMaxDynamicSharedMemorySize"
-            )
-        if shape.cluster_size > _PORTABLE_CLUSTER_BLOCKS and not self._has_large_clusters.get(
-            kernel
-        ):
-            raise limits.LaunchError(
-                f"a cluster has {shape.cluster_size} blocks, and more than "
-                f"{_PORTABLE_CLUSTER_BLOCKS} need cudaFuncAttributeNonPortableClusterSizeAllowed"
-            )
-
-    def _launch(self, call: Call, unit: int, name: int, arguments: int, *words: int) -> None:
-        kernel, host = self._kernel(call, unit, name), self._host
-        stream, is_cooperative, dynamic_bytes, gx, gy, gz, bx, by, bz, cx, cy, cz, is_dependent = (
-            words
-        )
-        shape = Shape((gx, gy, gz), (bx, by, bz), dynamic_bytes, (cx, cy, cz) if cx else None)
-        places, parameters = (
-            kernel.program.parameters,
-            bytearray(kernel.program.parameter_memory.size),
-        )
-        for (offset, size), address in zip(
-            places, words_at(host, arguments, len(places)), strict=True
-        ):
-            parameters[offset : offset + size] = host.read(address, size)
-        launch = PtxLaunch(
-            kernel.executable,
-            shape,
-            bytes(parameters),
-            (),
-            kernel.registers,
-            bool(is_cooperative),
-            describe_arrays=kernel.describe_arrays,
-            place=call.place,
-            has_grid_barrier=bool(is_cooperative),
-            is_dependent=bool(is_dependent),
-        )
-        try:
-            self._check_opt_ins(kernel, checked_shape(launch))
-        except limits.LaunchError as error:
-            self._session.launches += 1
-            text = f"A GPU would refuse to launch {kernel.name}{{at}}: {error}."
-            raise Refused(Error.INVALID_CONFIGURATION, call.finding("launch", text)) from None
-        self._queues.submit(
-            call, stream, lambda on: self._run(call, kernel, replace(launch, stream=on))
-        )
-
-    def _with_arrays(self, call: Call, kernel: Kernel, launch: PtxLaunch) -> PtxLaunch:
-        """Names the memory that each pointer leads to, and gives an extension's their bounds."""
-        parameters, arrays = bytearray(launch.parameters), []
-        sizes: dict[Span, int] = {}
-        for name, offset, kind in kernel.pointers:
-            if located := self.allocations.locate(struct.unpack_from("Q", parameters, offset)[0]):
-                span, address, _ = located
-                size = max(kind.target.size if kind.target else 1, 1)
-                length = max(span.end - address, 0) // size
-                arrays.append(Tracked(name, address, (length,), (size,), size))
-                if kind.target and kind.target.kind in ("float", "signed", "unsigned"):
-                    self.allocations.note_numbers(span, address, size)
-                elif kind.target and span.origin and span.marks is not None:
-                    self.allocations.note_padding(span, address, padding_of(kind.target))
-                if located[2] is None:
-                    # A plain tensor's pointer is the host's, which has no room around it.
-                    struct.pack_into(
-                        "Q", parameters, offset, self.allocations.for_engine(span, address)
-                    )
-                sizes[span] = math.gcd(size, sizes.get(span, 0))
-        for span, size in sizes.items():
-            self.allocations.require_room(call, span, span.end - span.start)
-            self.allocations.note_shape(span, launch.shape.blocks, launch.shape.threads)
-            if span.origin:
-                length = (span.end - span.start) // size
-                span.arrays = [Tracked(None, span.start, (length,), (size,), size)]
-        self.allocations.translate(np.frombuffer(parameters, np.uint8))
-        return replace(launch, parameters=bytes(parameters), arrays=arrays)
-
-    def _projection(self, call: Call, kernel: Kernel, shape: Shape) -> Callable[[float], None]:
-        """By this thread's own time, so that a busy machine refuses no more than an idle one."""
-        thread, started = threading.get_ident(), time.thread_time()
-
-        def on_progress(share: float) -> None:
-            spent = time.thread_time() - started if threading.get_ident() == thread else 0
-            if spent > self.most_seconds / _TRIAL_PARTS and spent > self.most_seconds * share > 0:
-                raise UnsupportedError(
-                    f"the launch of {kernel.name}{at_place(call.place())} has {shape.blocks:,} "
-                    f"blocks, which would take the emulator at least {spent / share:,.0f} seconds; "
-                    "run a smaller problem, or raise --launch-limit"
-                )
-
-        return on_progress
-
-    def _run(self, call: Call, kernel: Kernel, launch: PtxLaunch) -> None:
-        session = self._session
-        with session.compiling():
-            launch = replace(launch, unoptimised=kernel.unoptimised)
-        launch = self._with_arrays(call, kernel, launch)
-        launch = replace(launch, on_progress=self._projection(call, kernel, launch.shape))
-        for warning in kernel.warnings:
-            session.warn(warning, warning)
-        with self.allocations.for_kernel():
-            found = session.run_ptx(launch, kernel.source.text)
-        sys.stdout.flush()
-        session.note_launch(
-            [self._placed(call, kernel, launch, f) if isinstance(f, Finding) else f for f in found]
-        )
-
-    def _strays(self, kernel: Kernel, launch: PtxLaunch) -> str:
-        """A sentence on a pointer among the parameters that is not the device's."""
-        for name, offset, _ in kernel.pointers:
-            (address,) = struct.unpack_from("Q", launch.parameters, offset)
-            if address and not self.allocations.locate(address):
-                return f" The parameter {name} is no device pointer; it may be the host's."
-        return ""
-
-    def _placed(self, call: Call, kernel: Kernel, launch: PtxLaunch, finding: Finding) -> Finding:
-        if finding.kind == "crash":
-            is_assertion = "the assertion" in finding.message
-            self._error = Error.ASSERTION if is_assertion else Error.LAUNCH_FAILURE
-            if kernel.has_grid_sync and not launch.is_cooperative and " traps " in finding.message:
-                text = (
-                    f"{kernel.name} has a grid sync, which traps unless it is launched by "
-                    "cudaLaunchCooperativeKernel, as it is not{at}."
-                )
-                finding = call.finding("launch", text)
-        if finding.kind.startswith("out-of-bounds") and finding.argument is None:
-            finding = replace(finding, message=finding.message + self._strays(kernel, launch))
-        if finding.line is None:
-            text = f"{finding.message} That is in {kernel.name}, launched{{at}}."
-            at_launch = call.finding(finding.kind, text)
-            finding = replace(
-                finding, message=at_launch.message, line=at_launch.line, file=at_launch.file
-            )
-        return self._image.with_source(finding)
