@@ -350,6 +350,7 @@ CASES = [
             Fault("cudaStreamWaitEvent(own, joined);", "", "launch", "cudaStreamEndCapture"),
             Fault("(joined, side);", "(joined, side), cudaStreamSynchronize(own);", "launch"),
             Fault("cudaGraphLaunch(ready, own);", "", "unwritten", ""),
+            Fault("(joined, side);", "(joined, side), scratch();", "launch", "float* scratch"),
         ),
     ),
     Case(

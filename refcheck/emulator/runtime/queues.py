@@ -45,6 +45,9 @@ class Queues:
         self._graphs: dict[int, _Graph] = {}
         self._destroyed: set[Stream] = set()
         self._captures: dict[Stream, _Capture] = {}
+        # The graphs that are captured in the global mode, and how many threads have left that.
+        self._strict: set[int] = set()
+        self._relaxed_threads = 0
 
     def _stream(self, call: Call, stream: Stream) -> Stream:
         if stream in self._destroyed:
@@ -78,6 +81,13 @@ class Queues:
     def require_no_capture(self, call: Call, stream: Stream | None = None) -> None:
         if self._captures if stream is None else self._stream(call, stream) in self._captures:
             raise call.refused(Error.CAPTURE_UNSUPPORTED, "it waits for a stream that is capturing")
+
+    def require_safe(self, call: Call) -> None:
+        """For a call that a graph cannot replay."""
+        is_strict = any(each.graph in self._strict for each in self._captures.values())
+        if is_strict and not self._relaxed_threads:
+            reason = "a stream is being captured; do it before, or use its stream-ordered form"
+            raise call.refused(Error.CAPTURE_UNSUPPORTED, reason)
 
     # The rest serve the requests of the same names.
 
@@ -153,12 +163,17 @@ class Queues:
             raise Refused(Error.GRAPH_UPDATE)
         own.update({same[n]: _Node(node.task, own[same[n]].after) for n, node in new.items()})
 
-    def begin_capture(self, call: Call, stream: Stream) -> None:
+    def begin_capture(self, call: Call, stream: Stream, is_global: int) -> None:
         if stream in (DEFAULT_STREAM, _LEGACY):
             raise call.refused(Error.CAPTURE_UNSUPPORTED, "the default stream cannot be captured")
         if self._stream(call, stream) in self._captures:
             raise call.refused(Error.ILLEGAL_STATE, "its stream is capturing already")
-        self._captures[stream] = _Capture(self.create_graph(call))
+        self._captures[stream] = _Capture(graph := self.create_graph(call))
+        if is_global:
+            self._strict.add(graph)
+
+    def exchange_capture_mode(self, call: Call, was_relaxed: int, is_relaxed: int) -> None:
+        self._relaxed_threads += is_relaxed - was_relaxed
 
     def is_capturing(self, call: Call, stream: Stream) -> bool:
         return stream in self._captures

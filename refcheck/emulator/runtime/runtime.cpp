@@ -620,8 +620,8 @@ cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* function,
 
 // Graphs.
 
-cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
-  return ASK("begin_capture", resolved(stream));
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  return ASK("begin_capture", resolved(stream), mode == cudaStreamCaptureModeGlobal);
 }
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   return ASK("end_capture", resolved(stream)).into(graph);
@@ -632,7 +632,8 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
   static thread_local cudaStreamCaptureMode own;
   std::swap(own, *mode);
-  return cudaSuccess;
+  auto is_relaxed = [](cudaStreamCaptureMode m) { return m != cudaStreamCaptureModeGlobal; };
+  return ASK("exchange_capture_mode", is_relaxed(*mode), is_relaxed(own));
 }
 cudaError_t cudaGraphCreate(cudaGraph_t* graph, unsigned) { return ASK("create_graph").into(graph); }
 cudaError_t cudaGraphClone(cudaGraph_t* clone, cudaGraph_t graph) {

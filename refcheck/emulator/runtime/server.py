@@ -179,6 +179,7 @@ class Server:
     # Memory.
 
     def _allocate(self, call: Call, kind: int, size: int) -> int:
+        self._queues.require_safe(call)
         return self.allocations.allocate(call, Kind(kind), size)
 
     def _claim(self, call: Call, stream: Stream, span: Span) -> None:
@@ -210,6 +211,7 @@ class Server:
 
     def _free(self, call: Call, address: int, kind: int) -> None:
         if address:
+            self._queues.require_safe(call)
             kinds = [Kind.PINNED] if kind == Kind.PINNED else [Kind.DEVICE, Kind.MANAGED]
             allocation = self.allocations.freeable(call, address, *kinds)
             self._session.order.synchronize()
