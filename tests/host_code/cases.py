@@ -275,7 +275,10 @@ CASES = [
   for (int i = 0; i < n; i++) both[i] *= 2;
   cudaMemcpy(y, both, bytes, cudaMemcpyDefault);
   cudaFree(both);""",
-        (Fault("cudaDeviceSynchronize();", "", "race", "both[i] *= 2"),),
+        (
+            Fault("cudaDeviceSynchronize();", "", "race", "both[i] *= 2"),
+            Fault("&both, bytes", "&both, bytes - 4", "out-of-bounds-write", "void by_managed"),
+        ),
     ),
     Case(
         "registered memory",

@@ -26,3 +26,9 @@ def test_a_fault_gets_its_kind_and_its_line(case, fault):
     assert found, report
     lines = {each.line for finding in found for each in (finding, *finding.accesses)}
     assert fault.at == "" or cases.line_of(case, fault) in lines, report
+
+
+def test_an_overrun_of_managed_memory_names_its_array():
+    (case,) = (case for case in cases.CASES if case.name == "managed memory")
+    report = cases.check(case, case.faults[-1], device="cpu")
+    assert "y[499] at line" in report.findings[0].message, report

@@ -162,7 +162,8 @@ class Diagnosis:
     def _beyond_dynamic_bytes(self) -> str:
         given = self.names.shape.dynamic_bytes
         text = f", but the launch gave {count_of(given, 'byte')} of dynamic shared memory"
-        return text + ("." if given else "; they go in kernel[grid, block, 0, shared_bytes].")
+        where = "kernel[grid, block, 0, shared_bytes] or <<<grid, block, shared_bytes>>>"
+        return text + ("." if given else f"; they go in {where}.")
 
     def _out_of_bounds(self, fault: FaultRecord) -> Finding:
         target, size = self.names.target(fault.address_or_value), fault.site.size

@@ -1,6 +1,7 @@
 """Puts names to the runtime's numbers: threads, arrays and elements."""
 
 import math
+import mmap
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,6 +86,11 @@ def _unravel(number: int, shape: Three) -> Three:
     return number % shape[0], number // shape[0] % shape[1], number // (shape[0] * shape[1])
 
 
+def _is_beside(address: int, span: Span) -> bool:
+    """Pinned and managed memory has the host's addresses, and a free page on each side."""
+    return bool(span.origin) and span.start - mmap.PAGESIZE <= address < span.end + mmap.PAGESIZE
+
+
 class Names:
     """`arguments` are the arrays that the launch was given, by the kernel's own names for them."""
 
@@ -129,6 +135,7 @@ class Names:
             host = address - self._space.start_of(span) + span.start
             return self._in_span(address, span, host, lengths)
         span = next((span for span in self._spans if span.start <= address < span.end), None)
+        span = span or next((span for span in self._spans if _is_beside(address, span)), None)
         return Target(address) if span is None else self._in_span(address, span, address, lengths)
 
     def _in_window(self, address: int, inside: int, shift: int, arrays: list[Allocation]) -> Target:
