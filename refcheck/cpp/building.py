@@ -9,7 +9,12 @@ from functools import cached_property, partial
 from refcheck.cpp.signature import Signature
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.library import runtime
-from refcheck.emulator.ptx.cpp_source import describe_shared_arrays, has_no_return, qualified_name
+from refcheck.emulator.ptx.cpp_source import (
+    debug_executable,
+    describe_shared_arrays,
+    has_no_return,
+    qualified_name,
+)
 from refcheck.emulator.ptx.module import PtxModule
 from refcheck.emulator.ptx.syntax import PtxError
 from refcheck.emulator.ptx.variables import Linkage
@@ -133,14 +138,16 @@ class Compiled:
         executable.program.marks_returns = has_no_return(self._source, executable.program)
         if self._unoptimised:
             with contextlib.suppress(PtxError, UnsupportedError):
-                unoptimised = self._unoptimised[0].executable(self._unoptimised[1], self.name)
+                unoptimised = debug_executable(
+                    self._source, *self._unoptimised, self.name, self._debug_ptx
+                )
         return executable, unoptimised, registers
 
     def describe_arrays(self) -> None:
         if not self._are_arrays_described and not self._source.is_ptx:
             self._are_arrays_described = True
-            describe_shared_arrays(
-                self._source,
-                [each.program for each in self.for_emulator[:2] if each],
-                lambda s: compiler.build(s, self._asked, self._architecture, compiler.DEBUG).ptx,
-            )
+            programs = [each.program for each in self.for_emulator[:2] if each]
+            describe_shared_arrays(self._source, programs, self._debug_ptx)
+
+    def _debug_ptx(self, source: Source) -> str:
+        return compiler.build(source, self._asked, self._architecture, compiler.DEBUG).ptx

@@ -301,6 +301,54 @@ def test_a_barrier_in_a_branch_is_a_finding_where_no_thread_returns():
     assert check("y[t] = x[t]; if (t >= 32) return; __syncthreads();").passed
 
 
+PARTS = """struct Stage { int keys[8], rows[2][4]; union { int few[2], many[8]; }; };
+#define FLAT(first) (&(first))
+__shared__ Stage stages[2];
+"""
+
+
+def check_parts(value):
+    body = f"""  __shared__ int tile[4][8], cube[2][2][8];
+  __shared__ Stage s;
+  if (t < 32) tile[0][t] = (&cube[0][0][0])[t] = 0;
+  if (t < 24) ((int*)&s)[t] = ((int*)stages)[t] = ((int*)&stages[1])[t] = 0;
+  __syncthreads();
+  int i = t % 2, j = t % 8, *p = tile[i];
+  y[t] = x[t] + {value};"""
+    return check(body, before=PARTS)
+
+
+@pytest.mark.parametrize(
+    ("value", "told"),
+    [
+        ("tile[i][j + 1]", "index 8 into a row of tile, whose length is 8"),
+        ("tile[i + 1][j - 1]", "index -1 into a row of tile"),
+        ("cube[0][0][0] + tile[tile[i][j]][j + i]", "index 8 into a row of tile"),
+        ("s.keys[j + 1]", "index 8 into s.keys, whose length is 8"),
+        ("s.rows[i][j]", "into a row of s.rows, whose length is 4"),
+        ("stages[i].keys[j + 1]", "index 8 into stages[].keys"),
+    ],
+)
+def test_an_overrun_of_a_row_or_a_member_is_found(value, told):
+    assert told in finding(check_parts(value), "out-of-bounds-read").message
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "tile[i][j] + p[j + 8] + s.keys[j] + s.many[j] + stages[i].rows[i][j / 2]",
+        "tile[0][j + 8] + cube[i][0][j + 8] + s.rows[0][j]",
+        "(&tile[i][0])[j + 8] + (&s.keys[0])[j + 8]",
+        "*(tile[i] + j + 8) + *(s.keys + j + 8)",
+        "FLAT(tile[i][0])[j + 8]",
+        "reinterpret_cast<int*>(&tile[i][0])[j + 8] + ((int*)&s)[j + 8] + s.keys[j]",
+    ],
+)
+def test_an_array_may_be_flattened(value):
+    report = check_parts(value)
+    assert report.passed and not report.warnings, report
+
+
 HELPERS = """
 __device__ int clamped(int t) {
   if (t >= 32) return 32;

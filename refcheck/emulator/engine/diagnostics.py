@@ -171,7 +171,11 @@ class Diagnosis:
         # A vector may start inside.
         while target.is_inside and target.address + 1 < first.address + size:
             target = self.names.target(target.address + 1)
-        if array is None:
+        if fault.site.axis:
+            part, length = fault.site.axis
+            text = f", by the index {fault.indexes[0]} into {part}, whose length is {length}."
+            target, size = first, 1
+        elif array is None:
             text = "."
         elif target.is_dynamic:
             text = self._beyond_dynamic_bytes()

@@ -62,6 +62,8 @@ class Site(NamedTuple):
     may_be_hoisted: bool = False
     # Whether some of what it loads is only masked, or stored again in shared memory, as padding is.
     is_copied: bool = False
+    # Of an index into a part of a C++ variable: that part in words, and its length.
+    axis: tuple[str, int] | None = None
     # Of a use of an undefined value: where that may come from.
     origins: "tuple[Site, ...]" = ()
 

@@ -59,6 +59,7 @@ _EXPORTED: tuple[Callable[..., Any], ...] = (
     language.mathematics,
     language.note_return,
     language.odd_index,
+    language.outside_axis,
     language.raise_,
     language.undefined,
     mbarriers.after_test,

@@ -2,14 +2,20 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 
+from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.form import Program
+from refcheck.emulator.ptx.dwarf import CType, DebugInfo
 from refcheck.emulator.ptx.module import PtxModule
-from refcheck.emulator.ptx.variables import described
+from refcheck.emulator.ptx.subscripts import bounds_in
+from refcheck.emulator.ptx.syntax import Function, SourceLine, Variable
+from refcheck.emulator.ptx.variables import Reach, described, source_name
 from refcheck.errors import UsageError
 from refcheck.findings import FindingError
+from refcheck.toolchain import toolkit
 from refcheck.toolchain.compiler import NameRefused
 from refcheck.toolchain.source import NO_HEADERS, Source
 
@@ -17,6 +23,8 @@ _SHARED = r"(?:static\s+)?__shared__(?:\s+static)?(?=[^;]*\b(?:{})\b)"
 _RETURN = re.compile(r"\b(return\s*;|return\s+\w+\s*[(<][^;]*\)\s*;|goto|exit)")
 _MACRO_RETURN = re.compile(r"#\s*define(?:.*\\\n)*.*\b(return|goto)\b")
 _LENGTH = re.compile(r"L?(\d{1,4})")
+# Compiles another text as a source's debug build was.
+DebugPtx = Callable[[Source], str]
 
 
 def qualified_name(symbol: str) -> str:
@@ -46,17 +54,60 @@ def has_no_return(source: Source, program: Program) -> bool:
     return not _RETURN.search("\n".join(lines[min(first, min(numbers) - 1) : max(numbers)]))
 
 
-def describe_shared_arrays(
-    source: Source, programs: Sequence[Program], debug_ptx: Callable[[Source], str]
-) -> None:
-    """DWARF leaves out a function's shared arrays, so they are compiled once as local ones."""
-    arrays = [array for p in programs for array in p.shared[1:] if array.shape is None]
-    pattern = _SHARED.format("|".join(re.escape(array.name or "") for array in arrays))
+def _with_shared_types(
+    source: Source, names: Iterable[str], debug_ptx: DebugPtx
+) -> DebugInfo | None:
+    """DWARF leaves out a function's shared variables, so they are compiled once as local ones."""
+    pattern = _SHARED.format("|".join(map(re.escape, names)))
     local = replace(source, text=re.sub(pattern, "", source.text))
     with contextlib.suppress(FindingError, NameRefused, UsageError):
-        if arrays and local != source:
-            debug = PtxModule(debug_ptx(local)).debug
-            for array in arrays:
-                kinds = [k for k in debug.variables_named(array.name or "") if k.size == array.size]
-                if len({kind.shape for kind in kinds}) == 1:
-                    described(array, "", kinds[0])
+        return PtxModule(debug_ptx(local)).debug if local != source else None
+    return None
+
+
+def describe_shared_arrays(
+    source: Source, programs: Sequence[Program], debug_ptx: DebugPtx
+) -> None:
+    arrays = [array for p in programs for array in p.shared[1:] if array.shape is None]
+    if arrays and (debug := _with_shared_types(source, (a.name or "" for a in arrays), debug_ptx)):
+        for array in arrays:
+            kinds = [k for k in debug.variables_named(array.name or "") if k.size == array.size]
+            if len({kind.shape for kind in kinds}) == 1:
+                described(array, "", kinds[0])
+
+
+def debug_executable(
+    source: Source, module: PtxModule, symbol: str, name: str, debug_ptx: DebugPtx
+) -> Executable:
+    """Of a debug build, with the bounds that the source gives to parts of its shared variables."""
+    lines, files = source.text.split("\n"), module.syntax.files
+    own = {n for n, path in files.items() if toolkit.file_of(path, source) == (source.path, False)}
+
+    def statement_at(place: SourceLine) -> str:
+        """With all others of its line, which share its place."""
+        found = []
+        for line in lines[place.line - 1 :] if place.file in own else ():
+            found.append(line.partition("//")[0])
+            if found[-1].rstrip().endswith((";", "{", "}")):
+                break
+        return " ".join(found)
+
+    @cache
+    def type_of(variable: Variable) -> CType | None:
+        for _, _, kind in module.debug.variables_in(variable.name):
+            return kind
+        debug = _with_shared_types(source, [own_name := source_name(variable.name)], debug_ptx)
+        kinds = debug.variables_named(own_name) if debug else []
+        fitting = [kind for kind in kinds if kind.size == variable.size]
+        return fitting[0] if len(set(fitting)) == 1 else None
+
+    functions = (
+        Reach(module.syntax, module.entries[symbol]).named if "__shared__" in source.text else ()
+    )
+    bounds = {
+        position: each
+        for function in functions
+        if isinstance(function, Function)
+        for position, each in bounds_in(function, statement_at, type_of)
+    }
+    return Executable(module.program(symbol, name, bounds))

@@ -1,7 +1,7 @@
 """A kernel and all that it calls, from the syntax tree to the engine's form."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from refcheck.emulator.engine import form
@@ -22,6 +22,7 @@ from refcheck.emulator.ptx.context import Frame
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
 from refcheck.emulator.ptx.memory import Operands, counted
 from refcheck.emulator.ptx.returns import early_returns
+from refcheck.emulator.ptx.subscripts import Bound
 from refcheck.emulator.ptx.syntax import Function, Instruction, Variable
 from refcheck.emulator.ptx.variables import Reach, Variables, lay_out_shared
 
@@ -40,6 +41,8 @@ _LOWERINGS: dict[Any, Callable[..., None]] = {
 
 # The path that findings give a file of the PTX, and whether it is a library's.
 FileNamer = Callable[[str], tuple[str | None, bool]]
+# Of loads and stores, by their positions.
+Bounds = Mapping[int, Sequence[Bound]]
 
 
 def parameters_of(entry: Function) -> list[Parameter]:
@@ -66,6 +69,7 @@ class Lowering(Calls):
         name: str,
         name_file: FileNamer,
         own_file: str | None,
+        bounds: Bounds,
     ) -> None:
         program, reach, self._module = (
             Program(name),
@@ -77,7 +81,7 @@ class Lowering(Calls):
         shared = lay_out_shared(program, variables, reach, 16 if is_debug else 1)
         super().__init__(program, variables, shared, reach)
         self._files = {number: name_file(path) for number, path in self._module.files.items()}
-        self._own_file = own_file
+        self._own_file, self._bounds = own_file, bounds
         self._marked: tuple[str | None, int] | None = None
         program.checks_assignment = program.marks_returns = is_debug
         program.local = [Allocation(None, "local", 0)]
@@ -182,6 +186,8 @@ class Lowering(Calls):
         self._mark(instruction)
         try:
             self._set_guard(guard)
+            for bound in self._bounds.get(instruction.position, ()):
+                self._check_index(instruction, bound)
             if (
                 lowering := _LOWERINGS.get((opcode, *words[:1]))
                 or _LOWERINGS.get(opcode)
@@ -198,6 +204,14 @@ class Lowering(Calls):
             raise self._unsupported(
                 f"the instruction {instruction.name[:80]}", instruction
             ) from None
+
+    def _check_index(self, access: Instruction, bound: Bound) -> None:
+        is_load, (scaled, stride) = access.opcode == "ld", bound.index
+        site = self.site("read" if is_load else "write", axis=(bound.what, bound.length))
+        address = self.generic(self.place(access.operands[is_load], None))
+        with self.only_if(self.compute("setp.ge.u64", scaled, stride * bound.length)):
+            index = self.compute("div.s64", scaled, stride)
+            self.emit(language.outside_axis, [address, index], site=site)
 
     def _with_array_tag(self, opcode: str, operands: Operands) -> Operands:
         if opcode == "add" and len(operands) == 3 and isinstance(operands[2], int):

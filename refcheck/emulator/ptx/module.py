@@ -6,7 +6,7 @@ from functools import cached_property
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.form import Program
 from refcheck.emulator.ptx.dwarf import DebugInfo
-from refcheck.emulator.ptx.lowering import FileNamer, Lowering
+from refcheck.emulator.ptx.lowering import Bounds, FileNamer, Lowering
 from refcheck.emulator.ptx.parser import parse
 from refcheck.emulator.ptx.syntax import Function, Instruction, Special
 from refcheck.emulator.ptx.variables import Linkage, Reach, Variables
@@ -38,9 +38,9 @@ class PtxModule:
     def variables(self) -> Variables:
         return Variables(self.syntax, self.debug, self._linkage)
 
-    def program(self, symbol: str, name: str) -> Program:
-        entry = self.entries[symbol]
-        return Lowering(self.variables, entry, name, self._name_file, self._file).program
+    def program(self, symbol: str, name: str, bounds: Bounds | None = None) -> Program:
+        files = self._name_file, self._file
+        return Lowering(self.variables, self.entries[symbol], name, *files, bounds or {}).program
 
     def executable(self, symbol: str, name: str) -> Executable:
         with self._lock:

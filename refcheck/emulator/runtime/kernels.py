@@ -10,7 +10,12 @@ import numpy as np
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.form import Allocation
 from refcheck.emulator.engine.library import runtime
-from refcheck.emulator.ptx.cpp_source import describe_shared_arrays, has_no_return, qualified_name
+from refcheck.emulator.ptx.cpp_source import (
+    debug_executable,
+    describe_shared_arrays,
+    has_no_return,
+    qualified_name,
+)
 from refcheck.emulator.ptx.dwarf import CType
 from refcheck.emulator.ptx.module import PtxModule
 from refcheck.emulator.ptx.syntax import PtxError
@@ -106,7 +111,9 @@ class Kernel:
         debug = self._code.debug
         with contextlib.suppress(PtxError, UnsupportedError):
             if debug and self.symbol in debug.entries and self.program.lines:
-                return debug.executable(self.symbol, self.name)
+                return debug_executable(
+                    self.source, debug, self.symbol, self.name, self._code.debug_ptx
+                )
         return None
 
     @cached_property

@@ -6,6 +6,7 @@ from refcheck.emulator.engine.state import (
     LANES,
     MAX_RANK,
     NEGATIVE_INDEX,
+    OUT_OF_BOUNDS,
     RAISED,
     STRAY_SHIFT,
     STRAY_ZONE,
@@ -60,6 +61,17 @@ def odd_index(warp: Warp, op: IndexOp) -> Op:
         store64(own + op.result, 0 if is_inside else stray)
         if is_inside:
             report_subscript(warp, op, lane, NEGATIVE_INDEX, subscript)
+    return op.next
+
+
+def outside_axis(warp: Warp, op: PlainOp) -> Op:
+    """An address, and the index on the way to it that is outside its site's `axis`."""
+    for lane in set_bits(executing(warp, op)):
+        own = warp.address + 8 * lane
+        subscript = warp.launch.strays[warp.index * LANES + lane]
+        subscript.data, subscript.rank = load64(own + op.operands[0]), 1
+        subscript.indexes[0] = load64(own + op.operands[1])
+        report_subscript(warp, op, lane, OUT_OF_BOUNDS, subscript)
     return op.next
 
 
