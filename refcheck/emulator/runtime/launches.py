@@ -182,6 +182,8 @@ class Launches:
                 length = (span.end - span.start) // size
                 span.arrays = [Tracked(None, span.start, (length,), (size,), size)]
         self._allocations.translate(np.frombuffer(parameters, np.uint8))
+        # Of pointers into one allocation, a byte goes by the last one before it.
+        arrays.sort(key=lambda array: -array.address)
         return replace(launch, parameters=bytes(parameters), arrays=arrays)
 
     def _projection(self, call: Call, kernel: Kernel, shape: Shape) -> Callable[[float], None]:
