@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import subprocess
 import sys
 import sysconfig
 from functools import cache
@@ -66,7 +67,25 @@ def why_no_host_code() -> str | None:
         return f"needs the system's {missing[0]}; on Debian or Ubuntu, apt install g++"
     if nvrtc_version() is None or nvcc() is None:
         return f"needs nvcc; {INSTALL_HINT}"
-    return None
+    return _why_mismatched(Path(str(nvcc())))
+
+
+@cache
+def _why_mismatched(compiler: Path) -> str | None:
+    """PyTorch pins the toolkit's other wheels, and nvcc works only with those of its release."""
+    api = compiler.parent.parent / "include" / "cuda_runtime_api.h"
+    said = subprocess.run([compiler, "--version"], capture_output=True, check=False).stdout
+    own = re.search(rb"release (\d+\.\d+)", said)
+    number = api.is_file() and re.search(rb"CUDART_VERSION\s+(\d+)", api.read_bytes())
+    if not (own and number):
+        return None
+    wanted = f"{int(number[1]) // 1000}.{int(number[1]) % 1000 // 10}"
+    if own[1].decode() == wanted:
+        return None
+    return (
+        f"needs nvcc {wanted}, to match CUDA's headers, not {own[1].decode()}; "
+        f'pip install "nvidia-cuda-nvcc=={wanted}.*"'
+    )
 
 
 def why_no_extensions() -> str | None:
