@@ -8,7 +8,7 @@ import numpy as np
 
 from refcheck.arrays.transfer import ALIGNMENT, allocate, constant, copy, on_device, to_numpy
 from refcheck.arrays.view import Array, View
-from refcheck.backends.bitwise import equal_mask, unequal_words
+from refcheck.backends.bitwise import equal_mask, identical, unequal_words
 from refcheck.backends.pages import FENCE, allocate_fenced
 from refcheck.backends.poison import FillPatterns, Side, guard_pattern, poison
 from refcheck.errors import UsageError
@@ -55,6 +55,8 @@ def paged_sides(guard: InvalidRegion) -> tuple[Side, ...]:
 
 # A band takes two steps of the slowest axis, so that one row too many lands in it.
 _LEAST_BAND, _LARGEST_BAND = 2**15, 2**24
+# A band up to this size crosses to the host in less time than a GPU takes to start on it.
+_LARGEST_COPIED = 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +80,19 @@ class Buffer:
         phase = (low - self.low) % period.size
         return np.tile(period, (high - low) // period.size + 2)[phase : phase + high - low]
 
+    def in_periods(self, low: int, high: int) -> tuple[View, View]:
+        """The whole periods from `low` on, and what they hold if nothing wrote them."""
+        size, dtype, device = self.pattern.itemsize, self.pattern.dtype, self.memory.device
+        shape = ((high - low) // size,)
+        return View(low, shape, (size,), dtype, device, self.memory), constant(
+            self.pattern, shape, device
+        )
+
+    def stays_on_gpu(self, low: int, high: int) -> bool:
+        """Whether this band is best painted and checked where it is."""
+        is_whole = not any((end - self.low) % self.pattern.itemsize for end in (low, high))
+        return is_whole and self.memory.device is not None and high - low > _LARGEST_COPIED
+
 
 def _skew(first: Argument, device: int | None) -> int:
     """How far past an aligned address the lowest byte goes: as far as it was in the original."""
@@ -85,10 +100,12 @@ def _skew(first: Argument, device: int | None) -> int:
     if not first.has_values:
         # Zero, unless a sweep has offset the layout.
         return first.view.address
-    if device is None or first.view.device is not None or first.offset_in_base is None:
+    if first.view.device is not None or first.offset_in_base is None:
         return low % ALIGNMENT
-    # NumPy aligns an allocation to 16 bytes and a GPU to 256, so only a slice's offset counts.
+    # The host aligns an allocation to 16 bytes and a GPU to 256, so only a slice's offset counts.
     address = first.view.address
+    if device is None and (address - first.offset_in_base) % 16:
+        return low % ALIGNMENT
     offset = max(address, first.offset_in_base, key=lambda at: np.gcd(at, ALIGNMENT))
     return (offset - (address - low)) % ALIGNMENT
 
@@ -107,13 +124,13 @@ def _paint(buffer: Buffer) -> None:
     memory, itemsize = buffer.memory, buffer.pattern.itemsize
     whole_items = (buffer.high - buffer.low) // itemsize
     if buffer.has_gaps:
-        body = View(
-            buffer.low, (whole_items,), (itemsize,), buffer.pattern.dtype, memory.device, memory
-        )
-        copy(body, constant(buffer.pattern, body.shape, memory.device))
+        copy(*buffer.in_periods(buffer.low, buffer.high))
     start, end = memory.bounds
     for low, high in ((start, buffer.low), (buffer.low + whole_items * itemsize, end)):
-        copy(memory.bytes_between(low, high), View.of(buffer.pattern_between(low, high)))
+        if buffer.stays_on_gpu(low, high):
+            copy(*buffer.in_periods(low, high))
+        else:
+            copy(memory.bytes_between(low, high), View.of(buffer.pattern_between(low, high)))
 
 
 def _at_page_edge(
@@ -212,6 +229,9 @@ def _stray_writes(buffer: Buffer, region: Region, names: list[str], owner: int) 
         "gap": (buffer.low, buffer.high),
         "after": (buffer.high, end),
     }[region]
+    is_scanned = region != "gap" and buffer.stays_on_gpu(low, high)
+    if is_scanned and identical(*buffer.in_periods(low, high)):
+        return None
     changed = to_numpy(buffer.memory.bytes_between(low, high)) != buffer.pattern_between(low, high)
     if region == "gap":
         for member in buffer.members.values():

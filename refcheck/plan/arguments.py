@@ -15,6 +15,7 @@ from refcheck.arrays.reading import (
     JAX,
     LIBRARIES,
     NUMPY,
+    TORCH,
     Path,
     label,
     library_of,
@@ -245,6 +246,8 @@ def place_of(path: Path) -> str:
 
 
 def _offset_in_base(array: Any) -> int | None:
+    if TORCH.owns(array):
+        return int(array.storage_offset() * array.element_size())
     base = array
     while isinstance(base, np.ndarray) and isinstance(base.base, np.ndarray):
         base = base.base

@@ -234,3 +234,15 @@ def test_host_code_launches_on_cpu_tensors(dtype, handed):
     inputs = x, out(32, x.dtype)
     assert check(host, twice, inputs, device="cpu")
     assert kinds(check(host, twice, inputs, kwargs={"threads": 31}, device="cpu")) == {"unwritten"}
+
+
+@pytest.mark.parametrize("offset", [-1, -150_000, 200_000, 399_999])
+def test_a_write_far_out_in_a_wide_band(offset, device):
+    def kernel(x):
+        x.as_strided((1,), (1,), x.storage_offset() + offset).zero_()
+        return x
+
+    x = torch.randn(2, 100_000, device=device)
+    assert refcheck.check(torch.clone, torch.clone, (x,))
+    (found,) = refcheck.check(kernel, torch.clone, (x,)).findings
+    assert (found.kind, found.offsets) == ("out-of-bounds-write", (offset,))

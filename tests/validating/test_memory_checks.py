@@ -164,7 +164,7 @@ def test_an_input_may_change_only_where_an_inout_overlaps_it():
 def test_copies_keep_strides_alignment_and_aliasing():
     def layout(*arrays):
         first = arrays[0].ctypes.data
-        return first % 256, [(a.strides, a.ctypes.data - first) for a in arrays]
+        return first % 16, [(a.strides, a.ctypes.data - first) for a in arrays]
 
     memory = normal(8, 10)
     inputs = memory[1:, 1::3], memory.T, memory[::-1], np.broadcast_to(memory[0], (2, 10))
@@ -268,3 +268,12 @@ def test_a_crash_in_a_later_run_is_that_and_nothing_else():
     report = check(lambda x: x * [1, 2][next(calls)], same, (normal(4),))
     assert kinds(report) == {"crash"}
     assert "in run 3" in report.findings[0].message
+
+
+def test_a_whole_array_is_aligned_as_on_a_gpu():
+    def kernel(x):
+        assert x.ctypes.data % 256 == 0
+        return x
+
+    assert all(check(kernel, same, (x,)) for x in [normal(36) for _ in range(8)])
+    assert kinds(check(kernel, same, (normal(36)[1:],))) == {"crash"}
