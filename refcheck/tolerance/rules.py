@@ -200,7 +200,12 @@ def _function(noise: Noise, op: Operation) -> Any:
         return noise.moved(result, amplitude, sizes + amplitude, noise.storage.bits)
 
     op.history.depth += 1
-    return arrays.each(noisy, op.function(*values))
+    result = op.function(*values)
+    if is_power and is_floating(values[1]) and is_floating(result) and (result != result).any():
+        # A negative base has only whole powers, which earlier noise may have left.
+        whole = op.function(values[0], values[1].real.round())
+        result = namespace(result).where(result != result, whole, result)
+    return arrays.each(noisy, result)
 
 
 def _ramp(noise: Noise, op: Operation) -> Any:

@@ -179,6 +179,17 @@ def test_a_gradient_that_is_zero_by_construction():
     assert refcheck.check(step, step, matrices("cpu"))
 
 
+def test_a_whole_power_of_a_negative_base_among_other_powers():
+    def powers(a, b):
+        return (a ** (b - 1) * b).nan_to_num(0)
+
+    a, b = matrices("cpu", torch.bfloat16)
+    b[::2] = 6
+    problem = refcheck.prepare(powers, (a, b))
+    problem.validate(powers)
+    assert not problem.check(lambda a, b: powers(a, b) * torch.where(a < 0, 1.1, 1).bfloat16())
+
+
 def test_a_sentinel_does_not_overflow_under_noise():
     step = with_gradients(lambda x: x.logcumsumexp(1))
     problem = refcheck.prepare(step, [x[:8, :64].clone() for x in matrices("cpu")])
