@@ -8,6 +8,7 @@ Each figure is the best of the repeats, and includes the kernel's own runs.
 import argparse
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,16 @@ def attention(q: Any, k: Any, v: Any) -> Any:
 
 def fused(q: Any, k: Any, v: Any) -> Any:
     return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+
+class Dense(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, y: y.view_as(y))
+    backward = staticmethod(lambda ctx, gradient: gradient.contiguous())
+
+
+def custom(q: Any, k: Any, v: Any) -> Any:
+    """A backward pass with a step of its own is also tried on other layouts of gradients."""
+    return Dense.apply(fused(q, k, v))
 
 
 def best_time(call: Callable[[], object], device: str, repeat: int) -> float:
@@ -45,19 +56,20 @@ def main() -> None:
     wide = torch.randn(3, *options.shape, dtype=torch.float64, device=options.device)
     inputs = [x.to(getattr(torch, options.dtype)).requires_grad_() for x in wide]
 
-    def both_passes() -> object:
+    def both_passes(reference: Any) -> object:
         leaves = [x.detach().requires_grad_() for x in wide]
-        return torch.autograd.grad(attention(*leaves), leaves, wide[0])
+        return torch.autograd.grad(reference(*leaves), leaves, wide[0])
 
-    unit = best_time(both_passes, options.device, options.repeat)
-    print(f"One float64 forward and backward pass: {1e3 * unit:.1f} ms\n")
-    print("| Reference | Time, in float64 runs |\n| --- | --- |")
-    for label, reference in (("written out", attention), ("`scaled_dot_product_attention`", fused)):
+    def timed(function: Any, *arguments: Any) -> float:
+        return best_time(partial(function, *arguments), options.device, options.repeat)
 
-        def validate(reference: Any = reference) -> object:
-            return refcheck.validate(fused, reference, inputs)
-
-        print(f"| {label} | {best_time(validate, options.device, options.repeat) / unit:.1f} |")
+    print("| Reference | Its float64 passes | Check of PyTorch's kernel | Of a `Function` |")
+    print("| --- | --- | --- | --- |")
+    for label, reference in (("Written out", attention), ("`scaled_dot_product_attention`", fused)):
+        unit = timed(both_passes, reference)
+        checks = [timed(refcheck.validate, kernel, reference, inputs) for kernel in (fused, custom)]
+        cells = " | ".join(f"{1e3 * time:.0f} ms, {time / unit:.0f}x" for time in checks)
+        print(f"| {label} | {1e3 * unit:.1f} ms | {cells} |")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 from refcheck.arrays.libraries import Library
@@ -35,8 +34,6 @@ class Tape:
         self._places, self._parameters, self._in_place = places, parameters, in_place
         # The outputs, of those that are used, through which a gradient can flow.
         self.graphed: dict[Path, Any] = {}
-        # Whether every step of the backward pass is one of the library's own.
-        self.is_built_in = False
         # What `watching` saw.
         self.wrong_shapes: list[Misfit] = []
         self.wrong_types: list[Misfit] = []
@@ -52,6 +49,10 @@ class Tape:
         """None for a gradient that nothing flowed to."""
         raise NotImplementedError
 
+    def is_built_in(self) -> bool:
+        """Whether every step of the backward pass is known to be the library's own."""
+        return False
+
     def watching(self) -> contextlib.AbstractContextManager[object]:
         """Around `backward`: see gradients as they are returned, before the library mends them."""
         return contextlib.nullcontext()
@@ -65,15 +66,6 @@ def _nodes_from(starts: Iterable[Any]) -> set[Any]:
             found.add(node)
             waiting += [following for following, _ in node.next_functions]
     return found
-
-
-@cache
-def _built_in_nodes() -> set[type]:
-    """Less those that may wrap a user's function."""
-    import torch
-
-    kinds = vars(torch._C._functions)
-    return {kind for name, kind in kinds.items() if re.search("Backward|^AccumulateGrad", name)}
 
 
 def _sums_to(shape: Sequence[int], target: Sequence[int]) -> bool:
@@ -120,8 +112,17 @@ class TorchTape(Tape):
             if output.grad_fn not in untouched
         }
         self._nodes = _nodes_from(output.grad_fn for output in self.graphed.values())
-        self.is_built_in = all(type(node) in _built_in_nodes() for node in self._nodes)
         return outputs
+
+    def is_built_in(self) -> bool:
+        import torch
+
+        # Nodes of other names, such as CopySlices, may wrap a user's function.
+        return all(
+            type(node) is getattr(torch._C._functions, name := type(node).__name__, None)
+            and ("Backward" in name or name == "AccumulateGrad")
+            for node in self._nodes
+        )
 
     def backward(self, incoming: Mapping[Path, Any]) -> list[Any]:
         import torch

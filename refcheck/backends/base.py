@@ -265,7 +265,9 @@ class LocalBackend:
             outputs, findings = self._inspect(run, returned)
             # The backward pass may write over a marked output.
             outputs.update({n: private_copy(outputs[n]) for n in self.job.arguments.outputs})
-            self.job.poison_allocators(self.job.gradient_sizes, gpus, run.fill)
+            if not gpus:
+                # The copies above have stirred malloc. A GPU's caches are as the run found them.
+                self.job.poison_allocators(self.job.gradient_sizes, gpus, run.fill)
         finally:
             if self.clock:
                 self.clock.resume()

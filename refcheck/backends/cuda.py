@@ -48,8 +48,8 @@ class CudaBackend(LocalBackend):
         was_ruined = wait_for({*held, driver.device_in_use()})
         for kind in KINDS if not was_ruined else ():
             kind.reset_device()
-        if job.result_sizes:
-            job.poison_allocators(job.result_sizes, set() if was_ruined else held, fill)
+        if sizes := [*job.result_sizes, *job.gradient_sizes]:
+            job.poison_allocators(sizes, set() if was_ruined else held, fill)
             wait_for(held)
         # With no array there, only its launches show that host code used a GPU.
         watching: Any = contextlib.nullcontext([])

@@ -102,7 +102,7 @@ class Passes:
 
     @property
     def is_built_in(self) -> bool:
-        return self._tape.is_built_in
+        return self._tape.is_built_in()
 
     @property
     def can_go_back(self) -> bool:

@@ -82,6 +82,8 @@ _BYTES = (0xFF, 0x7B)
 _LARGEST_RECYCLED = 2**25
 # PyTorch serves requests up to this size from a pool of their own.
 _LARGEST_SMALL = 2**20
+# A kernel's temporaries, as a multiple of its results, that poisoned memory is sure to outlast.
+_SPARE = 64
 
 
 def _decoys(allocate: Callable[[int], Any], sizes: Iterable[int]) -> None:
@@ -97,7 +99,8 @@ def _several(sizes: Iterable[int]) -> list[int]:
     return [size for size in sizes for _ in range(16 if size < 2**18 else 2)]
 
 
-def _in_torch_cache(torch: Any, device: int) -> list[int]:
+def _in_torch_cache(torch: Any, device: int, wanted: list[int]) -> list[int]:
+    """The sizes of the free blocks that results of these sizes may get, after temporaries."""
     if torch.cuda.get_allocator_backend() != "native":
         # cudaMallocAsync and plugged-in allocators cannot list their blocks.
         return []
@@ -113,7 +116,13 @@ def _in_torch_cache(torch: Any, device: int) -> list[int]:
             # A request that no free block of its pool fits would grow the cache, in every run.
             piece = _LARGEST_SMALL if segment["segment_type"] == "small" else size
             sizes += [min(piece, size - start) for start in range(0, size, piece)]
-    return sorted(sizes, reverse=True)
+    # The best fit comes first, so large blocks, as a reference leaves, are out of reach.
+    chosen, room = [], _SPARE * sum(wanted)
+    for size in sorted(sizes):
+        if room > 0:
+            chosen.append(size)
+            room -= size * (size >= max(wanted))
+    return chosen[::-1]
 
 
 def _on_gpu(sizes: list[int], byte: int, device: int) -> None:
@@ -126,7 +135,7 @@ def _on_gpu(sizes: list[int], byte: int, device: int) -> None:
     _decoys(from_the_driver, sizes)
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         options = {"dtype": torch.uint8, "device": f"cuda:{device}"}
-        for wanted in (_several(sizes), _in_torch_cache(torch, device)):
+        for wanted in (_several(sizes), _in_torch_cache(torch, device, sizes)):
             _decoys(lambda size: torch.full((size,), byte, **options), wanted)
     if cupy := sys.modules.get("cupy"):
         with cupy.cuda.Device(device):

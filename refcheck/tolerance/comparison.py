@@ -45,6 +45,7 @@ class Comparison:
         self._output, self._storing = format_of(pair.dtype), storing(pair)
         # That of the reference's result: the pair may hold a part of it.
         self._shape = tuple(study.expected[pair.position].shape)
+        self._sampled: tuple[Bound, Sample] | None = None
 
     def by_stages(self, most: int = RUNS) -> tuple[Verdict, Bound] | None:
         """Stop at the first bound that passes, or once more runs plainly cannot help."""
@@ -164,6 +165,11 @@ class Comparison:
         return allowed, int(np.count_nonzero(is_near & (abs(error) > slack * bool(self._output))))
 
     def sample(self, bound: Bound) -> Sample:
+        if self._sampled is None or self._sampled[0] is not bound:
+            self._sampled = bound, self._sample(bound)
+        return self._sampled[1]
+
+    def _sample(self, bound: Bound) -> Sample:
         which, places = self._places(bound.sampled)
         actual = values_at(self.pair.actual_view, places)
         expected = values_at(self.pair.expected_view, places)

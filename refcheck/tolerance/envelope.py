@@ -43,12 +43,14 @@ class Bound:
 def _is_normal(ratios: Array) -> bool:
     """Whether sizes of mean 1 are as often small as those of one bell curve.
 
-    Among them, elements that have less noise than the others would be small too often.
+    Among them, elements that have less noise than the others would be small too often. The last
+    sum's own error, which is of one size, makes small ones a little rarer.
     """
     count = arrays.size(ratios)
     for edge in (1 / 16, 1 / 256):
         due = count * math.erf(edge / math.sqrt(math.pi))
-        if abs(int((ratios < edge).sum()) - due) > 4 * math.sqrt(due) + due / 50:
+        chance = 4 * math.sqrt(due)
+        if not -due / 5 - chance <= int((ratios < edge).sum()) - due <= due / 50 + chance:
             return False
     return count > 0
 

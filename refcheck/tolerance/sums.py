@@ -25,6 +25,7 @@ TRUNCATED = 1 / 4
 SWALLOWED = 1 / 8
 # Split-K gives each part at least this many terms.
 SHORTEST_SPLIT = 128
+_DROWNED = 1 / 32
 
 
 def noisy_sum(noise: Noise, op: Operation) -> Any:
@@ -71,7 +72,10 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
         if part is not y:
             reach = xp.maximum(reach, abs(wide(part)))
         roundoff = max(accumulator.roundoff, min(arrays.format_in(y).roundoff, FLOAT32.roundoff))
-        bias = count * roundoff * (truncated + _stagnation(given, longest * roundoff))
+        # Beside the rounding of a narrow type, a short sum's is not worth a look at its terms.
+        is_drowned = longest * roundoff < _DROWNED * cut.roundoff * (cut.bits < FLOAT32.bits)
+        stagnation = 0.0 if is_drowned else _stagnation(given, longest * roundoff)
+        bias = count * roundoff * (truncated + stagnation)
         relative = bias + serial * count**0.5 * roundoff + noise.operation_error(y)
         if cut.bits < noise.arithmetic.bits:
             # A few terms may be added in the storage type, as the operations of a formula are.
