@@ -54,7 +54,9 @@ class NumbaLowering(Lowering):
         for rank, variable in enumerate(sorted(own, key=lambda v: (-v.alignment, v.size))):
             variable.position = rank
         variables = Variables(module, DebugInfo(module), Linkage())
-        super().__init__(variables, module.functions[ENTRY], name, lambda path: (path, False), None)
+        super().__init__(
+            variables, module.functions[ENTRY], name, lambda path: (path, False), None, {}
+        )
         program = self.program
         program.parameter_memory.size = 8 * (layout.argument_words + len(layout.device_arrays))
         program.required_cluster = layout.cluster
