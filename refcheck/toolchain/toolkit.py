@@ -14,6 +14,8 @@ from refcheck.toolchain.source import Source
 INSTALL_HINT = "install refcheck with its extra 'cpp'"
 # What the compiler calls source that is no file.
 UNNAMED = "/refcheck/source.cu"
+# Users keep their own copy. Its kernels and pipelines have lines worth naming, and these do not.
+_CUTLASS_PRIMITIVES = re.compile(r"/include/(cute|cutlass/arch)/")
 
 
 @cache
@@ -100,6 +102,7 @@ def file_of(path: str, source: Source) -> tuple[str | None, bool]:
         return source.path, False
     path = os.path.normpath(path)
     is_installed = path.startswith((*include_folders(), "/usr/include/", "/usr/lib/"))
+    is_installed |= bool(_CUTLASS_PRIMITIVES.search(path))
     return path, is_installed or "-packages" + os.sep in path or not os.path.isfile(path)
 
 

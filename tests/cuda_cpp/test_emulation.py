@@ -301,6 +301,20 @@ def test_a_barrier_in_a_branch_is_a_finding_where_no_thread_returns():
     assert check("y[t] = x[t]; if (t >= 32) return; __syncthreads();").passed
 
 
+def test_an_empty_struct_is_not_unassigned():
+    tags = """struct Two { __device__ operator int() const { return 2; } };
+    __device__ constexpr Two two() { return {}; }
+    template <class Tag> __device__ constexpr auto same(const Tag& tag) { return tag; }
+    """
+    report = check("auto a = two();\nauto b = same(a);\ny[t] = x[t] + b - 2;", before=tags)
+    assert report.passed and not report.warnings, report
+
+
+def test_an_unassigned_byte_that_is_stored_is_found():
+    body = "char c; if (x[t] < 9) c = 0; y[t] = x[t]; ((char*)(y + t))[3] = c;"
+    assert "uninitialized-read" in kinds(check(body))
+
+
 PARTS = """struct Stage { int keys[8], rows[2][4]; union { int few[2], many[8]; }; };
 #define FLAT(first) (&(first))
 __shared__ Stage stages[2];

@@ -62,9 +62,9 @@ def _is_shuffle(op: Op) -> bool:
 
 
 def _may_be_local(op: Op) -> bool:
-    """Bytes are left out, since a struct's padding is copied as such."""
-    is_access = op.handler in (loads.load, stores.store) and op.space in (None, "local")
-    return is_access and op.operands[ELEMENT_BYTES] != 1
+    """Loads of bytes are left out, since padding and empty structs are copied as such."""
+    is_load = op.handler is loads.load and op.operands[ELEMENT_BYTES] != 1
+    return (is_load or op.handler is stores.store) and op.space in (None, "local")
 
 
 def _passes_on(op: Op) -> bool:
@@ -166,8 +166,8 @@ class _Flags:
     def insert(self, starts_defined: bool, carriers: Collection[Op] = ()) -> None:
         start, copy = [Constant(int(starts_defined), 1)], _combining(1, True)
         for block in self._flow.blocks if self._flags else ():
-            is_first = block is self._flow.blocks[0]
-            ops = [self._setting(f, copy, start, None) for f in self._flags.values() if is_first]
+            starting = self._flags.values() if block is self._flow.blocks[0] else ()
+            ops = [self._setting(flag, copy, start, None) for flag in starting]
             for op in block.ops:
                 ops += [*self._checks(op, op in carriers), *self._of_results(op), op]
                 if op in carriers:
