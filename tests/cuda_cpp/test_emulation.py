@@ -306,7 +306,7 @@ def test_an_empty_struct_is_not_unassigned():
     __device__ constexpr Two two() { return {}; }
     template <class Tag> __device__ constexpr auto same(const Tag& tag) { return tag; }
     """
-    report = check("auto a = two();\nauto b = same(a);\ny[t] = x[t] + b - 2;", before=tags)
+    report = check("auto a = two();\nauto c = same(a);\ny[t] = x[t] + c - 2;", before=tags)
     assert report.passed and not report.warnings, report
 
 
