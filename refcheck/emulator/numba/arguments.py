@@ -9,6 +9,7 @@ from numba.core import types
 from refcheck.emulator.engine.limits import LaunchError
 from refcheck.emulator.numba import internals
 from refcheck.emulator.numba.arrays import SimulatedArray, as_numpy, tensor_memory
+from refcheck.emulator.numba.compiler import front_end
 from refcheck.emulator.ptx.execution import Pointer
 from refcheck.errors import UsageError
 
@@ -44,11 +45,11 @@ class LaunchArguments:
         self._extensions = dispatcher.targetoptions.get("extensions") or []
         values = [_on_host(value) for value in given]
         found = tuple(_type_of(dispatcher, *pair) for pair in zip(names, values, strict=True))
-        chosen = internals.choose_signature(dispatcher, found)
+        chosen = front_end.choose_signature(dispatcher, found)
         declared = internals.declared_signatures(dispatcher)
         if chosen is None and len(declared) == 1:
             alike = tuple(map(_with_declared_sign, found, declared[0][0]))
-            chosen = internals.choose_signature(dispatcher, alike)
+            chosen = front_end.choose_signature(dispatcher, alike)
         if chosen is None:
             listed = " or ".join(_listed(arguments) for arguments, _ in declared)
             # With one signature, Numba does not look at the types.
@@ -107,7 +108,7 @@ def _with_declared_sign(found: Any, declared: Any) -> Any:
 
 def _type_of(dispatcher: Any, name: str, value: Any) -> Any:
     try:
-        return internals.type_of(dispatcher, value)
+        return front_end.type_of(dispatcher, value)
     except Exception as error:
         kind = getattr(value, "dtype", type(value).__name__)
         raise LaunchError(f"Numba has no type for the argument {name} ({kind})") from error

@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.numba import internals
+from refcheck.emulator.numba.compiler import front_end
 from refcheck.emulator.numba.compiler.layout import CompileError, Layout
 from refcheck.emulator.numba.compiler.linking import link
 from refcheck.emulator.numba.compiler.lowering import NumbaLowering
@@ -62,9 +63,9 @@ class Program:
             raise CompileError(problem, Origin(*place[:2])) from None
 
 
-def _lower(dispatcher: Any, argument_types: tuple[Any, ...]) -> internals.Lowered:
+def _lower(dispatcher: Any, argument_types: tuple[Any, ...]) -> front_end.Lowered:
     try:
-        return internals.lower_kernel(dispatcher, argument_types)
+        return front_end.lower_kernel(dispatcher, argument_types)
     except Exception as error:
         if _is_emulators_fault(error):
             raise

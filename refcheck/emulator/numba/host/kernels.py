@@ -11,6 +11,7 @@ import numpy as np
 from refcheck.emulator.current import hosting_session
 from refcheck.emulator.engine import limits
 from refcheck.emulator.numba import internals
+from refcheck.emulator.numba.compiler import front_end
 from refcheck.emulator.numba.host.api import MappedArray, to_device, warn_if_scattered
 from refcheck.emulator.numba.host.devices import Stream
 from refcheck.emulator.numba.internals import Dispatcher, ForAll, LaunchConfiguration, cuda
@@ -72,7 +73,7 @@ def lazy_jit(jit: Callable[..., Any]) -> Callable[..., Any]:
                     raise TypeError("CUDA kernel must have void return type.")
                 internals.declare_signature(dispatcher, kinds, result)
                 if is_device:
-                    result = result or internals.result_type(dispatcher, kinds)
+                    result = result or front_end.result_type(dispatcher, kinds)
                 _compile(dispatcher, (result or internals.VOID)(*kinds))
             return dispatcher
 
