@@ -1,6 +1,7 @@
 // What an extension takes from the CUDA part of PyTorch's libraries, over the stand-in runtime.
 #include <c10/core/TensorImpl.h>
 #include <c10/cuda/impl/CUDAGuardImpl.h>
+#include <torch/version.h>
 
 #include <array>
 
@@ -27,7 +28,15 @@ namespace c10::cuda {
 std::atomic<CUDACachingAllocator::CUDAAllocator*> CUDACachingAllocator::allocator{
     (CUDACachingAllocator::CUDAAllocator*)absent_allocator()};
 
+#if TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 214
+CUDAErrorLogCapture::CUDAErrorLogCapture() noexcept {}
+std::string CUDAErrorLogCapture::get_error_log_suffix() noexcept { return ""; }
+
+void c10_cuda_check_implementation(int32_t error, const char*, const char*, uint32_t, bool,
+                                   CUDAErrorLogCapture*) {
+#else
 void c10_cuda_check_implementation(int32_t error, const char*, const char*, uint32_t, bool) {
+#endif
   if (error) cudaGetLastError();
   TORCH_CHECK(!error, "CUDA error: ", cudaGetErrorString((cudaError_t)error));
 }
