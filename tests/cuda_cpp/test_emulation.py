@@ -302,11 +302,11 @@ def test_a_barrier_in_a_branch_is_a_finding_where_no_thread_returns():
 
 
 def test_an_empty_struct_is_not_unassigned():
-    tags = """struct Two { __device__ operator int() const { return 2; } };
-    __device__ constexpr Two two() { return {}; }
-    template <class Tag> __device__ constexpr auto same(const Tag& tag) { return tag; }
+    tags = """struct Tag {};
+    __device__ __forceinline__ Tag tag_of(int) { return {}; }
+    __device__ int zero(const Tag&) { return 0; }
     """
-    report = check("auto a = two();\nauto c = same(a);\ny[t] = x[t] + c - 2;", before=tags)
+    report = check("Tag tag = tag_of(t); y[t] = x[t] + zero(tag);", before=tags)
     assert report.passed and not report.warnings, report
 
 

@@ -3,7 +3,6 @@
 from refcheck.emulator.engine import state
 from refcheck.emulator.engine.form import Site
 from refcheck.emulator.engine.runtime import bulk_copies, mbarriers
-from refcheck.emulator.engine.worker import FaultRecord
 from refcheck.findings import Kind
 from refcheck.wording import count_of
 
@@ -74,31 +73,6 @@ COPY_PROBLEMS = {
     bulk_copies.NO_REDUCTION: "has no such operation for its tensor map's type",
 }
 UNKNOWN_LAYOUT = "a tensor map that is interleaved, or whose box is narrower than its swizzle"
-
-
-def race_advice(race: FaultRecord, space: str) -> str | None:
-    earlier, later = race.other_site, race.site
-    # Two blocks that store to one place lack no wait.
-    if earlier is None or (space, race.variant, earlier) == ("global", state.OTHER_BLOCK, later):
-        return None
-    if earlier.operation:
-        name, wait = earlier.operation
-        return (
-            f"That {name} owns the memory until a thread has waited for it with {wait}. Others "
-            "need a barrier after that wait."
-        )
-    if earlier.is_asynchronous:
-        return (
-            "That copy is asynchronous: the thread that issued it must wait for its group, "
-            "and others then need a barrier."
-        )
-    if later.operation:
-        name, wait = later.operation
-        return (
-            f"The {name} may be under way from its issue until a wait with {wait}, so the other "
-            "access needs a barrier before that, or must come after the wait."
-        )
-    return None
 
 
 def ending_advice(site: Site) -> str:

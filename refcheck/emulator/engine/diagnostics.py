@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from refcheck.emulator.engine import async_faults, state
+from refcheck.emulator.engine import async_faults, race_advice, state
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.causes import causes
 from refcheck.emulator.engine.form import Location, Site
@@ -43,10 +43,6 @@ def _verb(site: Site | None) -> str:
     return (site.verb or VERBS.get(site.action, "uses")) if site else "uses"
 
 
-def _lines(fault: FaultRecord) -> set[tuple[object, ...]]:
-    return {site.location[:2] for site in (fault.site, fault.other_site) if site}
-
-
 def _is_at_barrier(stuck: Stuck) -> bool:
     action = stuck.site.action if stuck.site else ""
     waits = "cluster barrier", "wgmma.wait_group", "setmaxnreg"
@@ -63,6 +59,7 @@ class Diagnosis:
     def __init__(self, executable: Executable, names: Names, result: Result) -> None:
         self._executable, self.names, self._result = executable, names, result
         self._races = [fault for fault in result.faults if fault.kind == state.RACE]
+        self._advice = race_advice.Advice(executable, names, result.faults)
         self._rules: dict[int, Callable[[FaultRecord], Diagnostic | None]] = {
             state.OUT_OF_BOUNDS: self._out_of_bounds,
             state.UNWRITTEN_READ: self._unwritten_read,
@@ -196,7 +193,7 @@ class Diagnosis:
 
     def _unwritten_read(self, fault: FaultRecord) -> Finding | None:
         # It only came first by chance, if it races with a write that is no update of its own line.
-        if any(race.other_site == fault.site and len(_lines(race)) > 1 for race in self._races):
+        if any(race.other_site == fault.site and len(race.lines) > 1 for race in self._races):
             return None
         target = self.names.target(fault.address_or_value)
         # A struct is copied with its padding, and a library reads spare slots of its own storage.
@@ -234,61 +231,8 @@ class Diagnosis:
         return self._of_memory("crash", fault, ", but a kernel cannot write there.", target)
 
     def _remedy(self, race: FaultRecord, target: Target) -> str:
-        assert race.other_site is not None
-        sites = race.site, race.other_site
-        if advice := async_faults.race_advice(race, target.space):
-            return advice
-        if all(site.is_volatile for site in sites) and race.thread >> 5 == race.other_thread >> 5:
-            return "`volatile` does not keep a warp's lanes in step; put __syncwarp() between them."
-        if all(site.scope for site in sites) and not any(site.is_volatile for site in sites):
-            return "An atomic of block scope is atomic only within its block; use device scope."
-        alike = [each for each in self._races if _lines(each) == _lines(race)]
-        early, late = sorted(sites, key=lambda site: site.location.line or 0)
-        if target.space == "global" and any(each.variant == state.OTHER_BLOCK for each in alike):
-            order = (
-                "between blocks, order takes a new launch, a grid sync, or an atomic flag that is "
-                f"released and acquired at device scope, as with a {self.FENCE} on each side."
-            )
-        elif race.variant == state.OTHER_BLOCK:
-            order = "between the blocks of a cluster, its barrier or an mbarrier gives an order."
-        elif barrier := self._executable.barrier_in_round(early, late):
-            return (
-                f"The {barrier.action} at line {barrier.location.line} does not part them, since "
-                f"the {early.action} at line {early.location.line} is from the loop's next round. "
-                f"Add a second {self.BARRIER} at the end of that loop's body."
-            )
-        elif all(each.variant == state.SAME_WARP for each in alike):
-            order = (
-                f"within a warp, a {self.WARP_BARRIER} of the lanes that take part gives an order. "
-                f"So does a {self.BARRIER}, but only where all the block's threads reach it."
-            )
-        else:
-            order = (
-                f"within a block, a {self.BARRIER} between them gives an order; all the block's "
-                "threads must reach it."
-            )
-        if self._is_shared_update(race, target):
-            return f"An update that threads share needs {self.ATOMIC}. If they take turns: {order}"
-        if len(_lines(race)) == 1 and all(site.action == "write" for site in sites):
-            return f"Give each thread an element of its own. If they take turns: {order}"
-        return sentence(order)
-
-    def _is_shared_update(self, race: FaultRecord, target: Target) -> bool:
-        """Whether this is part of a read and a later write that several threads do to one place."""
-        conflicts = [
-            sorted((fault.site, fault.other_site), key=lambda site: site.action)
-            for fault in self._result.faults
-            if fault.kind in (state.RACE, state.SAME_VALUE) and fault.other_site
-            if self.names.target(fault.address_or_value).array == target.array
-        ]
-        contested = {a.location[:2] for a, b in conflicts if a.action == b.action == "write"}
-        return any(
-            (read.action, write.action) == ("read", "write")
-            and write.location[:2] in contested
-            and (read.location.line or 0) <= (write.location.line or 0)
-            and _lines(race) <= {read.location[:2], write.location[:2]}
-            for read, write in conflicts
-        )
+        words = race_advice.Words(self.BARRIER, self.WARP_BARRIER, self.FENCE, self.ATOMIC)
+        return sentence(self._advice.remedy(race, target, words))
 
     def _pair(self, fault: FaultRecord, target: Target, what: str = "it") -> str:
         (access, thread), (other, other_thread) = self._own(fault), self._other(fault)
@@ -300,9 +244,7 @@ class Diagnosis:
 
     def _race(self, fault: FaultRecord) -> Diagnostic:
         # A pair from two blocks says more, if the same lines have one.
-        wide = (
-            r for r in self._races if r.variant == state.OTHER_BLOCK and _lines(r) == _lines(fault)
-        )
+        wide = (r for r in self._races if r.variant == state.OTHER_BLOCK and r.lines == fault.lines)
         target = self.names.target(fault.address_or_value)
         is_global = target.space == "global"
         shown = next(
@@ -364,7 +306,7 @@ class Diagnosis:
             return None
         text = f"{self._pair(fault, target, 'the same value there')}, in no order. "
         text += "That is harmless only as long as the values agree."
-        return Caution(("same value", target.name, frozenset(_lines(fault))), sentence(text))
+        return Caution(("same value", target.name, frozenset(fault.lines)), sentence(text))
 
     def _waiting(self, site: Site, access: Access, beside: Access | None = None) -> str:
         return f"the {access.action} {at_line(access, beside)}"

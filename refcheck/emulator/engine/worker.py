@@ -66,6 +66,10 @@ class FaultRecord(NamedTuple):
     indexes: tuple[int, ...] = ()
     lengths: tuple[int, ...] = ()
 
+    @property
+    def lines(self) -> set[tuple[object, ...]]:
+        return {site.location[:2] for site in (self.site, self.other_site) if site}
+
 
 class Waiter(NamedTuple):
     """Lanes of one warp that stand at one operation."""

@@ -206,7 +206,7 @@ class Lowering(Calls):
             ) from None
 
     def _check_index(self, access: Instruction, bound: Bound) -> None:
-        is_load, (scaled, stride) = access.opcode == "ld", bound.index
+        is_load, (scaled, stride) = access.opcode == "ld", bound.step
         site = self.site("read" if is_load else "write", axis=(bound.what, bound.length))
         address = self.generic(self.place(access.operands[is_load], None))
         with self.only_if(self.compute("setp.ge.u64", scaled, stride * bound.length)):

@@ -14,6 +14,7 @@ from refcheck.emulator.ptx.syntax import (
     Address,
     Function,
     Instruction,
+    Operand,
     Register,
     SourceLine,
     Symbol,
@@ -32,7 +33,7 @@ class Index(NamedTuple):
 
 
 class Bound(NamedTuple):
-    index: Index
+    step: Index
     length: int
     # As in "a row of tile".
     what: str
@@ -46,7 +47,7 @@ class _Addresses:
     def __init__(self, instructions: list[Instruction]) -> None:
         writers = defaultdict(list)
         for each in instructions:
-            if each.operands and isinstance(each.operands[0], Register):
+            if len(each.operands) > 1 and isinstance(each.operands[0], Register):
                 writers[each.operands[0]].append(each)
         self._writers = {register: all_[0] for register, all_ in writers.items() if len(all_) == 1}
 
@@ -58,16 +59,24 @@ class _Addresses:
 
     def steps_to(self, address: Address, line: SourceLine) -> tuple[Variable, Steps] | None:
         """From a shared variable, if this one statement makes all of them."""
-        base, steps = address.base, Steps([address.offset])
-        while isinstance(base, Register) and (writer := self._writers.get(base)):
-            _, base, *rest = (*writer.operands, None)
-            if writer.opcode == "add" and writer.source == line:
-                steps.append(rest[0] if isinstance(rest[0], int) else self._index(rest[0]))
+        base: Operand = address.base
+        steps, seen = Steps([address.offset]), set[Register]()
+        while isinstance(base, Register) and base in self._writers and base not in seen:
+            seen.add(base)
+            writer = self._writers[base]
+            base, term = writer.operands[1], writer.operands[-1]
+            if (
+                writer.name == "add.s64"
+                and writer.source == line
+                and isinstance(term, int | Register)
+            ):
+                steps.append(term if isinstance(term, int) else self._index(term))
             elif writer.opcode not in ("mov", "cvt", "cvta"):
                 return None
-        variable = base.target if isinstance(base, Symbol) else None
-        if isinstance(variable, Variable) and variable.space == "shared":
-            return variable, [base.offset, *reversed(steps)]
+        if isinstance(base, Symbol) and isinstance(variable := base.target, Variable):
+            return (
+                (variable, [base.offset, *reversed(steps)]) if variable.space == "shared" else None
+            )
         return None
 
 
@@ -121,7 +130,7 @@ def bounds_in(
     instructions = [item for item in function.body or () if isinstance(item, Instruction)]
     addresses = _Addresses(instructions)
     for access in instructions:
-        if access.opcode not in ("ld", "st") or not access.source:
+        if access.opcode not in ("ld", "st") or "shared" in access.modifiers or not access.source:
             continue
         address = access.operands[access.opcode == "ld"]
         if not isinstance(address, Address):

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from refcheck.emulator.engine import async_faults, state
+from refcheck.emulator.engine import race_advice, state
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.diagnostics import (
     Caution,
@@ -143,7 +143,7 @@ class TritonDiagnosis(Diagnosis):
     def _remedy(self, race: FaultRecord, target: Target) -> str:
         assert race.other_site is not None
         sites = race.site, race.other_site
-        if advice := async_faults.race_advice(race, target.space):
+        if advice := race_advice.for_asynchronous(race, target.space):
             return advice
         if target.space != "global":
             return "A barrier or an mbarrier between them gives an order."
@@ -160,7 +160,7 @@ class TritonDiagnosis(Diagnosis):
                 f"made of atomics, with a {self.BARRIER} before it is released. With "
                 'sem="relaxed" or scope="cta" an atomic gives no such order.'
             )
-        if self._is_shared_update(race, target):
+        if self._advice.is_shared_update(race, target):
             return f"An update that is shared needs tl.atomic_add or its like. {order}"
         if race.site.location[:2] == race.other_site.location[:2] and all(
             site.action == "write" for site in sites
