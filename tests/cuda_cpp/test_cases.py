@@ -33,3 +33,10 @@ def test_a_fault_gets_its_kind_its_array_and_its_line(case, fault):
     if fault.at != "":
         wanted = line_of(source, fault.at) if fault.at else line_of(case.source, fault.old)
         assert wanted in lines, report
+
+
+def test_a_whole_warp_may_issue_one_store():
+    case = next(case for case in CASES if "// scaled\n  " in case.source)
+    source = case.source.replace("// scaled\n    if (t == 0)", "\n    if (t < 32)")
+    report = case.check(source, device="cpu")
+    assert source != case.source and report.passed, report

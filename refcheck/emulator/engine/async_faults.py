@@ -67,7 +67,7 @@ COPY_PROBLEMS = {
     bulk_copies.ODD_COORDINATE: "starts at a column that is no multiple of 16 bytes",
     bulk_copies.NEGATIVE_COORDINATE: "stores at a negative coordinate",
     bulk_copies.NO_BARRIER: "has its mbarrier at no multiple of 8 in shared memory",
-    bulk_copies.NO_MAP: "has no valid tensor map",
+    bulk_copies.NO_MAP: "has no valid tensor map, whose base and strides are multiples of 16 bytes",
     bulk_copies.OTHER_RANK: "has another number of axes than its tensor map",
     bulk_copies.OTHER_BLOCK: "has its mbarrier in another block than its target",
     bulk_copies.NO_REDUCTION: "has no such operation for its tensor map's type",

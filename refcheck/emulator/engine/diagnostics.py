@@ -279,7 +279,7 @@ class Diagnosis:
         text = template.format(
             thread=thread,
             verb=_verb(fault.site),
-            element=target.element,
+            element=self.names.element(target),
             at=at_line(access),
             other_thread=other_thread,
             other_block=other_thread.rpartition(" of ")[2],
@@ -401,7 +401,8 @@ class Diagnosis:
             if access.action == "setmaxnreg":
                 part += f" for registers, of which a block has {state.REGISTER_FILE:,} in all"
             if first.mbarrier:
-                place, word = self.names.target(first.mbarrier[0]).element, first.mbarrier[1]
+                address, word = first.mbarrier
+                place = self.names.element(self.names.target(address))
                 part = (
                     f"{who} wait{'s' * (not others)} {at_line(access, accesses[0])} for the "
                     f"mbarrier in {place}, {async_faults.mbarrier_state(word)}"

@@ -13,7 +13,7 @@ from refcheck.emulator.engine.worker import Shape, Three
 from refcheck.emulator.memory import Span, Tracked
 from refcheck.findings import Access
 
-_LARGEST_NULL_OFFSET = 2**32
+_LARGEST_NULL_OFFSET, _LONGEST_OVERRUN = 2**32, 2**12
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,9 @@ class Names:
         thread = brief(access.thread, self.shape.block)
         return f"thread {thread} of block {brief(access.block, self.shape.grid)}"
 
+    def element(self, target: Target) -> str:
+        return target.element
+
     def target(self, address: int, lengths: tuple[int, ...] = ()) -> Target:
         """Of arrays that alias, one whose shape starts with `lengths` is preferred."""
         address %= 2**64
@@ -134,7 +137,9 @@ class Names:
         if (span := self._space.span_at(address)) is not None:
             host = address - self._space.start_of(span) + span.start
             return self._in_span(address, span, host, lengths)
-        span = next((span for span in self._spans if span.start <= address < span.end), None)
+        # The host's own address, as from a table of pointers, belongs to the array that it left.
+        near = (span for span in self._spans if span.start <= address < span.end + _LONGEST_OVERRUN)
+        span = max(near, key=lambda span: span.start, default=None)
         span = span or next((span for span in self._spans if _is_beside(address, span)), None)
         return Target(address) if span is None else self._in_span(address, span, address, lengths)
 

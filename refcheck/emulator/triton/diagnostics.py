@@ -26,12 +26,24 @@ from refcheck.findings import Access, Cause, Finding, Kind
 from refcheck.wording import VERBS
 
 _VECTOR = re.compile(r" The access is a vector of \d+ bytes\.")
+_IN_GLUON = {
+    "wgmma.wait_group": "warpgroup_mma_wait",
+    "cp.async.bulk.wait_group": "tma.store_wait",
+    "fence.proxy.async": "fence_async_shared()",
+}
+_PTX_NAME = re.compile("|".join(map(re.escape, _IN_GLUON)))
 
 
 def naming_trial(diagnostic: Diagnostic, trial: Trial | None) -> Diagnostic:
     if trial is None or not isinstance(diagnostic, Finding):
         return diagnostic
     return replace(diagnostic, message=f"{diagnostic.message} This is {trial.name}.")
+
+
+def _operation(site: Site | None) -> str | None:
+    if site is None or not site.is_asynchronous:
+        return None
+    return site.operation[0] if site.operation else "asynchronous copy"
 
 
 class _Names(Names):
@@ -130,7 +142,14 @@ class TritonDiagnosis(Diagnosis):
     def _pair(self, fault: FaultRecord, target: Target, what: str = "it") -> str:
         (access, _), (other, _) = self._own(fault), self._other(fault)
         first, second = map(self.names.program_of, (access, other))
-        if fault.thread == fault.other_thread:
+        sites = fault.site, fault.other_site
+        if self._is_one_program(fault) and any(map(_operation, sites)):
+            own, its = map(_operation, sites)
+            first, second = (
+                f"the {own} of {first}" if own else first,
+                f"its {its}" if its else "the program",
+            )
+        elif fault.thread == fault.other_thread:
             second = "also"
         elif self._is_one_program(fault):
             first, second = self.names.thread(access), f"its thread {other.thread[0]}"
@@ -214,6 +233,11 @@ class TritonDiagnosis(Diagnosis):
 
 class GluonDiagnosis(TritonDiagnosis):
     """The author places the waits for a product's results. Registers are still the compiler's."""
+
+    def of(self, fault: FaultRecord) -> Diagnostic | None:
+        if not isinstance(found := super().of(fault), Finding):
+            return found
+        return replace(found, message=_PTX_NAME.sub(lambda m: _IN_GLUON[m[0]], found.message))
 
     def _asynchronous(self, fault: FaultRecord) -> Diagnostic | None:
         if fault.kind != state.OWNED_REGISTER or fault.site.action != "use":

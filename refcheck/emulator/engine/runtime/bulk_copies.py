@@ -36,7 +36,7 @@ from refcheck.emulator.engine.state import (
     PlainOp,
     Warp,
 )
-from refcheck.emulator.engine.vectors import executing
+from refcheck.emulator.engine.vectors import equal32, equal64, executing
 from refcheck.emulator.native.dialect import (
     Array,
     below,
@@ -49,6 +49,7 @@ from refcheck.emulator.native.dialect import (
     shift_signed,
     store16,
     store32,
+    trailing_zeros,
 )
 from refcheck.emulator.tensor_maps import (
     ELEMENT_BYTES,
@@ -345,14 +346,28 @@ def _issue(warp: Warp, op: BulkOp, lane: int) -> bool:
     return True
 
 
+def _alike(warp: Warp, op: BulkOp, lane: int) -> int:
+    """The lanes whose copies come to one, since they store the same bytes and count nothing."""
+    if op.barrier or scope_of(op.site):
+        return 1 << lane
+    lanes = equal64(warp.address + op.target, _pointer(warp, op.target, lane))
+    lanes &= equal64(warp.address + op.source, _pointer(warp, op.source, lane))
+    for axis in range(op.rank):
+        lanes &= equal32(
+            warp.address + op.coordinates[axis], _word(warp, op.coordinates[axis], lane)
+        )
+    return lanes if op.rank else lanes & equal32(warp.address + op.size, _word(warp, op.size, lane))
+
+
 def bulk_copy(warp: Warp, op: BulkOp) -> Op:
     rest = executing(warp, op)
-    for lane in set_bits(rest):
+    while rest:
+        lane = trailing_zeros(rest)
         if not _issue(warp, op, lane):
             set_aside(warp, rest, op)
             stop(warp, FIRST_WRITE)
             break
-        rest &= rest - 1
+        rest &= ~_alike(warp, op, lane)
     return op.next
 
 
