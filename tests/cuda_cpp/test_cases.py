@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 
 from tests.cuda_cpp import communicating, everyday, hopper
 from tests.cuda_cpp.case import line_of
+from tests.support import finding
 
 CASES = everyday.CASES + communicating.CASES + hopper.CASES
 
@@ -40,3 +42,22 @@ def test_a_whole_warp_may_issue_one_store():
     source = case.source.replace("// scaled\n    if (t == 0)", "\n    if (t < 32)")
     report = case.check(source, device="cpu")
     assert source != case.source and report.passed, report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", [24, 25])
+def test_a_tile_may_have_unwritten_rows_whose_results_are_dropped(stored):
+    source = hopper.WMMA.replace("i < 512", "i < 24 * 16").replace(
+        "store_matrix_sync(c + warp * 256, sum, 16, mem_row_major);",
+        f"""__shared__ alignas(32) float sums[512];
+        store_matrix_sync(sums + warp * 256, sum, 16, mem_row_major);
+        __syncthreads();
+        for (int i = threadIdx.x; i < 512; i += 64) c[i] = i < {stored} * 16 ? sums[i] : 0;""",
+    )
+    case = next(case for case in CASES if case.name == "tiles")
+    case = case._replace(reference=lambda a, b: a @ b * (np.arange(32) < 24)[:, None])
+    report = case.check(source, device="cpu")
+    if stored == 24:
+        assert report.passed and "dropped" in report.warnings[0], report
+    else:
+        assert finding(report, "uninitialized-read").argument == "own"

@@ -131,7 +131,9 @@ class Diagnosis:
         )
         return self._of_memory("race", fault, text, self.names.target(fault.address_or_value))
 
-    def of_discarded(self, read: FaultRecord) -> Caution:
+    def of_discarded(self, read: FaultRecord) -> Caution | None:
+        if self.of(read) is None:
+            return None
         text = (
             ", but nothing has written it. That is harmless only as long as the value is dropped."
         )

@@ -1,9 +1,10 @@
 """Tells whether a launch drops what it reads from unwritten memory.
 
-A language of tiles loads a whole one, and then selects from it or masks its store. So the launch
-is tried again with other values there. A read that changes nothing that it writes is harmless.
+Triton and the tensor cores load a whole tile, and a kernel then selects from it or masks its store.
+So the launch is tried again with other values there. A read that changes no result is harmless.
 """
 
+import copy
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -15,39 +16,55 @@ from refcheck.emulator.memory import UNWRITTEN, Span
 
 # In every type these bytes make zero and both signs of a large number; the last a NaN or -1.
 _FILLS = 0x00, 0x7B, 0xF0, 0xFF
+# The bytes and the marks of each span that a launch wrote.
+_Results = dict[Span, tuple[np.ndarray, np.ndarray | None]]
+
+
+def _is_shared(fault: FaultRecord) -> bool:
+    return fault.address_or_value >> state.TAG_SHIFT == state.SHARED_TAG
 
 
 def may_be_discarded(fault: FaultRecord, plan: launch.Plan) -> bool:
     """Only for plain data: a few fills do not take a flag or a count through all its values."""
     return (
         fault.kind == state.UNWRITTEN_READ
-        and fault.address_or_value >> state.TAG_SHIFT >= state.FIRST_GLOBAL_TAG
+        and (fault.site.is_of_tile or plan.executable.program.loads_tiles)
+        and (_is_shared(fault) or plan.space.span_at(fault.address_or_value) is not None)
         and fault.site.action == "read"
         and not fault.site.scope
         and not plan.executable.steers(fault.site)
     )
 
 
-def _changes_nothing(plan: launch.Plan, span: Span, results: dict[Span, np.ndarray]) -> bool:
-    data = span.bytes()
-    blank = span.marks == UNWRITTEN
+def _gives(plan: launch.Plan, results: _Results) -> bool:
+    """Whether a trial writes the same."""
+    trial = launch.run(replace(plan, on_progress=lambda share: None))
+    is_same = {*trial.written} == {*results} and not (trial.was_abandoned or trial.stuck)
+    for span, (data, marks) in results.items():
+        differs = span.bytes() != data
+        if marks is not None:
+            differs = differs & (marks != UNWRITTEN) | (span.marks != marks)
+        is_same = is_same and not differs.any()
+    trial.undo()
+    return is_same
+
+
+def _is_dropped(plan: launch.Plan, span: Span | None, results: _Results) -> bool:
+    """Of all that is unwritten in a span, or with None in shared memory."""
+    if span is None:
+        return all(_gives(replace(plan, shared_fill=fill), results) for fill in _FILLS)
+    data, blank = span.bytes(), span.marks == UNWRITTEN
     if span.original is not None:
         blank &= data == span.original
     poison = data[blank]
-    for fill in _FILLS:
-        data[blank] = fill
-        trial = launch.run(replace(plan, on_progress=lambda share: None))
-        # What is still unwritten holds the fill.
-        still = blank & (span.marks == UNWRITTEN)
-        is_same = {*trial.written} == {*results} and not trial.was_abandoned
-        for each, result in results.items():
-            differs = each.bytes() != result
-            is_same = is_same and not (differs & ~still if each is span else differs).any()
-        trial.undo()
+    try:
+        for fill in _FILLS:
+            data[blank] = fill
+            if not _gives(plan, results):
+                return False
+        return True
+    finally:
         data[blank] = poison
-        if not is_same:
-            return False
-    return True
 
 
 def discarded(plan: launch.Plan, result: launch.Result) -> Iterable[FaultRecord]:
@@ -58,12 +75,11 @@ def discarded(plan: launch.Plan, result: launch.Result) -> Iterable[FaultRecord]
             reads.setdefault(plan.space.span_at(fault.address_or_value), []).append(fault)
     if not reads or result.was_abandoned or result.stuck:
         return []
-    results = {span: span.bytes().copy() for span in result.written}
-    marks = {span: span.marks.copy() for span in result.written if span.marks is not None}
+    results = {span: (span.bytes().copy(), copy.copy(span.marks)) for span in result.written}
     result.undo()
-    harmless = [span for span in reads if span and _changes_nothing(plan, span, results)]
-    for span, data in results.items():
+    harmless = [span for span in reads if _is_dropped(plan, span, results)]
+    for span, (data, marks) in results.items():
         span.bytes()[:] = data
         if span.marks is not None:
-            span.marks[:] = marks[span]
+            span.marks[:] = marks
     return [fault for span in harmless for fault in reads[span]]

@@ -62,6 +62,8 @@ class Site(NamedTuple):
     may_be_hoisted: bool = False
     # Whether some of what it loads is only masked, or stored again in shared memory, as padding is.
     is_copied: bool = False
+    # Whether it can take only a whole matrix, of which a part may have no use.
+    is_of_tile: bool = False
     # Of an index into a part of a C++ variable: that part in words, and its length.
     axis: tuple[str, int] | None = None
     # Of a use of an undefined value: where that may come from.
@@ -162,6 +164,8 @@ class Program:
     marks_undefined: bool = False
     # Whether a thread that ends with no mark in `Warp.returned` met no `return` statement.
     marks_returns: bool = False
+    # Whether all its loads are of tiles, as in Triton.
+    loads_tiles: bool = False
     # Each file and line that has code, even if none of it can be reached.
     lines: set[tuple[str | None, int]] = field(default_factory=set)
     max_threads: int | None = None

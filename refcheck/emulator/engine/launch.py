@@ -102,6 +102,7 @@ class Plan:
     # Of a sample: the runs that the launch before may still be writing.
     unfinished: list[tuple[Span, np.ndarray]] = field(default_factory=list)
     registers: int = 1
+    shared_fill: int = state.POISON_BYTE
     cores: int | None = None
     # Whether other work may run beside it, so that the bytes which it uses matter.
     needs_footprints: bool = False
@@ -217,6 +218,7 @@ class _Attempt:
         self.workers.append(worker)
         worker.launch.resident_limit = self._plan.resident_limit
         worker.launch.registers = self._plan.registers
+        worker.launch.shared_fill = self._plan.shared_fill
         worker.launch.is_reordered = self._plan.is_reordered
         for span in self._plan.spans:
             self._map(worker, span)

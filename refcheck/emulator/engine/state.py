@@ -385,6 +385,8 @@ class Launch(Struct):
     shared_bytes: int
     # The first ones, if the kernel uses those that CUDA reserves.
     zeroed_bytes: int
+    # What the others hold. Only `POISON_BYTE` is known for unwritten.
+    shared_fill: int
     page_shift: int
     local_arrays: Array[Extent]
     local_bytes: int

@@ -59,8 +59,6 @@ class PtxLaunch:
     on_progress: Callable[[float], None] = lambda share: None
     # Whether it is a programmatic dependent launch.
     is_dependent: bool = False
-    # Whether its language loads whole tiles, parts of which it may drop.
-    loads_tiles: bool = False
 
 
 @dataclass
@@ -163,7 +161,7 @@ def execute(
     def is_failure(faults: list[FaultRecord]) -> bool:
         names = Names(program, shape, space, spans, arguments)
         diagnosis = given.diagnosis(given.executable, names, launch.Result(faults))
-        sure = (f for f in faults if not (given.loads_tiles and may_be_discarded(f, plan)))
+        sure = (f for f in faults if not may_be_discarded(f, plan))
         return any(isinstance(diagnosis.of(fault), Finding) for fault in sure)
 
     plan.is_failure, plan.registers = is_failure, given.registers
@@ -204,7 +202,7 @@ def execute(
         sample([range(block, block + 1) for block in sorted(unseen)], None)
         result, diagnosis = diagnosed(plan)
     skipped = {f.site.location[:2] for run, _ in samples for f in run.faults if _is_skip(f)}
-    dropped = discarded(plan, result) if given.loads_tiles else ()
+    dropped = discarded(plan, result)
     found = [
         diagnosis.of_discarded(f) if f in dropped else diagnosis.of(f)
         for f in result.faults
@@ -299,7 +297,7 @@ def _is_telling(fault: FaultRecord, names: Names) -> bool:
         return fault.kind == state.DIVERGENT_BARRIER or _is_skip(fault)
     if fault.kind == state.UNWRITTEN_READ:
         target = names.target(fault.address_or_value)
-        return target.name is not None and not target.has_padding
+        return target.name is not None and not (target.has_padding or fault.site.is_of_tile)
     return fault.kind != state.RACE or not any(site.scope for site in sites)
 
 

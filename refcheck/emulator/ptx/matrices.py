@@ -68,7 +68,8 @@ def _move_matrices(c: Context, m: Modifiers, operands: Operands, is_load: bool) 
     rows = [Register(32) for _ in range(4)]
     if not is_load:
         rows = apply(c, _to_rows, fragment(c, operands[1], "b32", count), transposes)
-    handler, site = (loads.load, c.site("read")) if is_load else (stores.store, c.site("write"))
+    handler, action = (loads.load, "read") if is_load else (stores.store, "write")
+    site = c.site(action, is_of_tile=True)
     with c.only_if(c.compute("setp.lt.u32", Special("%laneid"), 8 * count)):
         c.access(handler, place, "b32", rows, site)
     if is_load:

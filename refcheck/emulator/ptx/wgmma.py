@@ -62,7 +62,8 @@ def _multiply(c: Context, m: Modifiers, operands: Operands) -> None:
         words += [c.exactly(a, "b64"), a_is_transposed, 0, 0, 0, 0]
     words += [c.exactly(b, "b64"), b_is_transposed, *stage.words, stage.width, len(results)]
     reads = [word for word in words if isinstance(word, Register) and not word.is_pinned]
-    site = c.site("read", size=16, is_asynchronous=True, operation=("wgmma", "wgmma.wait_group"))
+    operation = "wgmma", "wgmma.wait_group"
+    site = c.site("read", size=16, is_asynchronous=True, operation=operation, is_of_tile=True)
     op = Op(warpgroups.multiply, words + results, (*reads, *results), tuple(results), site=site)
     c.add(op).inner = tuple(replace(each) for each in stage.ops)
 

@@ -80,7 +80,8 @@ def _move(c: Context, m: Modifiers, operands: Operands, is_load: bool) -> None:
         values: Sequence[Value] = [Register(width) for _ in corners]
     else:
         values = fragment(c, operands[1], kind, len(corners))
-    handler, site = (loads.load, c.site("read")) if is_load else (stores.store, c.site("write"))
+    handler, action = (loads.load, "read") if is_load else (stores.store, "write")
+    site = c.site(action, is_of_tile=True)
     synchronize_warp(c, "wmma")
     if is_factor and bits == 16 and place.space == "shared":
         # These come by `ldmatrix`, so the second line too must start at a multiple of 16 bytes.

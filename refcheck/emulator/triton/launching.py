@@ -50,6 +50,7 @@ def _executable(
         if function.body:
             drop_unused_replicas(function, threads, blocks)
     program = module.program(name, name)
+    program.loads_tiles = True
     group_stores(program, shares_by_line(ttgir, threads * blocks))
     return Executable(program), module.entries[name]
 
@@ -120,7 +121,6 @@ def _run(kernel: Any, grid: Three, stream: int, values: Sequence[Any]) -> None:
             metadata.num_ctas,
         ),
         stream=stream,
-        loads_tiles=True,
         is_dependent=metadata.launch_pdl,
     )
     run = session.triton

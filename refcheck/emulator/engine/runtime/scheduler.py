@@ -129,7 +129,7 @@ def _start_block(launch: Launch, block: Block, cluster: Block) -> None:
     block.handed_over_pages = 0 if launch.cluster_size == 1 else -1
     block.written_pages = block.handed_over_pages
     fill(block.barriers.address, 0, BARRIERS * Barrier.BYTES)
-    fill(block.shared.host, POISON_BYTE, launch.shared_bytes)
+    fill(block.shared.host, launch.shared_fill, launch.shared_bytes)
     fill(block.shared.marks, UNWRITTEN, launch.shared_bytes)
     fill(block.shared.host, 0, launch.zeroed_bytes)
     fill(block.shared.marks, WRITTEN, launch.zeroed_bytes)
