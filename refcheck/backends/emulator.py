@@ -111,7 +111,7 @@ class EmulatorBackend(LocalBackend):
             with self.timed(inputs, kwargs):
                 job.poison_allocators(job.result_sizes, set(), fill)
                 returned, failure = self.attempt(launch, inputs, kwargs)
-            if not (failure or session.findings):
+            if session.order.has_non_blocking_streams and not (failure or session.findings):
                 waits = own_stream, streams.current_stream(), streams.DEFAULT_STREAM
                 given = _handed_over([job.kernel.given, inputs, kwargs])
                 session.note_return((*waits, *given), dict(_memory_of(returned)))

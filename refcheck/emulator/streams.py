@@ -74,7 +74,7 @@ class Event:
 def waitable(value: Any) -> Stream | Event | None:
     """What a stream or an event of PyTorch's, or a plain handle, is here."""
     if type(value) is int:
-        return value if exists(value) else None
+        return value if value > _PER_THREAD and exists(value) else None
     if type(value).__module__.startswith("refcheck.emulator."):
         return value if isinstance(value, Event) else getattr(value, "cuda_stream", None)
     return None
@@ -241,6 +241,11 @@ class Order:
         else:
             submit()
 
+    @property
+    def has_non_blocking_streams(self) -> bool:
+        """Whether any was used since the host last waited for the device."""
+        return not all(map(is_blocking, self._clocks))
+
     def catch_up(self) -> None:
         while self._postponed:
             self._postponed.popleft()()
@@ -390,7 +395,7 @@ class Order:
     def may_be_released(self, work: Work) -> bool:
         """Whether the host or another stream could write what this launch polls."""
         uses = (use for history in self._pinned.values() for use in history.after(self._host))
-        has_others = work.stream != DEFAULT_STREAM or not all(map(is_blocking, self._clocks))
+        has_others = work.stream != DEFAULT_STREAM or self.has_non_blocking_streams
         return has_others or any(use.work is work for use in uses)
 
     def spin(self, work: Work, hang: Finding) -> None:

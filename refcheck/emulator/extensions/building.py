@@ -19,7 +19,9 @@ from refcheck.toolchain.source import Source, source_of
 _FOLDER = Path(image.__file__).parent
 _LIBRARIES = "c10", "torch_cpu", "torch", "torch_python"
 _OPERATOR = re.compile(r"\b(?:at|torch)::(\w+?)_?(?:_outf?|_symint)?\s*\(")
-_OWN_ERROR = re.compile(r'the linker refused|the assembler refused|.*source: expected a "[;)}]"')
+_OWN_ERROR = re.compile(
+    r'the linker refused|the assembler refused|.*source: (expected a "[;)}]"|#error C\+\+)'
+)
 _UNDEFINED = re.compile(r'.*source: identifier "([a-z]\w*)(?<!_t)" is undefined')
 _LEAN_OPTIONS = {
     r"\brequires_grad\b|torch::tensor\b|\bautograd\b": "-DREFCHECK_WITH_AUTOGRAD",
@@ -44,7 +46,7 @@ def _lean(source: Source) -> Source:
 
 
 def _may_lack_header(error: Finding, source: Source) -> bool:
-    """No header mends a slip of syntax, or a variable's misspelt name."""
+    """No header mends a slip of syntax, too old a standard, or a variable's misspelt name."""
     if (undefined := _UNDEFINED.match(error.message)) and "using namespace" not in source.text:
         return bool(re.search(rf"\b{undefined[1]}\s*[(<]", source.text))
     return not _OWN_ERROR.match(error.message)
