@@ -21,7 +21,7 @@ from refcheck.tolerance.noise import (
 from refcheck.tolerance.sums import noisy_sum
 from refcheck.tracing import arrays
 from refcheck.tracing.arrays import Array, fits, is_floating, namespace, size, wide
-from refcheck.tracing.operations import PRODUCTS, SUMS, Kind, Operation, Provenance
+from refcheck.tracing.operations import PRODUCTS, SUMS, Kind, Operation, Provenance, Shift
 
 # An absolute error is honest only if arguments are not all, or often, below the inverse of this.
 ANCHOR_REACH = 256.0
@@ -137,15 +137,18 @@ def _arithmetic(noise: Noise, op: Operation) -> Any:
     amplitude = sizes * (gain * max(error, inverts * kept.roundoff) * (exact is None))
     if op.kind is Kind.ADD and len(values) == 2:
         # In another order of work, the terms are rounded before they cancel.
-        if exact is None and not any(earlier.is_extreme for _, earlier in op.operands):
+        extreme = next((value for value, earlier in op.operands if earlier.is_extreme), None)
+        if extreme is None and exact is None:
             error = max(error, STORED * kept.roundoff)
+        elif extreme is not None and noise.number:
+            history.shift = Shift(result.shape, abs(wide(extreme)) * error)
         smaller = smaller_of(*(sizes_of(_array(value, result), result) for value in values))
         amplitude += smaller * (gain * error)
         sizes = sizes + smaller
-    for value, earlier in op.operands:
-        if op.kind is not Kind.ADD and earlier.inherited is not None:
-            growth = abs(wide(result)) / abs(value)
-            history.inherited = arrays.finite_or_zero(growth) * earlier.inherited
+    for operand in op.operands:
+        if op.kind is not Kind.ADD and operand.inherited is not None:
+            growth = abs(wide(result)) / abs(operand.value)
+            history.inherited = arrays.finite_or_zero(growth) * operand.inherited
     history.depth += 1
     return noise.moved(result, amplitude, sizes, kept.bits)
 
@@ -205,6 +208,10 @@ def _function(noise: Noise, op: Operation) -> Any:
         # A negative base has only whole powers, which earlier noise may have left.
         whole = op.function(values[0], values[1].real.round())
         result = namespace(result).where(result != result, whole, result)
+    shift = op.operands[0].history.shift
+    if shift is not None and is_floating(result) and shift.shape == result.shape:
+        # A kernel may shift by the log-sum-exp instead, whose rounding no division takes back.
+        op.history.inherited = arrays.finite_or_zero(abs(wide(result)) * shift.error)
     return arrays.each(noisy, result)
 
 

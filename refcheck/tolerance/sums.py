@@ -36,11 +36,11 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
     noise.storage = governed.get("autocast", noise.storage)
     history.origin = Provenance.NARROW_DATA if is_product else history.origin
     values = noise.loaded(op, noise.next_gain())
-    for at, (value, earlier) in enumerate(op.operands):
-        if earlier.inherited is not None and np.shape(earlier.inherited) in ((), value.shape):
+    for at, operand in enumerate(op.operands):
+        if operand.inherited is not None:
             # A kernel may swap the two sums. The first one's errors are then not the same.
             sizes = abs(wide(values[at]))
-            amplitude = wide(sizes > 0) * earlier.inherited * noise.next_gain()
+            amplitude = wide(sizes > 0) * operand.inherited * noise.next_gain()
             values[at] = noise.moved(values[at], amplitude, sizes, 52)
     result = f(*values)
     if not floating(result):

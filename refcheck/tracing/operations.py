@@ -109,6 +109,13 @@ class Provenance(IntEnum):
     NARROW_DATA = 2
 
 
+class Shift(NamedTuple):
+    """The error of a maximum that was just taken from an array of this shape, as in a softmax."""
+
+    shape: tuple[int, ...]
+    error: Array
+
+
 @dataclass(eq=False)
 class History:
     """What is known of how an array was computed. Its views share it."""
@@ -118,8 +125,9 @@ class History:
     origin: Provenance = Provenance.WIDE_DATA
     is_extreme: bool = False
     is_product: bool = False
-    # The error of the matrix product that it is a multiple of: a number, or one for each element.
+    # An error that the next sum need not share with other uses: a number, or one for each element.
     inherited: Array | None = None
+    shift: Shift | None = None
 
     def join(self, other: "History") -> None:
         """Part of the array was overwritten with values of that history."""
@@ -129,6 +137,14 @@ class History:
 class Operand(NamedTuple):
     value: Array  # or a Python number
     history: History
+
+    @property
+    def inherited(self) -> Array | None:
+        """A view of another shape no longer lines up with the errors of its elements."""
+        error = self.history.inherited
+        return (
+            error if getattr(error, "shape", ()) in ((), getattr(self.value, "shape", ())) else None
+        )
 
 
 @dataclass(eq=False)

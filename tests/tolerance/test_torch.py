@@ -190,6 +190,22 @@ def test_a_whole_power_of_a_negative_base_among_other_powers():
     assert not problem.check(lambda a, b: powers(a, b) * torch.where(a < 0, 1.1, 1).bfloat16())
 
 
+@pytest.mark.parametrize("scale", [1, 200])
+def test_a_softmax_may_shift_by_the_log_sum_exp(scale):
+    problem = refcheck.prepare(lambda x: x.softmax(1), (scale * matrices("cpu")[0],))
+    problem.validate(lambda x: (x - x.logsumexp(1, True)).exp())
+    assert not problem.check(lambda x: (x - x.logsumexp(1, True).half()).exp())
+
+
+def test_flash_attention_s_backward_pass_on_large_scores():
+    inputs = [(8 * x).reshape(1, 16, 128, 32)[:, :2].requires_grad_() for x in matrices("cpu")]
+    refcheck.validate(
+        lambda q, v: F.scaled_dot_product_attention(q, v, v, scale=0.2),
+        lambda q, v: (0.2 * q @ v.mT).softmax(-1) @ v,
+        inputs,
+    )
+
+
 def test_a_sentinel_does_not_overflow_under_noise():
     step = with_gradients(lambda x: x.logcumsumexp(1))
     problem = refcheck.prepare(step, [x[:8, :64].clone() for x in matrices("cpu")])

@@ -73,7 +73,7 @@ def storage_of(value: object) -> Any:
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or not torch._C._has_storage(value):
         return None
     tensor: Any = value
-    is_wrapper = torch._is_functional_tensor(tensor) or tensor.is_nested
+    is_wrapper = torch._is_functional_tensor(tensor) or tensor.is_nested or tensor._is_zerotensor()
     return tensor.untyped_storage() if tensor.is_cpu and not is_wrapper else None
 
 
