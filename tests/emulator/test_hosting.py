@@ -314,3 +314,27 @@ def test_recompile_takes_in_a_changed_constant():
         kernel.recompile()
         kernel[1, 1](x)
     assert x[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("signatures", "words"),
+    [
+        ("(f8[::1], i4, i4)", "x is 1.5, but the signature says int32"),
+        (["(f8[::1], f4, f8)", "(f8[::1], f8, f4)"], "Ambiguous"),
+    ],
+)
+def test_numbers_that_numba_refuses_for_a_signature(signatures, words, session):
+    @cuda.jit(signatures)
+    def add(total, x, y):
+        total[0] = x + y
+
+    add[1, 1](np.zeros(1), 1.5, 2.5)
+    assert kinds(session) == ["launch"] and words in session.findings[0].message
+
+
+def test_pointers_are_integers_and_reversed_arrays_stay_on_the_device(session):
+    x, stream = to_device(ramp(4)), cuda.stream()
+    assert int(x.gpu_data.device_pointer) == host_array_of(x).ctypes.data
+    assert int(stream.handle) == stream.handle.value == int(stream)
+    with pytest.raises(NotImplementedError, match="negative strides"):
+        x[::-1].copy_to_host()

@@ -88,6 +88,8 @@ class LaunchArguments:
         elif isinstance(kind, types.Complex):
             self._add(name, kind.underlying_float, value.real)
             self._add(name, kind.underlying_float, value.imag)
+        elif isinstance(kind, types.Integer) and isinstance(value, float | np.floating):
+            raise LaunchError(f"the argument {name} is {value}, but the signature says {kind}")
         elif isinstance(kind, types.Integer | types.Boolean | types.CPointer):
             self._add_words(int(value))
         elif isinstance(kind, types.Number | types.NPDatetime | types.NPTimedelta):

@@ -112,6 +112,13 @@ def as_numpy(value: Any) -> np.ndarray:
     return np.asarray(value) if array is None else array
 
 
+class Handle(ctypes.c_void_p):
+    """As Numba's own pointers and streams were, and as numba-cuda's are."""
+
+    def __int__(self) -> int:
+        return self.value or 0
+
+
 @dataclass(frozen=True)
 class DeviceMemory:
     """Stands in for a device array's `gpu_data`."""
@@ -120,9 +127,9 @@ class DeviceMemory:
     array: np.ndarray = field(compare=False)
 
     @property
-    def device_pointer(self) -> ctypes.c_void_p:
+    def device_pointer(self) -> Handle:
         """A kernel on the emulator can follow the host's address of any array."""
-        return ctypes.c_void_p(self.address)
+        return Handle(self.address)
 
 
 class SimulatedArray:
@@ -193,6 +200,8 @@ class SimulatedArray:
     __getitem__, __setitem__ = getitem, setitem
 
     def copy_to_host(self, ary: np.ndarray | None = None, stream: Any = 0) -> np.ndarray:
+        if any(stride < 0 for stride in self.host_array.strides):
+            raise NotImplementedError("a device array with negative strides cannot be copied")
         if ary is None:
             ary = np.empty_like(self.host_array, order="A")
         _check_compatible(self.host_array, ary)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from numba.core import types
 
 from refcheck.compiling import jit_enabled
+from refcheck.emulator.engine.limits import LaunchError
 from refcheck.emulator.numba.compiler.contexts import (
     contexts,
     private_copy,
@@ -24,7 +25,8 @@ from refcheck.emulator.numba.internals import (
 from refcheck.emulator.patching import patched
 
 if not IS_NUMBA_CUDA:
-    from refcheck.emulator.numba.compiler import built_in_target
+    from refcheck.emulator.engine.limits import LaunchError
+from refcheck.emulator.numba.compiler import built_in_target
 
 
 class Lowered(NamedTuple):
@@ -54,7 +56,12 @@ def choose_signature(dispatcher: Any, given: tuple[Any, ...]) -> tuple[Any, ...]
     if not declared:
         return given
     with _private_target():
-        best = contexts()[0].resolve_overload(dispatcher.py_func, declared, given, {})
+        try:
+            best = contexts()[0].resolve_overload(
+                dispatcher.py_func, declared, given, {}, allow_ambiguous=False
+            )
+        except TypeError as ambiguity:
+            raise LaunchError(" ".join(str(ambiguity).split())) from None
     return best and best.args
 
 

@@ -226,5 +226,5 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "get_current_device": lambda: CONTEXT.device,
     "current_context": lambda devnum=None: CONTEXT,
     "list_devices": lambda: GPUS,
-    "is_fp8_supported": lambda: False,
+    "is_fp8_supported": lambda: CONTEXT.device.supports_fp8,
 }

@@ -1,13 +1,13 @@
 """Stand-ins for the device, its context, streams and events."""
 
 import contextlib
-import ctypes
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 from refcheck.emulator import streams
 from refcheck.emulator.current import hosting_session
 from refcheck.emulator.engine import limits
+from refcheck.emulator.numba.arrays import Handle
 from refcheck.emulator.numba.internals import COMPUTE_CAPABILITY
 from refcheck.errors import UnsupportedError
 
@@ -21,10 +21,10 @@ def _wait_for(what: streams.Stream | streams.Event | None = None) -> None:
 
 class Stream:
     def __init__(self, handle: streams.Stream) -> None:
-        self.handle = ctypes.c_void_p(handle)
+        self.handle = Handle(handle)
 
     def __int__(self) -> int:
-        return self.handle.value or 0
+        return int(self.handle)
 
     def __repr__(self) -> str:
         return "<simulated CUDA stream>"
@@ -77,8 +77,7 @@ class Device:
     uuid = "GPU-00000000-0000-0000-0000-000000000000"
     compute_capability = COMPUTE_CAPABILITY
     COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = COMPUTE_CAPABILITY
-    supports_float16 = supports_bfloat16 = True
-    supports_fp8 = False
+    supports_float16 = supports_bfloat16 = supports_fp8 = True
     WARP_SIZE = 32
     COOPERATIVE_LAUNCH = 1
     MULTIPROCESSOR_COUNT = limits.MULTIPROCESSORS
