@@ -1,7 +1,8 @@
 """Fresh copies of a kernel's arrays between redzones, and the corruption that a run leaves."""
 
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from typing import Literal, get_args
 
 import numpy as np
@@ -80,13 +81,15 @@ class Buffer:
         phase = (low - self.low) % period.size
         return np.tile(period, (high - low) // period.size + 2)[phase : phase + high - low]
 
+    @cached_property
+    def _period(self) -> View:
+        return constant(self.pattern, (), self.memory.device)
+
     def in_periods(self, low: int, high: int) -> tuple[View, View]:
         """The whole periods from `low` on, and what they hold if nothing wrote them."""
-        size, dtype, device = self.pattern.itemsize, self.pattern.dtype, self.memory.device
-        shape = ((high - low) // size,)
-        return View(low, shape, (size,), dtype, device, self.memory), constant(
-            self.pattern, shape, device
-        )
+        size = self.pattern.itemsize
+        clean = self._period.repeated(((high - low) // size,))
+        return replace(clean, address=low, strides=(size,), owner=self.memory), clean
 
     def stays_on_gpu(self, low: int, high: int) -> bool:
         """Whether this band is best painted and checked where it is."""

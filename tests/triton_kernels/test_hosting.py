@@ -207,6 +207,8 @@ def test_torch_compile_runs_its_triton_kernels(device):
     )
     assert report, report
     assert report.ran_on == "on the emulator" or device == "cuda"
+    # What it leaves in this process must not keep later kernels from a worker.
+    assert check(lambda x: -x, lambda x: -x, (normal(3),), isolate=True)
 
 
 @triton.jit

@@ -126,10 +126,19 @@ def _jax_options(jax: Any) -> dict[str, Any]:
     return {k: v for k, v in options.items() if _is_plain(v) or isinstance(v, enum.Enum)}
 
 
+def _allocate_with_torch(size: int, alignment: int, stream: int | None) -> Any:
+    import torch
+
+    return torch.empty(size, dtype=torch.int8, device="cuda")
+
+
 def _triton_allocator(by_value: bool) -> bytes | None:
     if (allocation := sys.modules.get("triton.runtime._allocation")) is None:
         return None
     allocator = allocation._allocator.get()
+    if str(getattr(allocator, "__module__", "")).startswith("torch."):
+        # torch.compile leaves one behind that does the same, but holds its last kernel.
+        return pickle.dumps(_allocate_with_torch)
     is_set = not isinstance(allocator, allocation.NullAllocator)
     return dumps(allocator, by_value=by_value) if is_set else None
 
