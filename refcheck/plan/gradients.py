@@ -240,7 +240,9 @@ class Gradients:
             inputs=(*inputs, tuple(map(Slot, backward.incoming.values()))),
             arrays=[replace(array, compared=False) for array in arguments.arrays[:count]],
         )
-        return evaluated(self._reference, unmarked, widen=self._widen, around=around)
+        found = evaluated(self._reference, unmarked, widen=self._widen, around=around)
+        assert found.source is not None
+        return replace(found, source=replace(found.source, differentiated=places))
 
     def not_checked(self, kernel: object) -> list[str]:
         """What a check of this kernel leaves out, whatever its result."""

@@ -1,14 +1,14 @@
 """What a strategy is, the pair of arrays that it gets, and the verdict that it returns."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from refcheck.arrays.reading import values_of
+from refcheck.arrays.reading import Path, values_of
 from refcheck.arrays.transfer import constant, gather, to_numpy
 from refcheck.arrays.view import Array, View, dense_strides
 from refcheck.dtypes import DType, kind_of
@@ -40,6 +40,8 @@ class Source:
     given: list[View]
     # Lasts as long as the problem, so that what is derived serves every kernel.
     memo: dict[Any, Any] = field(default_factory=dict)
+    # If the results are gradients: where among the arguments the arrays are that they are for.
+    differentiated: Collection[Path] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,6 +24,7 @@ from refcheck.precision import (
 from refcheck.strategies.pair import Pair, Verdict
 from refcheck.tolerance.comparison import EXACT, Comparison, storing, values_at
 from refcheck.tolerance.envelope import Bound
+from refcheck.tolerance.kinks import on_either_side
 from refcheck.tolerance.noise import OPERATION
 from refcheck.tolerance.study import RUNS, Study
 from refcheck.tracing import arrays
@@ -79,7 +80,7 @@ class Auto:
         verdict = _with_caveats(comparison, found[0])
         if verdict.passed:
             return _with_strength(comparison, verdict, found[1])
-        if passing := comparison.on_own_types(found[1]):
+        if passing := comparison.on_own_types(found[1]) or on_either_side(comparison, found[1]):
             return passing
         output, worst = format_of(pair.dtype), verdict.worst
         if output and worst and cmath.isinf(worst.actual):

@@ -115,7 +115,7 @@ class Comparison:
             notes=(f"{count_of(count, 'element')} on the other side of a step",) * (count > 0),
             worst_ratio=verdict.worst_ratio if output else None,
         )
-        if verdict.passed and not pair.run.is_between_runs and (reason := self._bias(bound)):
+        if verdict.passed and not pair.run.is_between_runs and (reason := self.bias(bound)):
             return replace(verdict, passed=False, reason=reason)
         return verdict
 
@@ -198,7 +198,7 @@ class Comparison:
         verdict = self.measure(other, bound.allowed)
         return replace(verdict, notes=(note,)) if verdict.passed else None
 
-    def _bias(self, bound: Bound) -> str:
+    def bias(self, bound: Bound) -> str:
         if self._output is None:
             return ""
         pair, storage, sample = self.pair, self.precision.storage, self.sample(bound)

@@ -74,6 +74,8 @@ class Study:
         self._rankings: list[Ranking] = []
         self.series: dict[tuple[Precision, int], Series] = {}
         self._own: dict[tuple[Switch, ...], list[Array | None]] = {}
+        self._differentiated = source.differentiated if source.widen else ()
+        self._nudged: dict[Callable[[Array], Array], list[Array] | None] = {}
 
     @classmethod
     def of(cls, source: Source) -> "Study":
@@ -90,6 +92,19 @@ class Study:
                 if self._widen:
                     self._own[switches] = self._call(self._arguments(False), None, False)
         return self._own[switches][position]
+
+    def nudged(self, nudge: Callable[[Array], Array], position: int) -> Array | None:
+        """A gradient for inputs that were moved a little. None if the results are no gradients."""
+
+        def moved(path: Any, leaf: Any) -> Any:
+            return nudge(leaf) if path in self._differentiated and is_floating(leaf) else leaf
+
+        if self._differentiated and nudge not in self._nudged:
+            self._nudged[nudge] = None
+            with contextlib.suppress(UsageError):
+                self._nudged[nudge] = self._run(map_leaves(moved, self._arguments(True)), None)
+        results = self._nudged.get(nudge)
+        return None if results is None else results[position]
 
     def has_intermediates(self) -> bool:
         """Whether the reference rounds in more than one class of operation."""

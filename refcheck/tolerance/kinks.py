@@ -1,0 +1,61 @@
+"""Where an input lies on a kink or ties with another, a gradient may be that of either side."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from refcheck.precision import FLOAT32, format_of
+from refcheck.strategies.pair import Verdict
+from refcheck.tolerance.comparison import Comparison
+from refcheck.tolerance.envelope import Bound
+from refcheck.tracing import arrays
+from refcheck.tracing.arrays import Array
+from refcheck.wording import count_of
+
+# Far below any kernel's rounding, and far above that of the reference.
+_NUDGE = FLOAT32.roundoff / 64
+
+
+def _by(share: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    return lambda x: x + share(x) * (abs(x) * _NUDGE + FLOAT32.smallest_normal**2)
+
+
+_UP, _DOWN = _by(lambda x: 1), _by(lambda x: -1)
+_FIRST = _by(lambda x: -arrays.positions(x) / arrays.size(x))
+_LAST = _by(lambda x: arrays.positions(x) / arrays.size(x))
+
+
+def on_either_side(comparison: Comparison, bound: Bound) -> Verdict | None:
+    """A pass, if each element is right for one side, and all ties go to the first or the last."""
+    pair, study, output = comparison.pair, comparison.study, format_of(comparison.pair.dtype)
+    if not (output and pair.is_whole and pair.where is None) or pair.run.is_between_runs:
+        return None
+    sample = comparison.sample(bound)
+    # The bound of an element that is zero says nothing of its other side.
+    relative = 2 * arrays.typical_size(sample.allowed / abs(sample.expected))
+    relative = max(relative, 2 * output.roundoff)
+
+    def host(array: Array) -> np.ndarray:
+        return arrays.to_host(arrays.wide(array)).reshape(pair.shape)
+
+    def matching(nudge: Callable[[Array], Array]) -> np.ndarray:
+        """The elements that are right for inputs so nudged."""
+        side = study.nudged(nudge, pair.position)
+        wanted = expected if side is None else host(side)
+        is_moved = abs(wanted - expected) > allowed
+        return np.where(is_moved, np.isclose(actual, wanted, relative, allowed), is_right)
+
+    if study.nudged(_UP, pair.position) is None or comparison.bias(bound):
+        return None
+    actual, expected = host(pair.actual), host(study.expected[pair.position])
+    allowed = host(bound.allowed) + output.roundoff * (abs(expected) + output.smallest_normal)
+    is_right = np.isclose(actual, expected, 0, allowed, equal_nan=True)
+    # Equal inputs stay equal under these two, so they break no tie.
+    at_kinks = (matching(_UP) | matching(_DOWN)) & ~is_right
+    for passing in (lambda: is_right, lambda: matching(_FIRST), lambda: matching(_LAST)):
+        if (passing() | at_kinks).all() and not is_right.all():
+            count = count_of(int((~is_right).sum()), "element")
+            verdict = pair.accept(np.ones(pair.shape, bool))
+            return replace(verdict, notes=(f"{count} on another side of a kink",), zeros_pass=False)
+    return None

@@ -1,0 +1,70 @@
+"""Inputs on a kink, or tied with each other, have more than one right gradient."""
+
+import pytest
+
+from refcheck import check
+from tests.gradients.layers import F, randn, told, torch
+
+
+def with_slope(function, slope):
+    class Layer(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return function(x)
+
+        @staticmethod
+        def backward(ctx, g):
+            (x,) = ctx.saved_tensors
+            return g.reshape(*g.shape, *[1] * (x.ndim - g.ndim)) * slope(x).to(g.dtype)
+
+    return Layer.apply
+
+
+def coarse(device):
+    """Many values are 0, 1 or -1, and most rows have several maxima."""
+    return (2 * randn(64, 100, device=device)).detach().round().clamp(-4, 4).div(2).requires_grad_()
+
+
+def largest(x):
+    return x.amax(-1)
+
+
+def clamped(x):
+    return x.clamp(-1, 1)
+
+
+def is_largest(x):
+    return x == x.amax(-1, True)
+
+
+@pytest.mark.parametrize(
+    ("function", "slope", "is_right"),
+    [
+        (torch.relu, lambda x: x >= 0, True),
+        (torch.relu, lambda x: (x > 0) + 2 * (x == 0), False),
+        (torch.relu, lambda x: x >= -0.5, False),
+        (clamped, lambda x: x.abs() < 1, True),
+        (clamped, lambda x: (x > -1) & (x <= 1), True),
+        (clamped, lambda x: 1.03 * (x.abs() < 1), False),
+        (largest, lambda x: F.one_hot(x.argmax(-1), 100), True),
+        (largest, lambda x: F.one_hot(99 - x.flip(-1).argmax(-1), 100), True),
+        (largest, is_largest, False),
+        (largest, lambda x: is_largest(x) & (is_largest(x).sum(-1, True) == 1), False),
+    ],
+)
+def test_another_subgradient(function, slope, is_right, device):
+    report = check(with_slope(function, slope), function, (coarse(device),))
+    assert told(report) == ([] if is_right else [("mismatch", "x.grad")])
+    assert ("another side of a kink" in str(report)) == is_right
+
+
+def test_a_mask_has_no_other_side():
+    def masked(x, mask):
+        return torch.where(mask != 0, x * x, 0)
+
+    def kernel(x, mask):
+        return masked(x, mask).detach() + x * x - (x * x).detach()
+
+    inputs = randn(50), (randn(50, seed=1) > 0).float()
+    assert told(check(kernel, masked, inputs)) == [("mismatch", "x.grad")]
