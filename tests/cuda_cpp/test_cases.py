@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+from refcheck import out
 from tests.cuda_cpp import communicating, everyday, hopper
-from tests.cuda_cpp.case import line_of
-from tests.support import finding
+from tests.cuda_cpp.case import line_of, run
+from tests.support import finding, kinds
 
 CASES = everyday.CASES + communicating.CASES + hopper.CASES
 
@@ -61,3 +62,27 @@ def test_a_tile_may_have_unwritten_rows_whose_results_are_dropped(stored):
         assert report.passed and "dropped" in report.warnings[0], report
     else:
         assert finding(report, "uninitialized-read").argument == "own"
+
+
+ONE_WARP_COPIES = r"""
+__global__ void k(const short* b, float* c) {
+  __shared__ alignas(128) short tile[128];
+  int t = threadIdx.x;
+  if (t < 16) PTX("cp.async.cg.shared.global [%0], [%1], 16;", "r"(at(tile + 8 * t)), "l"(b));
+  PTX("cp.async.wait_all;");
+  __syncthreads();
+  u64 matrix = (at(tile) & 0x3ffff) >> 4 | 8ull << 16 | 16ull << 32;
+  asm volatile("{ .reg .b32 a; mov.b32 a, 0; .reg .f32 d<3>; wgmma.fence.sync.aligned;"
+      "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0, d0, d1, d2}, "
+      "{a, a, a, a}, %1, 0, 1, 1, 0;"
+      "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }"
+      : "=f"(c[t]) : "l"(matrix) : "memory");
+}"""
+
+
+@pytest.mark.parametrize("barrier", ["__syncthreads();", ""])
+def test_each_warp_of_a_product_must_follow_the_copy(barrier):
+    source = hopper.TOOLS + ONE_WARP_COPIES.replace("__syncthreads();", barrier)
+    inputs = np.zeros(8, "i2"), out(128, "f4")
+    report = run(source, *inputs, launch=(1, 128), reference=lambda b: np.zeros(128, "f4"))
+    assert kinds(report) == (set() if barrier else {"race"}), report

@@ -10,6 +10,7 @@ MAX_WARPS = 32
 BARRIERS = 16
 WARPGROUP = 4
 MAX_CLUSTER = 16
+CHECKED_MATRICES = 61
 REGISTER_FILE = 2**16
 
 # The top bits of a generic address name its allocation, which starts near the middle of a range
@@ -292,6 +293,17 @@ class Memo(Struct):
     new_others: int
 
 
+class CheckedMatrix(Struct):
+    """A product's B, as one warp found it to lie wholly inside an array."""
+
+    op: int
+    descriptor: int
+    # The operation's cell, and above it the warp's clock without its proxy fences.
+    reader: int
+    # What to add to a shared address for the host's.
+    host: int
+
+
 class Block(Struct):
     next: "Block"
     number: int
@@ -345,8 +357,11 @@ class Launch(Struct):
     array_offset: int
     # Of the range that an operation last asked for, the bytes before the first that it lacks.
     owned_bytes: int
+    # Whether that operation was allowed by more than a clock tells: its warp's fences or writes.
+    depends_on_warp: int
     # A `Memo` for reads, and one for writes.
     memos: Annotated[Array[int], 2 * Memo.BYTES // 8]
+    checked_matrices: Annotated[Array[int], CHECKED_MATRICES * CheckedMatrix.BYTES // 8]
 
     entry: Op
     # The C library's `FE_DFL_ENV`.

@@ -10,9 +10,15 @@ from refcheck.emulator.engine.faults import crash, report, report_pair
 from refcheck.emulator.engine.runtime.collectives import set_predicate
 from refcheck.emulator.engine.runtime.control import poll
 from refcheck.emulator.engine.sanitizer.async_proxy import CHUNK, operation, own_range
-from refcheck.emulator.engine.sanitizer.clocks import PRODUCTS, learn, synchronize_lanes
+from refcheck.emulator.engine.sanitizer.clocks import (
+    PRODUCTS,
+    learn,
+    synchronize_lanes,
+    unfenced_part,
+)
 from refcheck.emulator.engine.state import (
     ALL_LANES,
+    CHECKED_MATRICES,
     LANES,
     MAX_SHARED_ARRAYS,
     OWNED_REGISTER,
@@ -22,6 +28,7 @@ from refcheck.emulator.engine.state import (
     SHARED_WINDOW,
     UNFENCED_REGISTER,
     WARPGROUP,
+    CheckedMatrix,
     Launch,
     Op,
     PlainOp,
@@ -83,8 +90,13 @@ def _window(launch: Launch, descriptor: int) -> int:
     return SHARED_WINDOW
 
 
-def _fetch(warp: Warp, op: MultiplyOp, own: int, is_b: bool, window: int, eighth: int) -> None:
-    """Eight rows of A or columns of B, into the registers of a fragment."""
+def _fetch(warp: Warp, op: MultiplyOp, own: int, is_b: bool, window: int, eighth: int) -> int:
+    """Eight rows of A or columns of B, into the registers of a fragment.
+
+    With no `own` they were checked before, and `window` leads to the host's addresses. Returns
+    such a window, unless some lie outside their array.
+    """
+    host, is_inside = 0, True
     descriptor = load64(warp.address + (op.b_descriptor if is_b else op.a_descriptor))
     is_transposed = op.b_is_transposed if is_b else op.a_is_transposed
     leading, stride = (descriptor >> 16 & _FIELD) << 4, (descriptor >> 32 & _FIELD) << 4
@@ -100,8 +112,11 @@ def _fetch(warp: Warp, op: MultiplyOp, own: int, is_b: bool, window: int, eighth
         for row in range(8):
             at = start + half * step + row * span * CHUNK
             at ^= ((at >> 7) - (descriptor >> 49) & span - 1) << 4
-            source = own_range(warp, op, 0, own, window + at, CHUNK, op.element_bytes)
-            source = source if warp.launch.owned_bytes == CHUNK else 0
+            source = window + at
+            if own:
+                source = own_range(warp, op, 0, own, source, CHUNK, op.element_bytes)
+                source = source if warp.launch.owned_bytes == CHUNK else 0
+                host, is_inside = source - at, is_inside and source != 0
             if is_transposed:
                 for n in range(8):
                     store16(register + n * CHUNK + 2 * row, load16(source + 2 * n) if source else 0)
@@ -109,6 +124,7 @@ def _fetch(warp: Warp, op: MultiplyOp, own: int, is_b: bool, window: int, eighth
                 copy(register + row * CHUNK, source, CHUNK)
             else:
                 fill(register + row * CHUNK, 0, CHUNK)
+    return host if is_inside else 0
 
 
 def _is_whole(warp: Warp, op: Op) -> bool:
@@ -139,9 +155,17 @@ def multiply(warp: Warp, op: MultiplyOp) -> Op:
             copy(base + op.staged_a[n], base + op.a[n], _REGISTER)
     first = op.address + MultiplyOp.BYTES + 8 * op.count
     first = call_with_two(Op.at(first).handler, base, first)
-    window = _window(warp.launch, load64(base + op.b_descriptor))
+    # All four warps read all of B. One that knows just what another did would find the same.
+    descriptor = load64(base + op.b_descriptor)
+    reader = own | unfenced_part(warp.launch, warp.clocks[0]) << 32
+    matrices = Array[CheckedMatrix].at(warp.launch.checked_matrices.address)
+    checked = matrices[(descriptor & _FIELD) % CHECKED_MATRICES]
+    is_same = checked.op == op.address and checked.descriptor == descriptor
+    is_checked, host = is_same and checked.reader == reader, -1
+    window = checked.host if is_checked else _window(warp.launch, descriptor)
     for eighth in range(op.count // op.width):
-        _fetch(warp, op, own, True, window, eighth)
+        found = _fetch(warp, op, 0 if is_checked else own, True, window, eighth)
+        host = found if host else 0
         for n in range(op.width):
             copy(base + op.staged_sums[n], base + op.sums[eighth * op.width + n], _REGISTER)
             put32(base + op.staged_sums[n], ~load32(base + op.adds), 0)
@@ -150,6 +174,9 @@ def multiply(warp: Warp, op: MultiplyOp) -> Op:
             inner = call_with_two(Op.at(inner).handler, base, inner)
         for n in range(op.width):
             copy(base + op.sums[eighth * op.width + n], base + op.staged_results[n], _REGISTER)
+    if host and not warp.launch.depends_on_warp:
+        checked.op, checked.descriptor = op.address, descriptor
+        checked.reader, checked.host = reader, host
     return op.next
 
 

@@ -81,6 +81,7 @@ _ALL_WRITES = sum(1 << role for role in range(16) if role & WRITES)
 def operation(warp: Warp, lane: int, site: int, block: int, actor: int, time: int) -> int:
     """The cell for an operation's reads, or for its writes. `site` names the issuing warp."""
     fill(warp.launch.memos.address, 0, 2 * Memo.BYTES)
+    warp.launch.depends_on_warp = False
     word = actor_lanes(lane, block - warp.block.number, actor)
     return access_node(warp.launch, warp.block, OPERATION_TIME + time, site, word)
 
@@ -107,6 +108,8 @@ def _is_plainly_allowed(warp: Warp, lane: int, cell: int, others: int, writes: i
     launch = warp.launch
     if cell & WRITER:
         writer = access_of(launch, cell)
+        is_recent = writer.time >= warp.block.synced and not writer.site & PENDING
+        launch.depends_on_warp |= is_recent or _needs_fence(writer)
         if not _precedes(warp, lane, writer):
             return False
         fenced = fenced_part(launch, warp.clocks[lane])
@@ -149,7 +152,7 @@ def _note(warp: Warp, op: Op, lane: int, own: int, offset: int, size: int) -> No
             memo.access, memo.cell, memo.others = own, cell, others
             memo.new_cell, memo.new_others = region.cells[index], others_in(region, index)
         else:
-            site = access_of(launch, own).site
+            site, launch.depends_on_warp = access_of(launch, own).site, True
             if role != WRITES and cell & WRITER:
                 _check_fence(warp, lane, site, cell, index << shift)
             if role != WRITES and others:

@@ -313,6 +313,10 @@ def fenced_part(launch: Launch, clock: int) -> int:
     return root.right if clock and root.key == _FENCED else 0
 
 
+def unfenced_part(launch: Launch, clock: int) -> int:
+    return Clock.at(at(launch, clock)).left_or_time if fenced_part(launch, clock) else clock
+
+
 def proxy_fence(warp: Warp, op: Op) -> Op:
     """What a lane knows now is visible to the async proxy, for all who come to know of this."""
     launch, lanes, last, result = warp.launch, executing(warp, op), -1, 0
@@ -323,9 +327,7 @@ def proxy_fence(warp: Warp, op: Op) -> Op:
     for lane in set_bits(lanes):
         clock = warp.clocks[lane]
         if clock != last or not is_whole:
-            is_split = fenced_part(launch, clock)
-            known = Clock.at(at(launch, clock)).left_or_time if is_split else clock
-            known = join(launch, known, settled)
+            known = join(launch, unfenced_part(launch, clock), settled)
             if not is_whole:
                 known = _with_time(warp, known, warp.index * LANES + lane, now)
             last, result = clock, join(launch, clock, _branch(launch, _FENCED, nothing, known))

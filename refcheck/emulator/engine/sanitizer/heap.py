@@ -14,6 +14,7 @@ node, and the same cell at every element.
 
 from refcheck.emulator.engine.state import (
     BARRIERS,
+    CHECKED_MATRICES,
     LANE_CLOCKS,
     LANES,
     OBSERVES,
@@ -22,6 +23,7 @@ from refcheck.emulator.engine.state import (
     PENDING,
     ROLE_SHIFT,
     SIZE_SHIFT,
+    CheckedMatrix,
     Launch,
     Region,
     Warp,
@@ -294,6 +296,7 @@ def collect(launch: Launch) -> None:
             Array[int].at(at(launch, number))[0], launch.free_node = launch.free_node, number
     fill(launch.node_marks, 0, launch.node_count + 1)
     fill(launch.node_cache.address, 0, 4 * CACHE_SIZE)
+    fill(launch.checked_matrices.address, 0, CHECKED_MATRICES * CheckedMatrix.BYTES)
     room = MAX_NODES - _RESERVE - live
     launch.until_collection = min(room, max(LEAST_GARBAGE, live + launch.cell_count // 16))
     if room < _RESERVE:
