@@ -9,6 +9,7 @@ from refcheck.errors import UnsupportedError
 _LACKS_CUDA = re.compile(
     "not compiled with CUDA enabled|without ATen_cuda library|not linked with support for cuda"
     "|module 'torch._C' has no attribute '_cuda"
+    r"|'aten::empty\S*' with arguments from the 'CUDA' backend"
 )
 _ADVICE = (
     "With no GPU, refcheck builds a CUDA extension for its emulator. For that, import the module "

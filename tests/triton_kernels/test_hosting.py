@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia import blackwell
 
 import refcheck
 from refcheck import check
+from refcheck.errors import NoGpuError
 from tests.support import finding, kinds, run_script
 from tests.triton_kernels.case import normal
 
@@ -209,6 +210,16 @@ def test_torch_compile_runs_its_triton_kernels(device):
     assert report.ran_on == "on the emulator" or device == "cuda"
     # What it leaves in this process must not keep later kernels from a worker.
     assert check(lambda x: -x, lambda x: -x, (normal(3),), isolate=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs PyTorch's CPU build")
+def test_compiled_flex_attention_is_not_blamed():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    attend = torch.compile(lambda x: flex_attention(x, x, x))
+    with pytest.raises(NoGpuError, match="does not serve"):
+        check(attend, torch.clone, (normal(1, 1, 128, 32),), device="cpu")
 
 
 @triton.jit
