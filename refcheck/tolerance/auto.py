@@ -244,6 +244,11 @@ def _with_caveats(comparison: Comparison, verdict: Verdict) -> Verdict:
         notes.append(f"taken as declared: {', '.join(chosen)}")
     if study.unseen:
         notes.append(f"bound from perturbed inputs; the reference is not traced: {study.unseen}")
+    elif (series := comparison.series).failures and not verdict.passed:
+        notes.append(
+            f"the reference refused {series.failures} of {series.runs} runs with rounding noise, "
+            "so the bound may be too narrow; turn off its checks of values"
+        )
     output, stored = format_of(pair.dtype), format_of(pair.expected_view.dtype)
     if output and stored and (output == FLOAT64 or verdict.passed):
         working = narrowest(stored, *study.working)

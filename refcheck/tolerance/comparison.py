@@ -14,6 +14,7 @@ from refcheck.tolerance.bias import Sample, find_bias
 from refcheck.tolerance.envelope import Bound, Jumps
 from refcheck.tolerance.study import RUNS, Series, Study, stages
 from refcheck.tracing import arrays
+from refcheck.tracing.operations import SUMS
 from refcheck.wording import count_of
 
 EXACT = Tolerance(equal_nan=True, round_expected=True)
@@ -100,7 +101,7 @@ class Comparison:
 
     def _within(self, bound: Bound) -> Verdict:
         pair, output = self.pair, self._output
-        allowed, count = self._with_range(bound.allowed), 0
+        allowed, count = self._with_range(self._with_residues(bound.allowed)), 0
         if output and not (bound.deviations.any() or allowed.any()):
             exact = pair.measure(EXACT)
             if not exact.passed:
@@ -123,6 +124,16 @@ class Comparison:
         if arrays.is_tensor(allowed) and allowed.is_cuda:
             arrays.namespace(allowed).cuda.current_stream(allowed.device).synchronize()
         return pair.measure(self._storing, pair.select(allowed.reshape(self._shape)))
+
+    def _with_residues(self, allowed: arrays.Array) -> arrays.Array:
+        """A backward pass derived by hand may get its small gradients from terms that cancel."""
+        if not (self.study.is_gradient and self.study.kinds & SUMS):
+            return allowed
+        common = float(np.quantile(arrays.sample(allowed), 0.25))
+        # In 16 bits, that much could hide a lost row of small values, so only zeros get it all.
+        held = narrowest(self.precision.coarsest, self.precision.accumulator, FLOAT32)
+        least = common * FLOAT32.roundoff / held.roundoff
+        return arrays.namespace(allowed).where(allowed > 0, allowed.clip(min=least), common)
 
     def _with_range(self, allowed: arrays.Array) -> arrays.Array:
         """Eight-bit types may saturate, and results below the normal range be flushed to zero."""

@@ -25,6 +25,10 @@ from refcheck.tracing.operations import PRODUCTS, SUMS, Kind, Operation, Provena
 
 # An absolute error is honest only if arguments are not all, or often, below the inverse of this.
 ANCHOR_REACH = 256.0
+# A maximum whose error is above this is a mask's sentinel: no weight would keep a digit.
+_COARSEST_SHIFT = 1 / 4
+# Noise in an exponent tells no more beyond this, and would soon overflow.
+_LARGEST_EXPONENT = 16.0
 _ROUNDING = {*Kind} - {Kind.MOVE, Kind.EXTREME, Kind.CAST, Kind.STEP, Kind.RANKING, Kind.POOLING}
 
 
@@ -179,6 +183,9 @@ def _modulo(noise: Noise, op: Operation) -> Any:
 def _function(noise: Noise, op: Operation) -> Any:
     gain, error = noise.next_gain(), OPERATION * noise.arithmetic.roundoff
     first, values = next(iter(arrays.floating(op.given)), None), noise.loaded(op, gain)
+    shift = op.operands[0].history.shift if op.kind is Kind.EXPONENTIAL else None
+    if shift is not None and shift.shape == getattr(values[0], "shape", None):
+        values[0], shift = _without_sentinels(values[0], shift)
     is_power = len(values) == 2 and not fits(_array(values[1]), noise.storage.bits // 4)
     for at, value in enumerate(values):
         if is_floating(value):
@@ -187,7 +194,7 @@ def _function(noise: Noise, op: Operation) -> Any:
             is_exponent = at and not arrays.is_complex(value)
             values[at] = xp.where(wide(value) % 1 == 0, value, moved) if is_exponent else moved
     anchor = 0.0
-    if op.kind is not Kind.FUNCTION and is_floating(first):
+    if op.kind in (Kind.ANCHORED, Kind.CANCELLING) and is_floating(first):
         reached = arrays.typical_size(first, 1.0 if op.kind is Kind.ANCHORED else 0.05)
         anchor = 2 * min(1.0, ANCHOR_REACH * reached)
     # A 16-bit intrinsic is not correctly rounded.
@@ -208,11 +215,20 @@ def _function(noise: Noise, op: Operation) -> Any:
         # A negative base has only whole powers, which earlier noise may have left.
         whole = op.function(values[0], values[1].real.round())
         result = namespace(result).where(result != result, whole, result)
-    shift = op.operands[0].history.shift
     if shift is not None and is_floating(result) and shift.shape == result.shape:
         # A kernel may shift by the log-sum-exp instead, whose rounding no division takes back.
         op.history.inherited = arrays.finite_or_zero(abs(wide(result)) * shift.error)
     return arrays.each(noisy, result)
+
+
+def _without_sentinels(shifted: Array, shift: Shift) -> tuple[Array, Shift]:
+    """In a row that is all masked by -1e9 or the like, the mask swallows the scores."""
+    is_masked = shift.error > _COARSEST_SHIFT
+    if not is_masked.any() or arrays.is_complex(shifted):
+        return shifted, shift
+    xp, is_noise = namespace(shifted), abs(shifted) < OPERATION * shift.error
+    shifted = xp.where(is_noise, shifted.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT), shifted)
+    return shifted, shift._replace(error=xp.where(is_masked, 0, shift.error))
 
 
 def _ramp(noise: Noise, op: Operation) -> Any:
@@ -252,7 +268,7 @@ def _array(value: Any, like: Array | None = None) -> Array:
 _RULES: dict[Kind, Callable[[Noise, Operation], Any]] = {
     **dict.fromkeys((Kind.MOVE, Kind.EXTREME), _move),
     **dict.fromkeys((Kind.ADD, Kind.MULTIPLY, Kind.DIVIDE), _arithmetic),
-    **dict.fromkeys((Kind.FUNCTION, Kind.ANCHORED, Kind.CANCELLING), _function),
+    **dict.fromkeys((Kind.EXPONENTIAL, Kind.FUNCTION, Kind.ANCHORED, Kind.CANCELLING), _function),
     **dict.fromkeys(SUMS, noisy_sum),
     Kind.CAST: _cast,
     Kind.STEP: _step,

@@ -74,6 +74,7 @@ class Study:
         self._rankings: list[Ranking] = []
         self.series: dict[tuple[Precision, int], Series] = {}
         self._own: dict[tuple[Switch, ...], list[Array | None]] = {}
+        self.is_gradient = bool(source.differentiated)
         self._differentiated = source.differentiated if source.widen else ()
         self._nudged: dict[Callable[[Array], Array], list[Array] | None] = {}
 

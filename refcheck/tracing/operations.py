@@ -19,6 +19,7 @@ class Kind(Enum):
     MULTIPLY = auto()
     DIVIDE = auto()
     MODULO = auto()
+    EXPONENTIAL = auto()
     FUNCTION = auto()  # any other elementwise one, with a small relative error
     ANCHORED = auto()  # one whose usual algorithms have an absolute error, as __sinf has
     CANCELLING = auto()  # one that is there to avoid such an error, as expm1 is
@@ -72,9 +73,9 @@ _NAMES = {
     Kind.MULTIPLY: "kron mul multiply multiply.outer outer square",
     Kind.DIVIDE: "div divide true_divide",
     Kind.MODULO: "divmod floor_divide fmod mod rem remainder",
+    Kind.EXPONENTIAL: "exp exp2",
     Kind.FUNCTION: """
-        acos acosh asin atan atan2 cosh erfc exp exp2 hypot integer_pow lgamma pow reciprocal rsqrt
-        sqrt tan
+        acos acosh asin atan atan2 cosh erfc hypot integer_pow lgamma pow reciprocal rsqrt sqrt tan
     """,
     Kind.ANCHORED: """
         arcsinh arctanh asinh atanh cos erf expit log log10 log2 logaddexp logistic ndtr sigmoid sin

@@ -88,3 +88,11 @@ def test_a_lone_tiny_element_under_a_constant_that_the_reference_keeps_in_float6
         lambda x: log_softmax(x.astype("f8")),
         (x,),
     )
+
+
+def test_only_an_exponential_takes_a_shift_as_a_share_of_itself():
+    def spread(x, scale=1.0):
+        return ((x - x.min(-1, keepdims=True)) ** 3).sum(-1) * scale
+
+    x = Draw(0).normal(4, 8) * f32(1e6)
+    assert_tells_apart(kernel(spread), kernel(partial(spread, scale=1.001)), spread, (x,))

@@ -242,3 +242,17 @@ def test_degenerate_shapes(shape):
     x = np.full(shape, 0.3, f32)
     assert refcheck.check(np.exp, np.exp, (x,))
     assert refcheck.check(np.expm1, np.exp, (x,)).passed == (x.size == 0)
+
+
+def test_a_failure_says_that_the_reference_refused_some_noisy_runs():
+    def entropy(x):
+        p = x / x.sum()
+        if p.sum() > 1 + 1e-12:
+            raise ValueError("not a distribution")
+        return -p * np.log(p)
+
+    problem = refcheck.prepare(entropy, (abs(Draw(0).normal(8)),))
+    report = problem.check(lambda x: -1.03 * (x / x.sum()) * np.log(x / x.sum()))
+    assert not report.passed
+    assert "the reference refused" in str(report)
+    assert "refused" not in str(refcheck.check(lambda x: 1.03 * np.exp(x), np.exp, (A,)))
