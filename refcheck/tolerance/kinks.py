@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -39,18 +40,23 @@ def on_either_side(comparison: Comparison, bound: Bound) -> Verdict | None:
     def host(array: Array) -> np.ndarray:
         return arrays.to_host(arrays.wide(array)).reshape(pair.shape)
 
+    @cache
+    def side(nudge: Callable[[Array], Array]) -> np.ndarray:
+        found = study.nudged(nudge, pair.position)
+        return expected if found is None else host(found)
+
     def matching(nudge: Callable[[Array], Array]) -> np.ndarray:
         """The elements that are right for inputs so nudged."""
-        side = study.nudged(nudge, pair.position)
-        wanted = expected if side is None else host(side)
-        is_moved = abs(wanted - expected) > allowed
-        return np.where(is_moved, np.isclose(actual, wanted, relative, allowed), is_right)
+        is_moved = ~is_lone & (abs(side(nudge) - expected) > allowed)
+        return np.where(is_moved, np.isclose(actual, side(nudge), relative, allowed), is_right)
 
     if study.nudged(_UP, pair.position) is None or comparison.bias(bound):
         return None
     actual, expected = host(pair.actual), host(study.expected[pair.position])
     allowed = host(bound.allowed) + output.roundoff * (abs(expected) + output.smallest_normal)
     is_right = np.isclose(actual, expected, 0, allowed, equal_nan=True)
+    # A value that is singled out, as by `x != 0`, is no kink: its two sides agree.
+    is_lone = (abs(side(_UP) - expected) > allowed) & (abs(side(_UP) - side(_DOWN)) <= allowed)
     # Equal inputs stay equal under these two, so they break no tie.
     at_kinks = (matching(_UP) | matching(_DOWN)) & ~is_right
     for passing in (lambda: is_right, lambda: matching(_FIRST), lambda: matching(_LAST)):

@@ -44,6 +44,7 @@ def is_largest(x):
         (torch.relu, lambda x: x >= 0, True),
         (torch.relu, lambda x: (x > 0) + 2 * (x == 0), False),
         (torch.relu, lambda x: x >= -0.5, False),
+        (lambda x: x * (x != 0), torch.ones_like, False),
         (clamped, lambda x: x.abs() < 1, True),
         (clamped, lambda x: (x > -1) & (x <= 1), True),
         (clamped, lambda x: 1.03 * (x.abs() < 1), False),
