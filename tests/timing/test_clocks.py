@@ -91,7 +91,7 @@ def test_the_traced_clock_counts_seconds_also_after_pytorchs_profiler():
         with device_clock(0) as clock:
             assert "CUPTI's" in clock.method
             assert share_of_spin(clock) == pytest.approx(1, rel=0.1)
-            assert clock.measure(lambda: 7) == (7, (0, 0, True))
+            assert clock.measure(lambda: 7) == (7, (0, 0, True, 0))
         with torch.profiler.profile() as profile, device_clock(0) as clock:
             assert "events" in clock.method
         assert any("wait" in event.name for event in profile.events())
