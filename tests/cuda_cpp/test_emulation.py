@@ -494,3 +494,17 @@ def test_the_first_write_to_a_bit_field(place):
 def test_lanes_of_a_mask_that_go_around_its_shuffle(mask):
     body = f"int v = x[t ^ (t % 32 < 16)]; if (t % 32 < 16) v = __shfl_xor_sync({mask}, v, 1);"
     assert kinds(check(body + "y[t] = v;")) == ({"barrier"} if mask == "-1" else set())
+
+
+@pytest.mark.parametrize("index", ["t // 16", "t % 16", "t // 8 * 3 + t % 8", "t // 4", "63 - t"])
+@pytest.mark.parametrize("lanes", [64, 43])
+def test_rows_of_a_shared_tile_are_read_whole_or_a_word_each(index, lanes):
+    body = f"""__shared__ int s[64];
+      if (t != HOLE) s[t] = x[t];
+      __syncthreads();
+      y[t] = t < {lanes} ? s[{index.replace("//", "/")}] : 0;"""
+    read = eval(index, {"t": X})
+    expected = np.where(lanes > X, read, 0)
+    assert check(body, expected, before="#define HOLE -1\n")
+    holed = check(body, expected, before=f"#define HOLE {read[42]}\n")
+    assert "uninitialized-read" in kinds(holed)

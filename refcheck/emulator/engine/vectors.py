@@ -1,6 +1,6 @@
 """What the runtime does to all 32 lanes at once. The lanes are arrays in memory, or bit masks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from refcheck.emulator.engine.state import LANES, Launch, Op, Warp
@@ -98,6 +98,30 @@ def _gather(bits: int, offset_bits: int = 64) -> Callable[..., int]:
     return _into_register(bits, *lines)
 
 
+def _constants(values: Iterable[int]) -> str:
+    return f"<{', '.join(f'i32 {value}' for value in values)}>"
+
+
+def _gather_eights(width: int) -> Callable[..., int]:
+    """One load of `width` words for each eight lanes, at the offset of the first."""
+    lines, part, so_far = [], f"<{width} x i32>", "poison"
+    repeated = _constants(lane % width for lane in range(LANES))
+    for first in range(0, LANES, 8):
+        merged = _constants(lane + LANES * (lane < first) for lane in range(LANES))
+        result = f"$v{first}" if first < LANES - 8 else "$v"
+        lines += [
+            f"$t{first} = getelementptr i32, ptr $table, i64 {first}",
+            f"$n{first} = load i32, ptr $t{first}",
+            f"$o{first} = zext i32 $n{first} to i64",
+            f"$p{first} = getelementptr i8, ptr $base, i64 $o{first}",
+            f"$e{first} = load {part}, ptr $p{first}, align 1",
+            f"$w{first} = shufflevector {part} $e{first}, {part} poison, V32 {repeated}",
+            f"{result} = shufflevector V32 $w{first}, V32 {so_far}, V32 {merged}",
+        ]
+        so_far = result
+    return _into_register(32, *lines)
+
+
 def _run(bits: int) -> Callable[..., int]:
     return _into_register(bits, f"$v = load V{bits}, ptr $base, align 1")
 
@@ -129,8 +153,22 @@ equal32, equal64 = _equal(32), _equal(64)
 """(array, value): the lanes that hold it."""
 gather32, gather64, gather32_near = _gather(32), _gather(64), _gather(32, offset_bits=32)
 """(register, lanes, base, offsets): the lanes that got all ones."""
+gather_repeats, gather_runs = _gather_eights(1), _gather_eights(8)
+"""Likewise, where each eight lanes load one word, or eight that lie end to end."""
+steps_in_eights = vector(
+    _load("a", 0, 32),
+    _splat("step", 1, 32),
+    f"$first = shufflevector V32 $a, V32 poison, V32 {_constants(n & -8 for n in range(LANES))}",
+    f"$steps = mul V32 $step, {_constants(n % 8 for n in range(LANES))}",
+    "$b = add V32 $first, $steps",
+    "$c = icmp eq V32 $a, $b",
+    "$all = call i1 @llvm.vector.reduce.and(V1 $c)",
+    "{r} = zext i1 $all to i64",
+    returns=int,
+)
+"""(32-bit offsets, step): whether they go up by that within each eight lanes."""
 run32, run64 = _run(32), _run(64)
-"""Likewise, for elements that lie end to end at `base`."""
+"""As the gathers, for elements that lie end to end at `base`."""
 is_run = vector(
     _load("a", 0, 64),
     _splat("first", 1, 64),

@@ -32,7 +32,7 @@ def _target_machine() -> Any:
     llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target.create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=_features(), opt=1, jit=True
+        cpu=llvm.get_host_cpu_name(), features=_features(), opt=2, jit=True
     )
 
 

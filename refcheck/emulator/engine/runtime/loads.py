@@ -53,11 +53,14 @@ from refcheck.emulator.engine.vectors import (
     gather32,
     gather32_near,
     gather64,
+    gather_repeats,
+    gather_runs,
     narrow,
     put32,
     put64,
     run32,
     run64,
+    steps_in_eights,
 )
 from refcheck.emulator.memory import UNWRITTEN
 from refcheck.emulator.native.dialect import (
@@ -203,9 +206,11 @@ def _is_done_quickly(warp: Warp, op: MemoryOp, lanes: int) -> bool:
     # The address may be in a register that is loaded, so all goes to a copy first.
     for element in range(op.count):
         staged, host = launch.loaded.address + 4 * LANES * element, block.shared.host + 4 * element
-        if low == high:
-            put32(staged, ALL_LANES, load32(host + low))
-            suspects |= lanes if load32(host + low) == ALL_LANES else 0
+        # A tile's rows are read whole, or one word for each.
+        if steps_in_eights(offsets, 0):
+            suspects |= gather_repeats(staged, ALL_LANES, host, offsets)
+        elif steps_in_eights(offsets, 4):
+            suspects |= gather_runs(staged, ALL_LANES, host, offsets)
         else:
             suspects |= gather32_near(staged, ALL_LANES, host, offsets)
     for lane in set_bits(suspects & lanes):
@@ -222,7 +227,11 @@ def _is_done_quickly(warp: Warp, op: MemoryOp, lanes: int) -> bool:
 def load_shared_words(warp: Warp, op: MemoryOp) -> Op:
     """For a weak load of 32-bit elements from shared memory. It does what `load` does."""
     lanes = executing(warp, op)
-    if lanes and warp.block.logged < LOG_LENGTH and _is_done_quickly(warp, op, lanes):
+    if lanes == ALL_LANES and warp.block.logged < LOG_LENGTH:
+        # With a constant for its lanes, this copy has no masks to apply.
+        if _is_done_quickly(warp, op, ALL_LANES):
+            return op.next
+    elif lanes and warp.block.logged < LOG_LENGTH and _is_done_quickly(warp, op, lanes):
         return op.next
     return load(warp, op)
 
