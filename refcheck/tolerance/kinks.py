@@ -32,6 +32,8 @@ def on_either_side(comparison: Comparison, bound: Bound) -> Verdict | None:
     pair, study, output = comparison.pair, comparison.study, format_of(comparison.pair.dtype)
     if not (output and pair.is_whole and pair.where is None) or pair.run.is_between_runs:
         return None
+    if study.nudged(_UP, pair.position) is None or comparison.bias(bound):
+        return None
     sample = comparison.sample(bound)
     # The bound of an element that is zero says nothing of its other side.
     relative = 2 * arrays.typical_size(sample.allowed / abs(sample.expected))
@@ -50,8 +52,6 @@ def on_either_side(comparison: Comparison, bound: Bound) -> Verdict | None:
         is_moved = ~is_lone & (abs(side(nudge) - expected) > allowed)
         return np.where(is_moved, np.isclose(actual, side(nudge), relative, allowed), is_right)
 
-    if study.nudged(_UP, pair.position) is None or comparison.bias(bound):
-        return None
     actual, expected = host(pair.actual), host(study.expected[pair.position])
     allowed = host(bound.allowed) + output.roundoff * (abs(expected) + output.smallest_normal)
     is_right = np.isclose(actual, expected, 0, allowed, equal_nan=True)
@@ -63,5 +63,6 @@ def on_either_side(comparison: Comparison, bound: Bound) -> Verdict | None:
         if (passing() | at_kinks).all() and not is_right.all():
             count = count_of(int((~is_right).sum()), "element")
             verdict = pair.accept(np.ones(pair.shape, bool))
-            return replace(verdict, notes=(f"{count} on another side of a kink",), zeros_pass=False)
+            note = f"{count} on another side of a kink"
+            return replace(verdict, notes=(note,), zeros_pass=not actual.any())
     return None

@@ -69,3 +69,8 @@ def test_a_mask_has_no_other_side():
 
     inputs = randn(50), (randn(50, seed=1) > 0).float()
     assert told(check(kernel, masked, inputs)) == [("mismatch", "x.grad")]
+
+
+def test_a_gradient_of_zeros_on_the_other_side_is_a_weak_pass():
+    report = check(torch.relu, lambda x: x.clamp(min=0), (torch.zeros(50, requires_grad=True),))
+    assert report and any("zeros would pass for" in w and ".grad" in w for w in report.warnings)
