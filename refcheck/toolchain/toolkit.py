@@ -28,13 +28,17 @@ def nvrtc_version() -> tuple[int, ...] | None:
         return None
 
 
+def _release_of(headers: Path) -> tuple[int, int] | None:
+    api = headers / "cuda_runtime_api.h"
+    number = api.is_file() and re.search(rb"CUDART_VERSION\s+(\d+)", api.read_bytes())
+    return (int(number[1]) // 1000, int(number[1]) % 1000 // 10) if number else None
+
+
 def _is_whole(headers: Path) -> bool:
     """Whether these are of a toolkit with nvcc, and of NVRTC's major version."""
-    api = headers / "cuda_runtime_api.h"
-    if not (api.is_file() and (headers.parent / "bin" / "nvcc").is_file()):
-        return False
-    major = (nvrtc_version() or (0,))[0]
-    return bool(re.search(rb"CUDART_VERSION\s+%d\d{3}\b" % major, api.read_bytes()))
+    release, own = _release_of(headers), nvrtc_version()
+    has_nvcc = (headers.parent / "bin" / "nvcc").is_file()
+    return bool(has_nvcc and release and own and release[0] == own[0])
 
 
 @cache
@@ -75,13 +79,11 @@ def why_no_host_code() -> str | None:
 @cache
 def _why_mismatched(compiler: Path) -> str | None:
     """PyTorch pins the toolkit's other wheels, and nvcc works only with those of its release."""
-    api = compiler.parent.parent / "include" / "cuda_runtime_api.h"
     said = subprocess.run([compiler, "--version"], capture_output=True, check=False).stdout
     own = re.search(rb"release (\d+\.\d+)", said)
-    number = api.is_file() and re.search(rb"CUDART_VERSION\s+(\d+)", api.read_bytes())
-    if not (own and number):
+    if not (own and (release := _release_of(compiler.parent.parent / "include"))):
         return None
-    wanted = f"{int(number[1]) // 1000}.{int(number[1]) % 1000 // 10}"
+    wanted = "{}.{}".format(*release)
     if own[1].decode() == wanted:
         return None
     return (
