@@ -16,7 +16,8 @@ from refcheck.coverage import Coverage, SourceText, add_coverage
 from refcheck.emulator.hosting import hosted
 from refcheck.emulator.memory import Footprint, Memory, Span, Tracked
 from refcheck.emulator.places import python_line
-from refcheck.emulator.streams import Event, Order, Stream, Work
+from refcheck.emulator.stream_order import Order
+from refcheck.emulator.streams import Event, Stream, Work
 from refcheck.emulator.triton.run import TritonRun
 from refcheck.findings import Cause, Finding
 from refcheck.gpu.numba_target import Launch

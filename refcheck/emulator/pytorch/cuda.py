@@ -14,6 +14,7 @@ from refcheck.emulator.engine import limits
 from refcheck.emulator.patching import Patch
 from refcheck.emulator.pytorch import storages
 from refcheck.emulator.pytorch.tensors import CUDA, type_of
+from refcheck.emulator.stream_order import Order
 from refcheck.errors import UnsupportedError
 
 _MEMORY_BYTES = 80 * 2**30
@@ -42,10 +43,10 @@ def _giving(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-_IDLE = streams.Order(_giving(None), _giving(None))
+_IDLE = Order(_giving(None), _giving(None))
 
 
-def _order() -> streams.Order:
+def _order() -> Order:
     """Outside a session nothing is left to order."""
     session = hosting_session()
     return session.order if session else _IDLE

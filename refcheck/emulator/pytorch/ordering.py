@@ -13,6 +13,7 @@ from refcheck.emulator.memory import Footprint, Span
 from refcheck.emulator.places import calling_line
 from refcheck.emulator.pytorch import storages
 from refcheck.emulator.pytorch.storages import Side
+from refcheck.emulator.stream_order import host_race
 from refcheck.emulator.streams import Use, Work
 
 # They give the host a value, or a shape that depends on values, or copy a list: so it waits.
@@ -122,7 +123,7 @@ def _submit(work: Work, operands: Iterable[_Operand]) -> None:
 def _use_on_host(operand: _Operand) -> None:
     session, uses = hosting_session(), _pinned.get(operand.storage(), [])
     uses[:] = [use for use in uses if session.order.is_pending(use.work)]
-    if finding := uses and streams.host_race(
+    if finding := uses and host_race(
         uses, operand.action, operand.runs(), calling_line, lambda *_: ("a pinned tensor", None)
     ):
         uses.clear()

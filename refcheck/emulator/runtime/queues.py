@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from refcheck.emulator import streams
 from refcheck.emulator.runtime.calls import Call, Error, Refused
-from refcheck.emulator.streams import DEFAULT_STREAM, Order, Stream
+from refcheck.emulator.stream_order import Order
+from refcheck.emulator.streams import DEFAULT_STREAM, Stream
 
 Task = Callable[[Stream], None]
 _LEGACY = 1

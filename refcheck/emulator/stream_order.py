@@ -1,0 +1,436 @@
+"""The order that streams and events give to launches and copies, and the races that it leaves.
+
+Work is done at once, in the order in which the host asks for it. Vector clocks say which of it a
+GPU would be free to overlap.
+"""
+
+import contextlib
+import itertools
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from refcheck.emulator.memory import Footprint, Span, Tracked, common_runs
+from refcheck.emulator.page_watch import PageWatch, Pinned
+from refcheck.emulator.places import Place, at_place
+from refcheck.emulator.streams import (
+    DEFAULT_STREAM,
+    Clock,
+    Event,
+    Stream,
+    Use,
+    Work,
+    is_blocking,
+    resolved,
+)
+from refcheck.errors import UnsupportedError
+from refcheck.findings import Access, Finding
+from refcheck.wording import VERBS, subscript
+
+_NO_THREAD = (0, 0, 0)
+_MOST_POSTPONED = 256
+# One count for the process, so that an event from another session orders nothing here.
+_times = itertools.count(1)
+
+
+class _Freed(NamedTuple):
+    """A tensor's memory, which PyTorch gives to the next tensor that is made on its stream."""
+
+    stream: Stream
+    size: int
+    # On other streams, which the allocator was not told of.
+    uses: list[Use]
+
+
+@dataclass
+class _History:
+    """For each stream, its uses of some memory that the host has not waited for, oldest first."""
+
+    uses: dict[Stream, dict[object, Use]] = field(default_factory=dict)
+
+    def add(self, use: Use) -> None:
+        own, key = self.uses.setdefault(use.work.stream, {}), (use.action, hash(use.runs.tobytes()))
+        # Whatever is unordered with the older of two equal uses is so with the newer.
+        own.pop(key, None)
+        own[key] = use
+
+    def after(self, clock: Clock) -> Iterator[Use]:
+        for stream, uses in self.uses.items():
+            for use in reversed(uses.values()):
+                if use.work.time <= clock.get(stream, 0):
+                    break
+                yield use
+
+    def keep_after(self, clock: Clock) -> None:
+        for stream, uses in list(self.uses.items()):
+            if next(reversed(uses.values())).work.time <= clock.get(stream, 0):
+                del self.uses[stream]
+
+
+def _join(clock: Clock, other: Clock) -> None:
+    clock.update({stream: n for stream, n in other.items() if n > clock.get(stream, 0)})
+
+
+def _element(span: Span, named: Iterable[Tracked], address: int) -> tuple[str, Tracked | None]:
+    for array in (*span.arrays, *named):
+        if array.name and (index := array.index_of(address)) is not None:
+            return subscript(array.name, index) if index else array.name, array
+    return f"byte {address - span.start} of {span.origin or 'an array'}", None
+
+
+def _race(text: str, array: Tracked | None, address: int, *accesses: tuple[str, Place]) -> Finding:
+    sites = [Access(verb, _NO_THREAD, _NO_THREAD, line, file) for verb, (file, line) in accesses]
+    return Finding(
+        "race",
+        text[0].upper() + text[1:],
+        array.name if array else None,
+        sites[0].line,
+        sites[0].file,
+        index=array.index_of(address) if array else None,
+        accesses=tuple(sites),
+    )
+
+
+def _recycling_race(use: Use, other: Use, address: int) -> Finding | None:
+    if use.action == "read":
+        return None
+    place, other_place = use.work.place(), other.work.place()
+    text = (
+        f"{use.work.name}{at_place(place)} writes a new tensor, to which PyTorch may give the "
+        f"memory of a freed one that {other.work.name}{at_place(other_place, place)} still "
+        f"{VERBS[other.action]} on another stream. Call record_stream on that tensor, or keep it "
+        "until the stream on which it was made has waited for the other."
+    )
+    return _race(text, None, address, (use.action, place), (other.action, other_place))
+
+
+def _polling(work: Work, setter: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{work.name}{at_place(work.place())} waits for a value that {setter} writes later, but "
+        "the emulator runs each launch to its end before it goes on; check this code on a GPU"
+    )
+
+
+def host_race(
+    uses: Iterable[Use],
+    action: Literal["read", "write"],
+    runs: np.ndarray,
+    locate: Callable[[], Place],
+    describe: Callable[[Work, int], tuple[str, Tracked | None]],
+) -> Finding | None:
+    """Of the host's access with unfinished work. `describe` names the element at an address."""
+    for use in uses:
+        conflicts = use.action == "write" or (use.action == "read" and action == "write")
+        if conflicts and len(common := common_runs(use.runs, runs)):
+            address, place, other = int(common[0, 0]), locate(), use.work.place()
+            element, array = describe(use.work, address)
+            text = (
+                f"The host {VERBS[action]} {element}{at_place(place)}, but "
+                f"{use.work.name}{at_place(other, place if place[1] else None)}, which "
+                f"{VERBS[use.action]} it, may not have finished. Synchronize its stream first."
+            )
+            accesses = [(action, place)] * bool(place[1]) + [(use.action, other)]
+            return _race(text, array, address, *accesses)
+    return None
+
+
+class Order:
+    """What one session's streams have waited for. `report` and `warn` are the session's."""
+
+    def __init__(
+        self, report: Callable[[list[Finding]], None], warn: Callable[[object, str], None]
+    ) -> None:
+        self._report, self._warn = report, warn
+        self._host: Clock = {}
+        self._clocks: dict[Stream, Clock] = {}
+        self._histories: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
+        self._pinned: dict[Pinned, _History] = {}
+        self._found: list[Finding] = []
+        self._depth = 0
+        self._queried: set[Stream | Event] = set()
+        self._postponed: deque[Callable[[], None]] = deque()
+        self._spinning: list[Work] = []
+        self._refusal: UnsupportedError | None = None
+        self._freed: list[_Freed] = []
+        self.watch = PageWatch(self._on_host_access)
+
+    def soon(self, work: Work, submit: Callable[[], None]) -> None:
+        """For work that is costly to submit, and can race only once there is a second stream."""
+        if work.stream == DEFAULT_STREAM and self._clocks.keys() <= {DEFAULT_STREAM}:
+            work.time = next(_times)
+            self._postponed.append(submit)
+            # By now most of the oldest one's tensors are freed, which makes it cheap.
+            if len(self._postponed) > _MOST_POSTPONED:
+                self._postponed.popleft()()
+        else:
+            submit()
+
+    @property
+    def has_non_blocking_streams(self) -> bool:
+        """Whether any was used since the host last waited for the device."""
+        return not all(map(is_blocking, self._clocks))
+
+    def catch_up(self) -> None:
+        while self._postponed:
+            self._postponed.popleft()()
+
+    def is_pending(self, work: Work) -> bool:
+        return work.time > self._host.get(work.stream, 0)
+
+    def _clock_of(self, stream: Stream) -> Clock:
+        """What precedes the next work on a stream."""
+        if (stream := resolved(stream)) != DEFAULT_STREAM:
+            self.catch_up()
+        clock = self._clocks.setdefault(stream, {})
+        _join(clock, self._host)
+        for other in self._clocks if stream == DEFAULT_STREAM else [DEFAULT_STREAM]:
+            if is_blocking(stream) and is_blocking(other) and other != stream:
+                _join(clock, self._clocks.get(other, {}))
+        return clock
+
+    def record(self, event: Event, stream: Stream) -> Event:
+        self.catch_up()
+        event.clock, event.seconds = dict(self._clock_of(stream)), time.perf_counter()
+        return event
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        _join(self._clock_of(stream), event.clock)
+
+    def merge(self, stream: Stream, branches: Iterable[Stream]) -> None:
+        """A stream waits for others, which get no more work."""
+        for branch in branches:
+            _join(self._clock_of(stream), self._clocks.pop(branch, {}))
+
+    def synchronize(self, what: Stream | Event | None = None) -> None:
+        """The host waits for a stream, an event, or the whole device."""
+        if what in (None, DEFAULT_STREAM):
+            self._postponed.clear()
+        with self.inside_cuda():
+            if what is None:
+                for clock in self._clocks.values():
+                    _join(self._host, clock)
+                self._clocks.clear()
+            else:
+                _join(self._host, what.clock if isinstance(what, Event) else self._clock_of(what))
+            waited = [work for work in self._spinning if not self.is_pending(work)]
+            self._spinning = [work for work in self._spinning if work not in waited]
+            self._found += filter(None, (work.hang for work in waited))
+
+    def _is_complete(self, clock: Clock) -> bool:
+        return all(time <= self._host.get(stream, 0) for stream, time in clock.items())
+
+    def query(self, what: Stream | Event) -> bool:
+        """Work is still running at the first look, so that only a loop of them is a wait."""
+        self.catch_up()
+        clock = what.clock if isinstance(what, Event) else self._clock_of(what)
+        if self._is_complete(clock) or what in self._queried:
+            self._queried.discard(what)
+            self.synchronize(what)
+            return True
+        self._queried.add(what)
+        return False
+
+    def require_complete(self, event: Event, name: str, place: Callable[[], Place]) -> None:
+        """For a call that reads an event's time. It is no wait."""
+        if not self._is_complete(event.clock):
+            self._warn(
+                ("not ready", place()),
+                f"The {name}{at_place(place())} fails on a GPU that has not yet come to its last "
+                "event. Synchronize that event first.",
+            )
+
+    def submit(self, work: Work, footprints: Iterable[Footprint]) -> list[Finding]:
+        """Puts work on its stream, and returns its races with earlier work."""
+        work.stream = resolved(work.stream)
+        clock, races = self._clock_of(work.stream), list[Finding]()
+        work.time = work.time or next(_times)
+        _join(clock, {work.stream: work.time})
+        for footprint in footprints:
+            span, use = footprint.span, Use(work, footprint.action, footprint.runs)
+            histories = [self._histories.setdefault(key, _History()) for key in span.identities]
+            for history in histories:
+                history.keep_after(self._host)
+            unordered = (other for history in histories for other in history.after(clock))
+            races += itertools.islice(
+                filter(None, (self._conflict(footprint, use, other) for other in unordered)), 1
+            )
+            histories[0].add(use)
+            for pinned, history in list(self._pinned.items()):
+                if pinned.start < span.end and span.start < pinned.end:
+                    history.add(use)
+        return races
+
+    def writes_of_last_launch(self, stream: Stream, span: Span) -> list[Use]:
+        """None unless a launch is the stream's last work, and the host has not waited for it."""
+        self.catch_up()
+        last = self._clocks.get(stream := resolved(stream), {}).get(stream)
+        uses = self._uses_of(span, self._host)
+        return [u for u in uses if u.work.time == last and u.work.is_launch and u.action != "read"]
+
+    def unjoined(
+        self, waits: Iterable[Stream | Event], spans: Iterable[Span], results: Collection[Tracked]
+    ) -> Finding | None:
+        """Of work on this memory that is not done for a caller who waits for all of these."""
+        clock = dict(self._host)
+        for each in waits:
+            _join(clock, each.clock if isinstance(each, Event) else self._clock_of(each))
+        uses = [(span, use) for span in spans for use in self._uses_of(span, clock)]
+        if not uses:
+            return None
+        span, use = max(uses, key=lambda pair: (pair[1].action != "read", pair[1].work.time))
+        address, place = int(use.runs[0, 0]), use.work.place()
+        element, array = _element(span, [*use.work.arrays, *results], address)
+        text = (
+            f"{use.work.name}{at_place(place)} {VERBS[use.action]} {element} on a stream that "
+            "the caller's does not wait for, so it races with what the caller does next. Before "
+            "returning, make the caller's stream wait for that one. A stream that the caller "
+            "waits for itself belongs in inputs or kwargs."
+        )
+        return _race(text, array, address, (use.action, place))
+
+    def _uses_of(self, span: Span, after: Clock) -> list[Use]:
+        histories = filter(None, map(self._histories.get, span.identities))
+        return [use for history in histories for use in history.after(after)]
+
+    def free(self, span: Span, stream: Stream, recorded: Collection[Stream]) -> None:
+        """Of a tensor that was made on `stream`, and had `record_stream` called with others."""
+        uses = self._uses_of(span, self._host)
+        if uses := [use for use in uses if use.work.stream not in (stream, *recorded)]:
+            self._freed.append(_Freed(stream, span.end - span.start, uses))
+
+    def recycled_uses(self, stream: Stream, size: int) -> list[Use]:
+        """Unfinished uses of the memory that a tensor may get if it is made now."""
+        if not self._freed:
+            return []
+        clock, found, freed = self._clock_of(stream), list[Use](), self._freed
+        self._freed = []
+        for each in freed:
+            known = clock if each.stream == stream else self._host
+            uses = [use for use in each.uses if use.work.time > known.get(use.work.stream, 0)]
+            self._freed += [each._replace(uses=uses)] * bool(uses)
+            found += uses * (each.stream == stream and size <= each.size)
+        return found
+
+    def inherit(self, span: Span, uses: Iterable[Use]) -> None:
+        history = self._histories.setdefault(span.identities[0], _History())
+        for use in sorted(uses, key=lambda use: use.work.time):
+            history.add(use._replace(runs=np.array([[span.start, span.end]]), is_of_freed=True))
+
+    def may_be_released(self, work: Work) -> bool:
+        """Whether the host or another stream could write what this launch polls."""
+        uses = (use for history in self._pinned.values() for use in history.after(self._host))
+        has_others = work.stream != DEFAULT_STREAM or self.has_non_blocking_streams
+        return has_others or any(use.work is work for use in uses)
+
+    def spin(self, work: Work, hang: Finding) -> None:
+        """The finding is reported once the host waits for that work."""
+        with self.inside_cuda():
+            work.hang = hang
+            self._spinning.append(work)
+
+    def _conflict(self, footprint: Footprint, use: Use, other: Use) -> Finding | None:
+        if use.action == other.action != "write" and not other.work.hang:
+            return None
+        if not len(common := common_runs(use.runs, other.runs)):
+            return None
+        if other.work.hang:
+            if use.action != "read" and other.action != "write":
+                other.work.hang = None
+                raise _polling(other.work, f"{use.work.name}{at_place(use.work.place())}")
+            return None
+        if other.is_of_freed:
+            return _recycling_race(use, other, int(common[0, 0]))
+        changed = footprint.first_change(common) if use.action == other.action else common[0, 0]
+        address = int(common[0, 0] if changed is None else changed)
+        element, array = _element(footprint.span, [*use.work.arrays, *other.work.arrays], address)
+        place, other_place = use.work.place(), other.work.place()
+        first = f"{use.work.name}{at_place(place)} {VERBS[use.action]} {element}"
+        second = f"{other.work.name}{at_place(other_place, place)}"
+        if changed is None:
+            self._warn(
+                ("same value", place, other_place),
+                f"On two streams, {first} and {second} writes the same value there, in no order. "
+                "That is harmless only as long as the values agree.",
+            )
+            return None
+        is_default = DEFAULT_STREAM in (use.work.stream, other.work.stream)
+        text = (
+            f"{first}, and {second} {VERBS[other.action]} it on another stream, with nothing to "
+            "order the two. Use one stream, or record an event after the earlier and make the "
+            "later one's stream wait for it."
+        ) + " The default stream gives a non-blocking one no order." * is_default
+        return _race(text, array, address, (use.action, place), (other.action, other_place))
+
+    def pin(self, pinned: Pinned) -> None:
+        """From now on the host must wait for work on this memory before it uses it."""
+        self._pinned[pinned] = _History()
+
+    def unpin(self, pinned: Pinned) -> None:
+        self.watch.release(pinned)
+        self._pinned.pop(pinned, None)
+
+    def is_pinned(self, address: int) -> bool:
+        return any(pinned.start <= address < pinned.end for pinned in list(self._pinned))
+
+    @contextlib.contextmanager
+    def inside_cuda(self) -> Iterator[None]:
+        """Around all that the emulator does to memory, which is no access of the host's."""
+        self._depth += 1
+        try:
+            if self._depth == 1:
+                self.watch.release_all()
+            yield
+        finally:
+            self._depth -= 1
+            if not self._depth:
+                self._guard_pinned()
+        if self._refusal and not self._depth:
+            refusal, self._refusal = self._refusal, None
+            raise refusal
+        if self._found and not self._depth:
+            found, self._found = self._found, []
+            self._report(found)
+
+    @contextlib.contextmanager
+    def outside_cuda(self) -> Iterator[None]:
+        """Around host code that the emulator calls."""
+        depth, self._depth = self._depth, 0
+        try:
+            self._guard_pinned()
+            yield
+        finally:
+            self._depth = depth
+            self.watch.release_all()
+
+    def _guard_pinned(self) -> None:
+        for pinned, history in list(self._pinned.items()):
+            history.keep_after(self._host)
+            uses = list(history.after(self._host))
+            reads, writes = ([u.runs for u in uses if u.action == a] for a in ("read", "write"))
+            reads += [use.runs for use in uses if use.action == "atomic" and use.work.hang]
+            self.watch.guard(pinned, reads, writes)
+
+    def _on_host_access(
+        self, pinned: Pinned, address: int, is_write: bool, locate: Callable[[], Place]
+    ) -> bool:
+        """Whether it is a race. This runs in a signal's handler, so the finding must wait."""
+        uses = list(self._pinned[pinned].after(self._host))
+        runs = np.array([[address, address + 1]])
+        for use in uses if is_write else ():
+            if use.work.hang and use.action != "write" and len(common_runs(use.runs, runs)):
+                use.work.hang, self._refusal = None, _polling(use.work, "the host")
+                return True
+        finding = host_race(
+            uses,
+            "write" if is_write else "read",
+            runs,
+            locate,
+            lambda work, at: _element(pinned.span, work.arrays, at),
+        )
+        self._found += filter(None, [finding])
+        return finding is not None
