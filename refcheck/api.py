@@ -13,6 +13,7 @@ from refcheck.arrays.reading import is_plain, label, leaves, looks_like_array, v
 from refcheck.backends import can_leave_gpu
 from refcheck.errors import UsageError, ValidationError
 from refcheck.gpu import driver
+from refcheck.gpu.recycling import recycling
 from refcheck.judge import judge_values, unmatched
 from refcheck.kernels import adapt
 from refcheck.kernels.base import Kernel
@@ -54,7 +55,7 @@ def prepare(reference: Any, inputs: Sequence[Any], **options: Unpack[Options]) -
 def check(kernel: Any, reference: Any, inputs: Sequence[Any], **options: Unpack[Options]) -> Report:
     """`validate`, returning the report whatever the kernel does."""
     settings = settings_from(options)
-    with driver.explaining_errors():
+    with driver.explaining_errors(), recycling():
         arguments = plan_arguments(inputs, settings.kwargs)
         # Before the reference, which may be slow, or fail for the same mistake less clearly.
         adapted = adapt(kernel)

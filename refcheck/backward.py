@@ -42,6 +42,9 @@ def with_backward(
     elif first.is_built_in:
         report = _lacking(report, "other layouts of gradients, since only PyTorch's code gets them")
     refused = []
+    # The results' types are known by now, so less memory needs poison.
+    results = [view for key, view in (first.outputs or {}).items() if isinstance(key, tuple)]
+    job = replace(job, result_sizes=[view.span().size for view in results if view.size])
     variants = variants_of(job.arguments, job.names, in_layouts=not first.is_built_in)
     for variant in variants if report else ():
         outcome = _run(replace(job, arguments=variant.arguments))

@@ -18,6 +18,7 @@ from refcheck.backward import Expect
 from refcheck.check import check_on_both, check_on_one
 from refcheck.errors import UsageError, ValidationError, WeakCheckWarning
 from refcheck.gpu import driver
+from refcheck.gpu.recycling import recycling
 from refcheck.harness import announce
 from refcheck.kernels import adapt
 from refcheck.kernels.base import Kernel
@@ -214,7 +215,7 @@ class Problem:
         job, runs = self._job(kernel), self._settings.runs
         # A mistaken strategy is refused before the kernel runs.
         self._expected(job)
-        with driver.explaining_errors():
+        with driver.explaining_errors(), recycling():
             check = check_on_both if self._settings.device == "both" else check_on_one
             report = check(job, self._expected, runs)
         kinds = {finding.kind for finding in report.findings}

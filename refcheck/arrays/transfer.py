@@ -1,7 +1,6 @@
 """Allocate views, and move elements between them on the host or a GPU."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from refcheck.arrays.view import Array, LoopAxis, View, axis_table, dense_stride
 from refcheck.dtypes import DType, native
 from refcheck.gpu import driver
 from refcheck.gpu.programs import GpuProgram, loaded
+from refcheck.gpu.recycling import Block
 
 # What `cudaMalloc` promises.
 ALIGNMENT = 256
@@ -23,13 +23,14 @@ def allocate(size: int, device: int | None) -> View:
         owner = np.empty(size + ALIGNMENT, np.uint8)
         address = owner.ctypes.data + -owner.ctypes.data % ALIGNMENT
         return View(address, (size,), (1,), owner.dtype, None, owner)
-    memory = driver.DeviceMemory(device, size)
+    memory = Block(device, size)
     return View(memory.address, (size,), (1,), np.dtype(np.uint8), device, memory)
 
 
 def empty(shape: tuple[int, ...], dtype: DType, device: int | None) -> View:
     memory = allocate(math.prod(shape) * dtype.itemsize, device)
-    return replace(memory, shape=shape, strides=dense_strides(shape, dtype.itemsize), dtype=dtype)
+    strides = dense_strides(shape, dtype.itemsize)
+    return View(memory.address, shape, strides, dtype, device, memory.owner)
 
 
 def copy_span(target: View, source: View) -> None:
@@ -111,16 +112,20 @@ def copy(target: View, source: View) -> None:
         _copy_on_gpu(to, at, joint_axes(to.shape, (to.strides, at.strides)), word, target.device)
 
 
-def gather(source: View, indices: tuple[Array, ...]) -> View:
-    """The elements at `indices`, one array of them for each axis, on the same device."""
+def gather(source: View, flat: Array) -> View:
+    """The elements at flat indices in C order, on the same device."""
+    itemsize, shape = source.dtype.itemsize, source.shape
+    is_dense = source.strides == dense_strides(shape, itemsize)
     if source.device is None:
-        return View.of(source.numpy()[indices])
-    offsets = np.zeros(indices[0].size, np.int64)
-    for index, stride in zip(indices, source.strides, strict=True):
-        offsets += index * stride
+        whole = source.numpy()
+        return View.of(whole.ravel()[flat] if is_dense else whole[np.unravel_index(flat, shape)])
+    if is_dense:
+        offsets = flat.astype(np.int64) * itemsize
+    else:
+        offsets = np.dot(source.strides, np.unravel_index(flat, shape))
     target = empty(offsets.shape, source.dtype, source.device)
     if target.size:
-        word, itemsize = min(target.word_size, source.word_size), source.dtype.itemsize
+        word = min(target.word_size, source.word_size)
         axes = [LoopAxis(itemsize // word, (word, word)), LoopAxis(offsets.size, (itemsize, 0))]
         uploaded = on_device(View.of(offsets), source.device)
         _copy_on_gpu(target, source, axes, word, source.device, uploaded.address)

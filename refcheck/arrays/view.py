@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from refcheck.dtypes import DType
 
 Array = NDArray[Any]
+_BYTE = np.dtype(np.uint8)
 
 
 def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
@@ -57,11 +58,14 @@ class View:
     @property
     def bounds(self) -> tuple[int, int]:
         """The lowest address of any element, and the one past the highest."""
-        if not self.size:
-            return self.address, self.address
-        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
-        low = self.address + sum(reach for reach in reaches if reach < 0)
-        high = self.address + sum(reach for reach in reaches if reach > 0)
+        low = high = self.address
+        for extent, stride in zip(self.shape, self.strides, strict=True):
+            if not extent:
+                return self.address, self.address
+            if stride < 0:
+                low += (extent - 1) * stride
+            else:
+                high += (extent - 1) * stride
         return low, high + self.dtype.itemsize
 
     @property
@@ -79,7 +83,7 @@ class View:
         return self.bytes_between(*self.bounds)
 
     def bytes_between(self, low: int, high: int) -> "View":
-        return View(low, (high - low,), (1,), np.dtype(np.uint8), self.device, self.owner)
+        return View(low, (high - low,), (1,), _BYTE, self.device, self.owner)
 
     def as_type(self, dtype: DType) -> "View":
         return replace(self, dtype=dtype)
@@ -105,7 +109,7 @@ class View:
     def moved(self, memory: "View", offset: int) -> "View":
         """The same layout, with its first element `offset` bytes into `memory`."""
         address = memory.address + offset
-        return replace(self, address=address, device=memory.device, owner=memory.owner)
+        return View(address, self.shape, self.strides, self.dtype, memory.device, memory.owner)
 
     def numpy(self) -> Array:
         """The same host memory, as a writable NumPy array."""

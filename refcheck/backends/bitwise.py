@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from refcheck.arrays.spans import Span, are_intact
 from refcheck.arrays.transfer import on_device
 from refcheck.arrays.view import Array, View
 from refcheck.strategies.kernels import scan
@@ -28,8 +29,12 @@ def unequal_words(left: View, right: View) -> tuple[int, int]:
 
 
 def identical(left: View, right: View) -> bool:
-    same_form = left.shape == right.shape and left.dtype == right.dtype
-    return same_form and not unequal_words(left, right)[0]
+    if left.shape != right.shape or left.dtype != right.dtype:
+        return False
+    is_on_one_gpu = left.device is not None and left.device == right.device
+    if is_on_one_gpu and left.strides == right.strides and not left.has_gaps:
+        return are_intact([Span(left.span(), right.span())])
+    return not unequal_words(left, right)[0]
 
 
 def equal_mask(left: View, right: View) -> Array:

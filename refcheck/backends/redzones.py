@@ -1,15 +1,15 @@
 """Fresh copies of a kernel's arrays between redzones, and the corruption that a run leaves."""
 
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal, get_args
 
 import numpy as np
 
+from refcheck.arrays.spans import Span, are_intact, write_spans
 from refcheck.arrays.transfer import ALIGNMENT, allocate, constant, copy, on_device, to_numpy
 from refcheck.arrays.view import Array, View
-from refcheck.backends.bitwise import equal_mask, identical, unequal_words
+from refcheck.backends.bitwise import equal_mask, identical
 from refcheck.backends.pages import FENCE, allocate_fenced
 from refcheck.backends.poison import FillPatterns, Side, guard_pattern, poison
 from refcheck.errors import UsageError
@@ -56,8 +56,6 @@ def paged_sides(guard: InvalidRegion) -> tuple[Side, ...]:
 
 # A band takes two steps of the slowest axis, so that one row too many lands in it.
 _LEAST_BAND, _LARGEST_BAND = 2**15, 2**24
-# A band up to this size crosses to the host in less time than a GPU takes to start on it.
-_LARGEST_COPIED = 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,25 +74,16 @@ class Buffer:
     def has_gaps(self) -> bool:
         return any(view.has_gaps for view in self.members.values())
 
-    def pattern_between(self, low: int, high: int) -> Array:
-        period = self.pattern.reshape(1).view(np.uint8)
-        phase = (low - self.low) % period.size
-        return np.tile(period, (high - low) // period.size + 2)[phase : phase + high - low]
+    def redzone(self, low: int, high: int) -> Span:
+        """The memory between two addresses, and the pattern that it has outside the elements."""
+        period = self.pattern.tobytes()
+        phase = (low - self.low) % len(period)
+        return Span(self.memory.bytes_between(low, high), period[phase:] + period[:phase])
 
-    @cached_property
-    def _period(self) -> View:
-        return constant(self.pattern, (), self.memory.device)
-
-    def in_periods(self, low: int, high: int) -> tuple[View, View]:
-        """The whole periods from `low` on, and what they hold if nothing wrote them."""
-        size = self.pattern.itemsize
-        clean = self._period.repeated(((high - low) // size,))
-        return replace(clean, address=low, strides=(size,), owner=self.memory), clean
-
-    def stays_on_gpu(self, low: int, high: int) -> bool:
-        """Whether this band is best painted and checked where it is."""
-        is_whole = not any((end - self.low) % self.pattern.itemsize for end in (low, high))
-        return is_whole and self.memory.device is not None and high - low > _LARGEST_COPIED
+    @property
+    def bands(self) -> list[Span]:
+        start, end = self.memory.bounds
+        return [self.redzone(start, self.low), self.redzone(self.high, end)]
 
 
 def _skew(first: Argument, device: int | None) -> int:
@@ -121,19 +110,6 @@ def _band(views: list[View], guard: InvalidRegion) -> int:
     dense = [view.size * view.dtype.itemsize for view in views if 0 in view.strides]
     size = min(max(_LEAST_BAND, 2 * max(steps, default=0), *dense), _LARGEST_BAND)
     return size + -size % ALIGNMENT
-
-
-def _paint(buffer: Buffer) -> None:
-    memory, itemsize = buffer.memory, buffer.pattern.itemsize
-    whole_items = (buffer.high - buffer.low) // itemsize
-    if buffer.has_gaps:
-        copy(*buffer.in_periods(buffer.low, buffer.high))
-    start, end = memory.bounds
-    for low, high in ((start, buffer.low), (buffer.low + whole_items * itemsize, end)):
-        if buffer.stays_on_gpu(low, high):
-            copy(*buffer.in_periods(low, high))
-        else:
-            copy(memory.bytes_between(low, high), View.of(buffer.pattern_between(low, high)))
 
 
 def _at_page_edge(
@@ -196,14 +172,15 @@ class Placement:
         }
 
     def fresh(self, fill: FillPatterns) -> list[Buffer]:
-        buffers = []
-        for group in self.arguments.groups:
-            device = self.devices[group[0]]
-            buffer = _lay_out(self.arguments, group, device, self.guard, fill)
-            _paint(buffer)
+        buffers = [
+            _lay_out(self.arguments, group, self.devices[group[0]], self.guard, fill)
+            for group in self.arguments.groups
+        ]
+        gaps = [buffer.redzone(buffer.low, buffer.high) for buffer in buffers if buffer.has_gaps]
+        write_spans([*gaps, *(band for buffer in buffers for band in buffer.bands)])
+        for buffer in buffers:
             for number, view in buffer.members.items():
                 self.reset(number, view, fill)
-            buffers.append(buffer)
         return buffers
 
     def reset(self, number: int, view: View, fill: FillPatterns) -> None:
@@ -232,10 +209,8 @@ def _stray_writes(buffer: Buffer, region: Region, names: list[str], owner: int) 
         "gap": (buffer.low, buffer.high),
         "after": (buffer.high, end),
     }[region]
-    is_scanned = region != "gap" and buffer.stays_on_gpu(low, high)
-    if is_scanned and identical(*buffer.in_periods(low, high)):
-        return None
-    changed = to_numpy(buffer.memory.bytes_between(low, high)) != buffer.pattern_between(low, high)
+    redzone = buffer.redzone(low, high)
+    changed = to_numpy(redzone.memory) != redzone.expected()
     if region == "gap":
         for member in buffer.members.values():
             _bytes_of(member, changed, low)[...] = 0
@@ -275,7 +250,7 @@ def _changed_input(
     buffer: Buffer, number: int, original: View, writable: list[int], name: str
 ) -> Finding | None:
     view = buffer.members[number]
-    if not unequal_words(view, original)[0]:
+    if identical(view, original):
         return None
     changed = ~equal_mask(view, original)
     if writable:
@@ -294,8 +269,34 @@ def _changed_input(
     return Finding("input-modified", message, name, count=count, index=index)
 
 
+def _unchanged(buffer: Buffer, inputs: dict[int, View]) -> list[Span]:
+    """What a right kernel leaves in a buffer. `inputs` are its read-only arrays' originals."""
+    pairs = [(buffer.members[number], original) for number, original in inputs.items()]
+    if not buffer.has_gaps and all(view.strides == given.strides for view, given in pairs):
+        return [*buffer.bands, *(Span(view.span(), given.span()) for view, given in pairs)]
+    inside = buffer.redzone(buffer.low, buffer.high)
+    image = allocate(ALIGNMENT + inside.memory.size, inside.memory.device)
+    skew = buffer.low % ALIGNMENT
+    within = inside.memory.moved(image, skew)
+    write_spans([Span(within, inside.content)])
+    for view, values in (*((view, view) for view in buffer.members.values()), *pairs):
+        copy(view.moved(within, view.address - buffer.low), values)
+    return [*buffer.bands, Span(inside.memory, within)]
+
+
+def _is_clean_on_gpu(placement: Placement, buffers: list[Buffer]) -> bool:
+    """One launch tells that. To say what is wrong takes copies to the host."""
+    spans = []
+    for buffer in buffers:
+        inputs = [n for n in buffer.members if placement.arguments.arrays[n].role == "in"]
+        spans += _unchanged(buffer, {n: placement.originals[n] for n in inputs})
+    return are_intact(spans)
+
+
 def find_corruption(placement: Placement, buffers: list[Buffer], names: list[str]) -> list[Finding]:
     findings: list[Finding] = []
+    if _is_clean_on_gpu(placement, [each for each in buffers if each.memory.device is not None]):
+        buffers = [each for each in buffers if each.memory.device is None]
     for buffer in buffers:
         writable = [n for n in buffer.members if placement.arguments.arrays[n].role != "in"]
         if placement.guard.mode != "off":

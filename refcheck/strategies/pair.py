@@ -274,13 +274,12 @@ class Pair:
 
     def take(self, flat: Array) -> "Pair":
         """The elements at these flat indices, which ascend in C order."""
-        indices = np.unravel_index(flat, self.shape)
         return replace(
             self,
-            actual_view=gather(self.actual_view, indices),
-            expected_view=gather(self.expected_view, indices),
-            where=self.where and gather(self.where, indices),
-            draw=lambda whole: gather(self.draw(whole), indices),
+            actual_view=gather(self.actual_view, flat),
+            expected_view=gather(self.expected_view, flat),
+            where=self.where and gather(self.where, flat),
+            draw=lambda whole: gather(self.draw(whole), flat),
             original_index=lambda index: self.original_index(self._index(int(flat[index[0]]))),
         )
 
@@ -327,9 +326,8 @@ def _fetch(view: View, flat: Array | range) -> Array:
     if isinstance(flat, range) and view.strides == dense_strides(view.shape, itemsize):
         address = view.address + flat.start * itemsize
         return to_numpy(replace(view, address=address, shape=(len(flat),), strides=(itemsize,)))
-    view = view if view.shape else view.repeated((1,))
     flat = np.arange(flat.start, flat.stop) if isinstance(flat, range) else flat
-    return to_numpy(gather(view, np.unravel_index(flat, view.shape)))
+    return to_numpy(gather(view, flat))
 
 
 def _in_64_bits(values: Array) -> Array:

@@ -125,7 +125,7 @@ def _floating_groups(arguments: Arguments) -> tuple[Group, ...]:
 def _looks_whole(view: View) -> bool:
     if view.size > _SAMPLE:
         flat = np.random.default_rng(0).integers(view.size, size=_SAMPLE)
-        view = gather(view, np.unravel_index(flat, view.shape))
+        view = gather(view, flat)
     with np.errstate(all="ignore"):
         values = to_numpy(view).astype(widened(view.dtype))
         return bool(np.all((np.rint(values) == values) | np.isnan(values)))

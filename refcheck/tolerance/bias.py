@@ -31,7 +31,7 @@ class Sample:
         return float(beyond.mean()) if len(beyond) else 0.0
 
     def where(self, kept: np.ndarray) -> "Sample":
-        return Sample(*(values[..., kept] for values in vars(self).values()))
+        return self if kept.all() else Sample(*(v.compress(kept, -1) for v in vars(self).values()))
 
 
 def find_bias(

@@ -24,8 +24,7 @@ _FAR = 3.0
 
 def values_at(view: View, flat: np.ndarray) -> np.ndarray:
     """The elements at flat indices, on the host in 64 bits."""
-    view = view if view.shape else view.repeated((1,))
-    return np.asarray(arrays.wide(to_numpy(gather(view, np.unravel_index(flat, view.shape)))))
+    return np.asarray(arrays.wide(to_numpy(gather(view, flat))))
 
 
 def storing(pair: Pair) -> Tolerance:

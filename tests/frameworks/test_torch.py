@@ -4,6 +4,8 @@ from numba import cuda
 
 import refcheck
 from refcheck import Exact, UsageError, check, compare, inout, out, validate
+from refcheck.gpu import driver
+from refcheck.gpu.recycling import Block, recycling
 from tests.support import OnlyDLPack, finding, kinds
 from tests.validating.kernels import double, twice
 
@@ -246,3 +248,51 @@ def test_a_write_far_out_in_a_wide_band(offset, device):
     assert refcheck.check(torch.clone, torch.clone, (x,))
     (found,) = refcheck.check(kernel, torch.clone, (x,)).findings
     assert (found.kind, found.offsets) == ("out-of-bounds-write", (offset,))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.complex128])
+@pytest.mark.parametrize(
+    ("offset", "kind", "region"),
+    [
+        (-1, "out-of-bounds-write", "before"),
+        (0, "input-modified", None),
+        (7, "out-of-bounds-write", "gap"),
+        (50, "input-modified", None),
+        (51, "out-of-bounds-write", "after"),
+    ],
+)
+def test_each_byte_around_a_strided_input_is_watched(offset, kind, region, dtype, device):
+    def kernel(x):
+        result = x.clone()
+        x.as_strided((1,), (1,), x.storage_offset() + offset).view(torch.uint8)[-1:] ^= 1
+        return result
+
+    x = torch.arange(55, device=device).to(dtype).view(5, 11)[:, 1:8]
+    assert refcheck.check(torch.clone, torch.clone, (x,))
+    (found,) = refcheck.check(kernel, torch.clone, (x,)).findings
+    assert (found.kind, found.region) == (kind, region)
+
+
+@pytest.mark.parametrize("size", [1, 1001, 2**22])
+def test_the_last_bit_of_a_dense_input_is_watched(size, device):
+    def kernel(x):
+        result = x.clone()
+        x[-1:] ^= 1
+        return result
+
+    x = torch.randint(100, (size,), dtype=torch.int8, device=device)
+    assert refcheck.check(torch.clone, torch.clone, (x,))
+    (found,) = refcheck.check(kernel, torch.clone, (x,)).findings
+    assert (found.kind, found.index) == ("input-modified", (size - 1,))
+
+
+@pytest.mark.gpu
+def test_memory_is_reused_within_a_check_and_no_longer():
+    with recycling():
+        first = Block(0, 2**25)
+        address, other = first.address, Block(0, 2**25)
+        del first
+        assert Block(0, 2**25).address == address != other.address
+        assert driver.device_of(address) == 0
+    with pytest.raises(driver.DriverError):
+        driver.device_of(address)

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from numba import types
 
+from refcheck.arrays.spans import SPANS
 from refcheck.arrays.transfer import COPY
 from refcheck.gpu import programs
 from refcheck.gpu.numba_target import compile_ptx, has_numba_cuda
@@ -21,6 +22,7 @@ ELF = b"\x7fELF"
     "program",
     [
         COPY,
+        SPANS,
         MERGE,
         general_program(False),
         general_program(True),

@@ -123,7 +123,7 @@ class ErrorStatistics:
             return self.seen.expected[flat]
         assert self.output._views is not None
         view = self.output._views[1]
-        values = to_numpy(gather(view, np.unravel_index(flat.ravel(), view.shape)))
+        values = to_numpy(gather(view, flat.ravel()))
         wide = np.complex128 if kind_of(view.dtype) == "complex" else np.float64
         return values.astype(wide).reshape(flat.shape)
 
