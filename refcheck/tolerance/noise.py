@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,7 +21,6 @@ SERIAL = 1.2  # times the root of a sum's length
 PARTIAL_SUMS = 1.5
 # A value that has been through more operations in a row than this is an accumulator.
 LONGEST_FORMULA = 32
-_SIGNS = "__longlong_as_double(__double_as_longlong({} * {}) << int({}))"
 
 
 class Ranking(NamedTuple):
@@ -39,6 +38,8 @@ class Noise:
     # The shapes and the narrowest format of the problem's inputs.
     shapes: Sequence[tuple[int, ...]]
     narrowest_input: Format
+    # How many elements each of its results has.
+    result_sizes: Collection[int]
     # What the run met.
     kinds: set[Kind] = field(default_factory=set)
     switches: set[Switch] = field(default_factory=set)
@@ -64,9 +65,9 @@ class Noise:
         """The signs come from rounding `source` on a random grid, so equal values err alike."""
         shift = 11 + min(bits, 52)
         if pays_for(array):
-            signs = Deferred(_SIGNS, source, 1 + self.grid, shift)
-            error = Deferred("::copysign(::isfinite({0}) ? {0} : 0.0, {1})", amplitude, signs)
-            return Deferred("::isinf({0} + {1}) ? {0} : {0} + {1}", array, error).evaluated()
+            signs = Deferred("signs", source, 1 + self.grid, shift)
+            moved = Deferred("moved", array, Deferred("error", amplitude, signs))
+            return moved if isinstance(array, Deferred) else moved.evaluated()
         xp, total = arrays.namespace(array), float(amplitude.sum())
         amplitude = amplitude if math.isfinite(total) else arrays.finite_or_zero(amplitude)
 
@@ -110,8 +111,10 @@ class Noise:
             return self.precision.accumulator
         return self.storage if op.history.origin is Provenance.NARROW_DATA else self.arithmetic
 
-    def loaded(self, op: Operation, gain: float, *, any_input: bool = True) -> list[Any]:
-        """The operands, as a kernel may have stored them."""
+    def loaded(
+        self, op: Operation, gain: float, *, any_input: bool = True, defers: bool = False
+    ) -> list[Any]:
+        """The operands, as a kernel may have stored them. If it `defers`, some may be Deferred."""
         values = []
         for value, history in op.operands:
             target = self.kept_in(op, history.depth)
@@ -124,6 +127,7 @@ class Noise:
                 amplitude = sizes * (gain * STORED * target.roundoff)
                 if target.smallest_normal > FLOAT32.smallest_normal:
                     amplitude += smaller_of(sizes, 2 * target.roundoff * target.smallest_normal)
+                value = Deferred("clone", value) if defers and pays_for(value) else value
                 value = self.moved(value, amplitude, sizes, target.bits)
             values.append(value)
         return values

@@ -8,7 +8,7 @@ import numpy as np
 
 from refcheck.precision import FLOAT32
 from refcheck.tolerance.fallback import opaque
-from refcheck.tolerance.fusion import sizes_of, smaller_of
+from refcheck.tolerance.fusion import applied, evaluated, sizes_of, smaller_of
 from refcheck.tolerance.noise import (
     OPERATION,
     SERIAL,
@@ -46,7 +46,8 @@ class Rounding(Noise):
         if self.number is not None or op.kind is Kind.RANKING:
             result, op.history.is_product = _RULES[op.kind](self, op), _is_product(op)
             if op.history.is_product and self.number == 0:
-                self.products.update(map(fingerprint, arrays.floating(result)))
+                fitting = (y for y in arrays.floating(result) if size(y) in self.result_sizes)
+                self.products.update(map(fingerprint, fitting))
             return result
         result = op.function(*op.given)
         if op.kind in _ROUNDING:
@@ -133,8 +134,8 @@ def _arithmetic(noise: Noise, op: Operation) -> Any:
 
     gain, kept = noise.next_gain(), noise.kept_in(op, history.depth)
     if exact is None:
-        values = [_cancelled(noise, value) for value in noise.loaded(op, gain)]
-    result = op.function(*values) if exact is None else exact
+        values = [_cancelled(noise, value) for value in noise.loaded(op, gain, defers=True)]
+    result = applied(op, values) if exact is None else exact
     if not is_floating(result):
         return result
     sizes, error = sizes_of(result, result), noise.operation_error(result)
@@ -146,15 +147,15 @@ def _arithmetic(noise: Noise, op: Operation) -> Any:
             error = max(error, STORED * kept.roundoff)
         elif extreme is not None and noise.number:
             history.shift = Shift(result.shape, abs(wide(extreme)) * error)
-        smaller = smaller_of(*(sizes_of(_array(value, result), result) for value in values))
+        smaller = smaller_of(*(sizes_of(value, result) for value in values))
         amplitude += smaller * (gain * error)
         sizes = sizes + smaller
     for operand in op.operands:
         if op.kind is not Kind.ADD and operand.inherited is not None:
-            growth = abs(wide(result)) / abs(operand.value)
+            growth = abs(wide(evaluated(result))) / abs(operand.value)
             history.inherited = arrays.finite_or_zero(growth) * operand.inherited
     history.depth += 1
-    return noise.moved(result, amplitude, sizes, kept.bits)
+    return evaluated(noise.moved(result, amplitude, sizes, kept.bits))
 
 
 def _cancelled(noise: Noise, value: Any) -> Any:
@@ -182,17 +183,18 @@ def _modulo(noise: Noise, op: Operation) -> Any:
 
 def _function(noise: Noise, op: Operation) -> Any:
     gain, error = noise.next_gain(), OPERATION * noise.arithmetic.roundoff
-    first, values = next(iter(arrays.floating(op.given)), None), noise.loaded(op, gain)
     shift = op.operands[0].history.shift if op.kind is Kind.EXPONENTIAL else None
+    first = next(iter(arrays.floating(op.given)), None)
+    values = noise.loaded(op, gain, defers=shift is None and len(op.operands) == 1)
     if shift is not None and shift.shape == getattr(values[0], "shape", None):
         values[0], shift = _without_sentinels(values[0], shift)
     is_power = len(values) == 2 and not fits(_array(values[1]), noise.storage.bits // 4)
     for at, value in enumerate(values):
         if is_floating(value):
             # exp scales its argument first, and sin reduces it. A whole exponent stays whole.
-            moved, xp = noise.scaled(value, gain * error / 2), namespace(value)
-            is_exponent = at and not arrays.is_complex(value)
-            values[at] = xp.where(wide(value) % 1 == 0, value, moved) if is_exponent else moved
+            values[at] = noise.scaled(value, gain * error / 2)
+            if at and not arrays.is_complex(value):
+                values[at] = namespace(value).where(wide(value) % 1 == 0, value, values[at])
     anchor = 0.0
     if op.kind in (Kind.ANCHORED, Kind.CANCELLING) and is_floating(first):
         reached = arrays.typical_size(first, 1.0 if op.kind is Kind.ANCHORED else 0.05)
@@ -207,10 +209,10 @@ def _function(noise: Noise, op: Operation) -> Any:
             # As exp2(y * log2(x)), whose argument is rounded.
             relative = relative + abs(namespace(result).log(abs(wide(result)))) * (error / 2)
         amplitude = sizes * (gain * relative) + gain * anchor * error
-        return noise.moved(result, amplitude, sizes + amplitude, noise.storage.bits)
+        return evaluated(noise.moved(result, amplitude, sizes + amplitude, noise.storage.bits))
 
     op.history.depth += 1
-    result = op.function(*values)
+    result = applied(op, values) if shift is None else op.function(*values)
     if is_power and is_floating(values[1]) and is_floating(result) and (result != result).any():
         # A negative base has only whole powers, which earlier noise may have left.
         whole = op.function(values[0], values[1].real.round())

@@ -165,7 +165,8 @@ class Study:
 
     def _noise(self, precision: Precision, number: int | None) -> Rounding:
         shapes = [view.shape for view in self._given]
-        return Rounding(precision, number, shapes, narrowest(FLOAT32, *self.formats))
+        sizes = set(map(arrays.size, self.expected))
+        return Rounding(precision, number, shapes, narrowest(FLOAT32, *self.formats), sizes)
 
     def _noisy(self, noise: Rounding) -> list[Array]:
         def blurred(array: Array) -> Array:

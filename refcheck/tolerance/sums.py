@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from refcheck.precision import FLOAT32, TF32, Format
+from refcheck.tolerance.fusion import larger_of, pays_for, sizes_of
 from refcheck.tolerance.noise import (
     LONGEST_FORMULA,
     OPERATION,
@@ -67,8 +68,12 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
     def noisy(y: Array, square: Array, count: Array, part: Array) -> Array:
         xp, longest = arrays.namespace(y), count if isinstance(count, float) else float(count.max())
         is_single = arrays.type_name(square) == "float32" and not arrays.is_complex(y)
-        sizes = abs(arrays.cast(y, "float32") if is_single else wide(y))
-        reach = xp.maximum(xp.sqrt(square), sizes)
+        # Later runs look at these values.
+        if pays_for(y) and not noise.number and op.kind is not Kind.CONVOLUTION:
+            sizes = sizes_of(y, y)
+        else:
+            sizes = abs(arrays.cast(y, "float32") if is_single else wide(y))
+        reach = larger_of(sizes, xp.sqrt(square))
         if part is not y:
             reach = xp.maximum(reach, abs(wide(part)))
         roundoff = max(accumulator.roundoff, min(arrays.format_in(y).roundoff, FLOAT32.roundoff))

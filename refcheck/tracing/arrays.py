@@ -18,6 +18,13 @@ Array: TypeAlias = Any
 SAMPLE = 4096
 
 
+class Promised:
+    """A float64 array that is not worked out yet. It has a shape and a type, and no elements."""
+
+    dtype = np.dtype(np.float64)
+    shape: tuple[int, ...]
+
+
 def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
@@ -29,7 +36,7 @@ def is_cupy(value: object) -> bool:
 def is_array(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind not in "OSUMm" and value.dtype.names is None
-    return is_tensor(value) or is_cupy(value)
+    return is_tensor(value) or is_cupy(value) or isinstance(value, Promised)
 
 
 def namespace(array: Array) -> Any:
@@ -81,6 +88,8 @@ def size(array: Array) -> int:
 
 
 def cast(array: Array, name: str) -> Array:
+    if type_name(array) == name and (is_tensor(array) or isinstance(array, Promised)):
+        return array
     if is_tensor(array):
         return array.to(getattr(sys.modules["torch"], name))
     return array.astype(name, copy=False)

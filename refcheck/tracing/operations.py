@@ -154,6 +154,8 @@ class Operation:
     # Takes values in place of the operands, and changes none of them.
     function: Callable[..., Any]
     operands: Sequence[Operand]
+    # PyTorch's name for it, if it is PyTorch's.
+    name: str = ""
     # Of a ranking.
     axis: int | None = None
     is_stable: bool = False

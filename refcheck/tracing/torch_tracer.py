@@ -198,7 +198,7 @@ class TorchTracer(TorchDispatchMode):
             copies = pytree.tree_leaves(copies)
             return copies[0] if len(copies) == 1 else tuple(copies)
 
-        operation = Operation(kind, with_operands, operands)
+        operation = Operation(kind, with_operands, operands, name)
         if kind is Kind.RANKING:
             operation.axis = given.get("dim", None if name.startswith("arg") else -1)
             operation.is_stable = bool(given.get("stable"))

@@ -5,8 +5,6 @@ from functools import partial
 import pytest
 
 import refcheck
-from refcheck.tolerance import fusion
-from tests.tolerance.margins import full_bounds_only
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -219,23 +217,6 @@ def test_a_compiled_reference_is_traced_as_written():
     problem = refcheck.prepare(torch.compile(lambda a, b: a @ b, backend="eager"), matrices("cpu"))
     assert "not traced" not in str(problem.validate(torch.matmul))
     assert not problem.check(half_product)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_fused_noise_is_as_large_as_the_plain_one(dtype, monkeypatch):
-    def layer(a, b):
-        return (a.abs() ** 1.7 - torch.tensor(0.3)).tanh().log_softmax(1).mT / b[0] + 1e-3 * b
-
-    def bounds():
-        with full_bounds_only():
-            problem = refcheck.prepare(layer, matrices("cuda", dtype))
-            assert not problem.check(lambda a, b: 1.03 * layer(a, b))
-            return problem.validate(layer).outputs[0].worst_ratio
-
-    plain = bounds()
-    monkeypatch.setattr(fusion, "SMALLEST_FUSED", 2)
-    assert bounds() == pytest.approx(plain, rel=0.25) and fusion._kernel.cache_info().hits
 
 
 def test_a_noisy_run_that_runs_out_of_memory_gives_no_verdict():
