@@ -9,7 +9,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
@@ -88,7 +87,7 @@ register_default(BFloat16)(
 
 
 def type_of(value: Any, numbas_type_of: Callable[[Any], Any]) -> Any:
-    if getattr(value, "dtype", None) != np.dtype(ml_dtypes.bfloat16):
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.name != "bfloat16":
         return numbas_type_of(value)
     if isinstance(value, np.ndarray):
         return numbas_type_of(value.view(np.uint16)).copy(dtype=bfloat16)
