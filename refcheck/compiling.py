@@ -37,16 +37,25 @@ def unsealed(stored: bytes) -> bytes | None:
     return content if sealed(content) == stored else None
 
 
+def _path_of(key: object) -> Path:
+    return cache_folder() / "objects" / hashlib.sha256(repr(key).encode()).hexdigest()
+
+
+def stored_object(key: object) -> bytes | None:
+    try:
+        return unsealed(_path_of(key).read_bytes())
+    except OSError:
+        return None
+
+
 def cached_object(key: object, build: Callable[[], bytes]) -> bytes:
     """For the emulator and for C++, which must not wait a second for `cuda.core` to load.
 
     With nowhere to write, the next process just builds again.
     """
-    path = cache_folder() / "objects" / hashlib.sha256(repr(key).encode()).hexdigest()
-    with contextlib.suppress(OSError):
-        if (code := unsealed(path.read_bytes())) is not None:
-            return code
-    code = build()
+    if (code := stored_object(key)) is not None:
+        return code
+    code, path = build(), _path_of(key)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         # Whole or not at all, for another run that reads it, and for one that is interrupted.

@@ -41,6 +41,13 @@ class _TimedSession(emulator.Session):
         super().__init__()
         self.compiling = partial(_paused, clock)
 
+    def run_ptx(self, launch: Any, text: str = "") -> Any:
+        from refcheck.emulator.engine.library import optimised_runtime
+
+        with self.compiling():
+            optimised_runtime()
+        return super().run_ptx(launch, text)
+
     def _prepared(self, launch: Launch, args: Inputs) -> Any:
         with self.compiling():
             return super()._prepared(launch, args)
@@ -148,6 +155,9 @@ class EmulatorBackend(LocalBackend):
 
 def warm_up() -> None:
     """Load Numba's front end and compile the runtime, which every kernel would wait for."""
+    from refcheck.emulator.engine.library import optimised_runtime
+
+    optimised_runtime()
     with emulator.Session().hosting():
         from numba import cuda
 

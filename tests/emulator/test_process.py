@@ -1,5 +1,6 @@
 """The emulator as a guest in someone else's process."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -30,6 +31,28 @@ def test_the_import_loads_neither_numba_nor_llvm():
         assert not {"numba", "llvmlite"} & set(sys.modules)
     """
     subprocess.run(python(code, prelude=""), check=True)
+
+
+def test_a_long_launch_moves_from_the_baseline_build_to_the_optimised_one(tmp_path):
+    code = """
+        import sys
+        from refcheck.emulator.engine import library
+
+        @cuda.jit
+        def kernel(x, rounds):
+            for _ in range(rounds):
+                x[cuda.grid(1)] += 1
+            x[0] = cuda.grid(1)
+
+        for rounds, builds in (1, {False}), (200_000, {False, True}):
+            with (session := Session()).hosting():
+                kernel[1, 64](x := np.zeros(64, "i4"), rounds)
+            assert set(library._runtimes) == builds and (x[1:] == rounds).all(), x
+            library._BASELINE_SECONDS = 0.01
+            assert {f.kind for f in session.findings} == {"race"}
+        assert "ml_dtypes" not in sys.modules or cuda.implementation == "NVIDIA"
+    """
+    subprocess.run(python(code), check=True, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)})
 
 
 @needs_numba_cuda

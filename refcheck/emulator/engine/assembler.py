@@ -23,7 +23,7 @@ from refcheck.emulator.engine.form import (
     Word,
 )
 from refcheck.emulator.engine.lanes import Lanewise
-from refcheck.emulator.engine.library import load_handlers, runtime
+from refcheck.emulator.engine.library import Runtime, load_handlers
 from refcheck.emulator.engine.ownership import check_ownership
 from refcheck.emulator.engine.runtime import barriers, control
 from refcheck.emulator.engine.state import (
@@ -88,6 +88,7 @@ class Executable:
         self.sites: list[Site | None] = [None]
         self.addresses: dict[Op, int] = {}
         self._encode()
+        self._linked: Runtime | None = None
         self.entry = self._address_of(flows[0].blocks[0])
 
     def _slot(self, width: int) -> int:
@@ -169,10 +170,19 @@ class Executable:
         if len(self.sites) >> 32 - SITE_SHIFT:
             raise UnsupportedError(f"{self.program.name} has too many accesses for the emulator")
 
+    def link(self, runtime: Runtime) -> None:
+        """Points the operations at a build of the runtime, even while another thread runs them."""
+        if runtime is not self._linked:
+            start = self.code.ctypes.data
+            for op, address in self.addresses.items():
+                if not isinstance(op.handler, Lanewise):
+                    self.code[(address - start) // 8] = runtime.addresses[op.handler]
+            self._linked = runtime
+
     def _words(self, op: Op, following: int, numbers: dict[Site, int]) -> list[int]:
         handler = op.handler
         return [
-            handler.address if isinstance(handler, Lanewise) else runtime().addresses[handler],
+            handler.address if isinstance(handler, Lanewise) else 0,
             following,
             self.slots[op.guard or _TRUE] | ALL_LANES * op.is_negated << 32,
             self._word(op.site or 0, numbers) | op.flags << 32,

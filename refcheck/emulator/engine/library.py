@@ -1,11 +1,17 @@
-"""The runtime and the arithmetic handlers as machine code."""
+"""The runtime and the arithmetic handlers as machine code.
+
+Optimising the runtime takes longer than a small kernel runs. So unless the cache has that build,
+launches start on a baseline one, and move over once they have run for a while.
+"""
 
 import hashlib
+import time
 from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from refcheck.compiling import cached_object
+from refcheck.compiling import cached_object, stored_object
 from refcheck.emulator.engine.lanes import Lanewise
 from refcheck.emulator.engine.runtime import (
     asynchronous,
@@ -82,52 +88,63 @@ _EXPORTED: tuple[Callable[..., Any], ...] = (
     scheduler.resume,
 )
 
-
-class Runtime(NamedTuple):
-    addresses: dict[Callable[..., Any], int]
-    resume: Callable[[int], int]
-    dispose: Callable[[int], int]
-    overlap: Callable[[int, int], int]
-    note_unfinished: Callable[[int, int, int, int], int]
-
-
+_BASELINE_SECONDS = 0.25
 # Code is never unloaded. Two threads may both compile the same, and then both copies stay.
 _loaded: list[NativeCode] = []
-_runtimes: list[Runtime] = []
+_runtimes: dict[bool, "Runtime"] = {}
 
 
-def _compile_runtime() -> bytes:
-    unit = Unit(exported=_EXPORTED)
-    for function in _EXPORTED:
-        unit.define(function)
-    return object_code([str(unit)], map(symbol_of, _EXPORTED))
+class Runtime:
+    """One build. All work on the same state, so a launch may pass from one to another."""
+
+    def __init__(self, is_optimised: bool) -> None:
+        def build() -> bytes:
+            unit = Unit(exported=_EXPORTED)
+            for function in _EXPORTED:
+                unit.define(function)
+            return object_code(str(unit), map(symbol_of, _EXPORTED), is_optimised)
+
+        _loaded.append(code := NativeCode(cached_object(_key(is_optimised), build)))
+        self.addresses = {function: code.address(symbol_of(function)) for function in _EXPORTED}
+        self.dispose = code.function(symbol_of(scheduler.dispose), 1)
+        self.overlap = code.function(symbol_of(heap.overlap), 2)
+        self.note_unfinished = code.function(symbol_of(predecessor.note_unfinished), 4)
+        self._resume = code.function(symbol_of(scheduler.resume), 1)
+        self.seconds = 0.0
+
+    def resume(self, launch: int) -> int:
+        start = time.thread_time()
+        reason = self._resume(launch)
+        self.seconds += time.thread_time() - start
+        return reason
+
+
+@cache
+def _key(is_optimised: bool) -> tuple[object, ...]:
+    emulator = Path(__file__).parents[1]
+    patterns = "engine/**/*.py", "native/*.py", "tensor_maps.py"
+    sources = sorted(path for pattern in patterns for path in emulator.glob(pattern))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return digest, processor(), is_optimised
+
+
+def optimised_runtime() -> Runtime:
+    """For where a launch is timed. From then on it is the only one."""
+    return _runtimes.get(True) or _runtimes.setdefault(True, Runtime(is_optimised=True))
 
 
 def runtime() -> Runtime:
-    if not _runtimes:
-        emulator = Path(__file__).parents[1]
-        patterns = "engine/**/*.py", "native/*.py", "tensor_maps.py"
-        sources = sorted(path for pattern in patterns for path in emulator.glob(pattern))
-        digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-        code = NativeCode(cached_object((digest, processor()), _compile_runtime))
-        _loaded.append(code)
-        _runtimes.append(
-            Runtime(
-                {function: code.address(symbol_of(function)) for function in _EXPORTED},
-                code.function(symbol_of(scheduler.resume), 1),
-                code.function(symbol_of(scheduler.dispose), 1),
-                code.function(symbol_of(heap.overlap), 2),
-                code.function(symbol_of(predecessor.note_unfinished), 4),
-            )
-        )
-    return _runtimes[0]
+    if not _runtimes and stored_object(_key(True)) is None:
+        _runtimes.setdefault(False, Runtime(is_optimised=False))
+    baseline = None if True in _runtimes else _runtimes.get(False)
+    return baseline if baseline and baseline.seconds < _BASELINE_SECONDS else optimised_runtime()
 
 
 def load_handlers(handlers: Iterable[Lanewise]) -> None:
     """Each is compiled once in a process, whichever kernels use it."""
     if missing := {handler.symbol: handler for handler in handlers if not handler.address}:
         text = "\n".join(handler.definition for handler in missing.values())
-        code = NativeCode(cached_object((text, processor()), lambda: object_code([text], missing)))
+        code = NativeCode(cached_object((text, processor()), lambda: object_code(text, missing)))
         _loaded.append(code)
         for symbol, handler in missing.items():
             handler.address = code.address(symbol)

@@ -200,7 +200,8 @@ class Worker:
 
     def resume(self, budget: int) -> int:
         self.launch.budget = budget
-        return runtime().resume(self.launch.address)
+        self.executable.link(build := runtime())
+        return build.resume(self.launch.address)
 
     def close(self) -> None:
         runtime().dispose(self.launch.address)

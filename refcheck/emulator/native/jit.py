@@ -26,13 +26,13 @@ def _features() -> str:
         return ""
 
 
-def _target_machine() -> Any:
+def _target_machine(level: int = 2) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target.create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=_features(), opt=2, jit=True
+        cpu=llvm.get_host_cpu_name(), features=_features(), opt=level, jit=True
     )
 
 
@@ -41,22 +41,18 @@ def processor() -> tuple[object, ...]:
     return llvm.llvm_version_info, llvm.get_process_triple(), llvm.get_host_cpu_name(), _features()
 
 
-def object_code(texts: Iterable[str], exported: Iterable[str]) -> bytes:
-    """Links and optimises modules."""
-    machine = _target_machine()
-    context = llvm.create_context()
+def object_code(text: str, exported: Iterable[str], is_optimised: bool = True) -> bytes:
+    machine = _target_machine(2 if is_optimised else 0)
     header = f'target triple = "{machine.triple}"\n'
     header += f'target datalayout = "{machine.target_data}"\n'
-    module, *others = (llvm.parse_assembly(header + text, context) for text in texts)
-    for other in others:
-        module.link_in(other)
+    module = llvm.parse_assembly(header + text, llvm.create_context())
     kept = set(exported)
     for function in module.functions:
         if not function.is_declaration and function.name not in kept:
             function.linkage = "internal"
     module.verify()
     passes = llvm.create_new_module_pass_manager()
-    for name in _PASSES:
+    for name in _PASSES if is_optimised else ("sroa",):
         getattr(passes, f"add_{name}_pass")()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return bytes(machine.emit_object(module))

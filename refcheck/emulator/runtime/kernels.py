@@ -9,7 +9,7 @@ import numpy as np
 
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.form import Allocation
-from refcheck.emulator.engine.library import runtime
+from refcheck.emulator.engine.library import optimised_runtime
 from refcheck.emulator.ptx.cpp_source import (
     debug_executable,
     describe_shared_arrays,
@@ -97,7 +97,8 @@ class Kernel:
         self.source = code.unit.source
         self.registers = logs.registers_of(symbol, code.unit.log)
         self.warnings = logs.warnings_in(code.unit.log, self.source)
-        runtime()
+        # The first blocks of a launch say how long it will take.
+        optimised_runtime()
         with _explained():
             self.executable = code.module.executable(symbol, self.name)
         self.program = self.executable.program
