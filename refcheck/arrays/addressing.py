@@ -80,25 +80,25 @@ def copy_kernel() -> tuple[Any, tuple[Any, ...]]:
 
 
 def spans_kernel() -> tuple[Any, tuple[Any, ...]]:
-    """The CUDA kernel that writes runs of bytes, or else says whether any differ."""
+    """The CUDA kernel that says at `answer` whether runs of bytes differ, or else writes them."""
     from numba import cuda
 
-    def spans(table: int, count: int, writes: int) -> None:
+    def spans(table: int, count: int, answer: int) -> None:
         """A source that has a period is a pattern, at that offset in the table."""
         differs = False
-        for row in range(table + 8, table + 8 + 40 * count, 40):
+        for row in range(table, table + 40 * count, 40):
             target, source, period = read_word(row), read_word(row + 16), read_word(row + 24)
             word = read_word(row + 32)
             for offset in range(cuda.grid(1) * word, read_word(row + 8), cuda.gridsize(1) * word):
                 to = target + offset
                 at = table + source + offset % period if period else source + offset
-                if writes:
+                if not answer:
                     move(to, at, word)
                 elif word == 8:
                     differs |= read_word(to) != read_word(at)
                 else:
                     differs |= read_byte(to) != read_byte(at)
         if differs:
-            write(table, 1)
+            write(answer, 1)
 
     return spans, (types.int64,) * 3

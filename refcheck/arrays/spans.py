@@ -1,12 +1,12 @@
 """Fill or compare many runs of bytes in one step, since each step on a GPU costs a wait."""
 
-import math
+import ctypes
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from refcheck.arrays.transfer import on_device, to_numpy
+from refcheck.arrays.transfer import to_numpy, upload_table
 from refcheck.arrays.view import Array, View
 from refcheck.gpu import driver
 from refcheck.gpu.programs import GpuProgram, loaded
@@ -28,28 +28,33 @@ class Span(NamedTuple):
         return np.tile(np.frombuffer(self.content, np.uint8), size // len(self.content) + 1)[:size]
 
 
-def table_of(spans: Sequence[Span]) -> Array:
-    """What the kernel reads: a word for its answer, a row for each span, and then the patterns."""
-    rows, patterns, start = [0], b"", _WORD * (1 + _COLUMNS * len(spans))
+def _table(spans: Sequence[Span]) -> list[int]:
+    """What the kernel reads: a row for each span, and then the patterns."""
+    rows, patterns, start = [], b"", _WORD * _COLUMNS * len(spans)
     for memory, content in spans:
         if isinstance(content, View):
             source, period = content.address, 0
         else:
             source, period = start + len(patterns), _WORD * len(content)
             patterns += content * _WORD
-        word = _WORD if math.gcd(memory.address, memory.size, source) % _WORD == 0 else 1
+        word = 1 if (memory.address | memory.size | source) % _WORD else _WORD
         rows += [memory.address, memory.size, source, period, word]
-    return np.concatenate([np.array(rows, np.int64), np.frombuffer(patterns, np.int64)])
+    return [*rows, *memoryview(patterns).cast("q")]
 
 
-def _on_gpu(spans: Sequence[Span], device: int, *, writes: bool) -> View:
+def _on_gpu(spans: Sequence[Span], device: int, *, writes: bool) -> bool:
+    """Whether a comparison found a difference."""
     with driver.context(device) as context:
-        table = on_device(View.of(table_of(spans)), device)
-        words = max(span.memory.size for span in spans) // _WORD
+        if Span not in context.resources:
+            context.resources[Span] = driver.pinned_bytes(_WORD)
+        answer = ctypes.c_int64.from_buffer(context.resources[Span])
+        answer.value, words = 0, max(span.memory.size for span in spans) // _WORD
         blocks = min(words // _THREADS + 1, 8 * context.multiprocessors)
-        loaded(SPANS, context).launch(blocks, _THREADS, (table.address, len(spans), writes))
+        table = upload_table(_table(spans), context)
+        arguments = table, len(spans), 0 if writes else ctypes.addressof(answer)
+        loaded(SPANS, context).launch(blocks, _THREADS, arguments)
         driver.wait()
-    return table
+        return bool(answer.value)
 
 
 def _by_device(spans: Sequence[Span]) -> dict[int | None, list[Span]]:
@@ -73,6 +78,6 @@ def are_intact(spans: Sequence[Span]) -> bool:
     return not any(
         any((span.memory.numpy() != span.expected()).any() for span in group)
         if device is None
-        else to_numpy(_on_gpu(group, device, writes=False))[0]
+        else _on_gpu(group, device, writes=False)
         for device, group in _by_device(spans).items()
     )

@@ -1,6 +1,7 @@
 """Allocate views, and move elements between them on the host or a GPU."""
 
 import math
+import struct
 
 import numpy as np
 
@@ -76,12 +77,16 @@ def zeros_like(view: View) -> View:
 
 def upload_table(numbers: list[int], context: driver.PrimaryContext) -> int:
     """The device address of a few integers. They last while the caller holds the context."""
-    if "table" not in context.resources:
-        context.resources["table"] = driver.DeviceMemory(context.ordinal, _TABLE_BYTES)
-    address: int = context.resources["table"].address
-    table = np.array(numbers, np.int64)
-    driver.copy_bytes(context.ordinal, address, table.ctypes.data, table.nbytes)
-    return address
+    table = struct.pack(f"{len(numbers)}q", *numbers)
+    room, memory = context.resources.get("table", (0, None))
+    if room < len(table):
+        room = len(table) + _TABLE_BYTES
+        memory = driver.DeviceMemory(context.ordinal, room)
+        context.resources["table"] = room, memory
+    # The arrays that it describes may still be in the making, on any stream.
+    driver.wait()
+    driver.checked(driver.api().cuMemcpyHtoD(memory.address, table, len(table)))
+    return int(memory.address)
 
 
 def _copy_on_gpu(

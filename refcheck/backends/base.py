@@ -166,6 +166,9 @@ class _RefusesGraphs(Exception):
     pass
 
 
+_Inspection = tuple[dict[OutputKey, View], list[Finding]]
+
+
 @dataclass(eq=False)
 class _Run:
     """The state of one run, which may have two passes."""
@@ -175,7 +178,7 @@ class _Run:
     buffers: dict[int, Buffer]
     passes: Passes | None
     # The outputs and the findings of the forward pass, once the backward pass has begun.
-    forward: tuple[dict[OutputKey, View], list[Finding]] | None = None
+    forward: _Inspection | None = None
 
 
 def _new(findings: list[Finding], known: list[Finding]) -> list[Finding]:
@@ -231,7 +234,7 @@ class LocalBackend:
             outcome.findings = in_pass("forward", outcome.findings)
         return outcome
 
-    def _inspect(self, run: _Run, returned: Any) -> tuple[dict[OutputKey, View], list[Finding]]:
+    def _inspect(self, run: _Run, returned: Any) -> _Inspection:
         """The outputs of a forward pass that has finished, and the corruption that it left."""
         job = self.job
         findings = find_corruption(self.placement, run.fresh, job.names)
@@ -248,6 +251,14 @@ class LocalBackend:
                 findings.append(Finding("dtype", f"the kernel's {error}", name))
         return outputs, findings
 
+    def _kept(self, run: _Run, returned: Any, gpus: set[int]) -> _Inspection:
+        """That of a forward pass, before a backward pass may write over a marked output."""
+        for device in gpus:
+            driver.context(device).synchronize()
+        outputs, findings = self._inspect(run, returned)
+        outputs.update({n: private_copy(outputs[n]) for n in self.job.arguments.outputs})
+        return outputs, findings
+
     def _both_passes(
         self, run: _Run, passes: Passes, launch: Launch, inputs: Inputs, kwargs: Keywords
     ) -> Any:
@@ -260,18 +271,14 @@ class LocalBackend:
         if self.clock:
             self.clock.pause()
         try:
-            for device in gpus:
-                driver.context(device).synchronize()
-            outputs, findings = self._inspect(run, returned)
-            # The backward pass may write over a marked output.
-            outputs.update({n: private_copy(outputs[n]) for n in self.job.arguments.outputs})
+            forward = ({}, []) if passes.repeats_forward else self._kept(run, returned, gpus)
             if not gpus:
                 # The copies above have stirred malloc. A GPU's caches are as the run found them.
                 self.job.poison_allocators(self.job.gradient_sizes, gpus, run.fill)
         finally:
             if self.clock:
                 self.clock.resume()
-        run.forward = outputs, findings
+        run.forward = forward
         if session and run.fill.dyed:
             session.after_launch = partial(dye, run.fill.dyed)
         passes.backward()

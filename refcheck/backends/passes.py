@@ -72,7 +72,7 @@ class Passes:
     ) -> None:
         assert arguments.backward is not None
         self._arguments, self._plan, self._names = arguments, arguments.backward, names
-        self._views = views
+        self._views, self.repeats_forward = views, self._plan.repeats_forward
         wanted, by_name = self._plan.wanted, self._plan.parameters
         # The job's module is a private copy.
         own = {

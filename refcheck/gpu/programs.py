@@ -1,4 +1,4 @@
-"""Build refcheck's own Numba CUDA kernels into machine code, keep it on disk, and launch it.
+"""Build refcheck's own CUDA kernels into machine code, keep it on disk, and launch it.
 
 The launch goes straight to the driver. That takes a tenth of the time of Numba's, and a process
 that finds the code on disk never imports the compiler.
@@ -9,10 +9,10 @@ import ctypes
 import importlib
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from refcheck.compiling import (
     CACHE_BYTES,
@@ -24,6 +24,12 @@ from refcheck.compiling import (
 )
 from refcheck.gpu.driver import PrimaryContext, api, checked
 from refcheck.gpu.numba_target import compile_ptx
+
+
+class Program(Protocol):
+    """One kernel. Its repr is its key on disk."""
+
+    def ptx(self, capability: tuple[int, int]) -> str: ...
 
 
 class GpuProgram(NamedTuple):
@@ -97,7 +103,7 @@ def _cached(key: object, build: Callable[[], bytes]) -> bytes:
     return entry
 
 
-def machine_code(program: GpuProgram, capability: tuple[int, int]) -> tuple[bytes, bytes]:
+def machine_code(program: Program, capability: tuple[int, int]) -> tuple[bytes, bytes]:
     """The kernel's symbol and its code."""
 
     def build() -> bytes:
@@ -113,14 +119,13 @@ def machine_code(program: GpuProgram, capability: tuple[int, int]) -> tuple[byte
 class LoadedProgram:
     """A program in the current context. Each of its parameters is an int64 or a float64."""
 
-    def __init__(self, program: GpuProgram, context: PrimaryContext) -> None:
+    def __init__(self, program: Program, context: PrimaryContext) -> None:
         name, code = machine_code(program, context.capability)
         self._module = checked(api().cuModuleLoadData(code))
         self._function = checked(api().cuModuleGetFunction(self._module, name))
         self._values = (ctypes.c_int64 * 64)()
         first = ctypes.addressof(self._values)
         self._pointers = (ctypes.c_void_p * 64)(*range(first, first + 64 * 8, 8))
-        self._stream = api().CUstream(0)
         self._resident: dict[int, int] = {}
 
     def resident_blocks(self, threads: int) -> int:
@@ -131,16 +136,21 @@ class LoadedProgram:
         return self._resident[threads]
 
     def launch(
-        self, blocks: int, threads: int, integers: tuple[int, ...], floats: tuple[float, ...] = ()
+        self,
+        blocks: int,
+        threads: int,
+        integers: Sequence[int],
+        floats: Sequence[float] = (),
+        stream: int = 0,
     ) -> None:
-        """The caller holds the context, and waits for the end."""
+        """The caller holds the context. This does not wait for the end."""
         struct.pack_into(f"{len(integers)}q{len(floats)}d", self._values, 0, *integers, *floats)
         shape = (blocks, 1, 1, threads, 1, 1)
         parameters = ctypes.addressof(self._pointers)
-        checked(api().cuLaunchKernel(self._function, *shape, 0, self._stream, parameters, 0))
+        checked(api().cuLaunchKernel(self._function, *shape, 0, stream, parameters, 0))
 
 
-def loaded(program: GpuProgram, context: PrimaryContext) -> LoadedProgram:
+def loaded(program: Program, context: PrimaryContext) -> LoadedProgram:
     kernel: Any = context.resources.get(program)
     if kernel is None:
         kernel = context.resources[program] = LoadedProgram(program, context)

@@ -182,6 +182,8 @@ class Backward:
     # Whether the incoming gradients are not contiguous; and a name for values not the problem's.
     is_strided: bool = False
     other_values: str = ""
+    # Whether the forward pass is one that has been checked, so that only gradients are wanted.
+    repeats_forward: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -90,7 +90,8 @@ def evaluated(
         result = caller(given, tracer, widen)
         found = _by_output(result, arguments, "the reference returned")
         views = read(found, "the reference's result")
-        views = {at: private_copy(view) for at, view in views.items()}
+        # A noisy run's results are not kept.
+        views = {at: view if tracer else private_copy(view) for at, view in views.items()}
         return views, [_as_array(found[at], view) for at, view in views.items()]
 
     values, results = evaluate(caller.arguments(widen), None, widen)

@@ -102,23 +102,23 @@ def _groups(items: list[Any]) -> list[list[Any]]:
 
 
 def variants_of(arguments: Arguments, names: list[str], *, in_layouts: bool) -> Iterator[Variant]:
-    backward = arguments.backward
-    assert backward is not None
-    sent = list(backward.incoming.values())
+    assert arguments.backward is not None
+    backward = replace(arguments.backward, repeats_forward=True)
+    again, sent = replace(arguments, backward=backward), list(backward.incoming.values())
     if in_layouts and arguments.arrays[sent[0]].library is TORCH:
         for words, change in _LAYOUTS.items():
-            if strided := _changed(arguments, sent, change, is_strided=True):
+            if strided := _changed(again, sent, change, is_strided=True):
                 yield Variant(words, strided)
         for words, change in _BROADCASTS.items():
-            if strided := _changed(arguments, sent, change, is_strided=True, other_values=words):
+            if strided := _changed(again, sent, change, is_strided=True, other_values=words):
                 yield Variant(words, strided, _changed(strided, sent, _dense, is_strided=False))
     for group in _groups(list(backward.incoming)):
         incoming = {path: n for path, n in backward.incoming.items() if path not in group}
         unused = ", ".join(label("result", path) for path in group)
-        zeros = _changed(arguments, [backward.incoming[path] for path in group], _zeros)
-        fewer = replace(arguments, backward=replace(backward, incoming=incoming))
+        zeros = _changed(again, [backward.incoming[path] for path in group], _zeros)
+        fewer = replace(again, backward=replace(backward, incoming=incoming))
         yield Variant(f"{unused} unused", fewer, zeros)
     for group in _groups(list(backward.wanted)):
         only = ", ".join(names[number] for number in group)
-        fewer = replace(arguments, backward=replace(backward, wanted=tuple(group)))
+        fewer = replace(arguments, backward=replace(arguments.backward, wanted=tuple(group)))
         yield Variant(f"only {only} requiring a gradient", fewer)

@@ -207,6 +207,9 @@ def _mildest(declarations: list[Auto], pair: Pair, study: Study) -> tuple[Auto, 
 
 def _if_exact(pair: Pair) -> Verdict | None:
     size, output = pair.actual_view.size, format_of(pair.dtype)
+    # A GPU scans all in less time than it takes to fetch a few.
+    if pair.actual_view.device is not None and pair.scan(EXACT).mismatches:
+        return None
     few = pair.take(arrays.sample_indices(size)) if size > arrays.SAMPLE else pair
     if few.scan(EXACT).mismatches:
         return None
@@ -277,13 +280,14 @@ def _with_strength(comparison: Comparison, verdict: Verdict, bound: Bound) -> Ve
         flat = pair.with_constant(np.asarray(middle))
         constant_passes = comparison.measure(flat, bound.allowed).passed
     width = arrays.typical_size(sample.noise / abs(expected))
+    spread = abs(expected - expected.mean()).mean()
     if width > max(_WIDE, 4 * output.roundoff):
         weakness = (
             f"the bound is so wide that this check means little: rounding alone can move a "
             f"typical element by {width:.2g} times its size; use inputs that cancel less, "
             "shorter sums or wider types"
         )
-    elif not constant_passes and 2 * np.median(allowed) > abs(expected - expected.mean()).mean():
+    elif not constant_passes and 2 * arrays.quantile(allowed, 0.5) > spread:
         weakness = (
             "the expected values vary little more than rounding can move them, so this check means "
             "little; use inputs of both signs and a wider spread"

@@ -128,7 +128,7 @@ class Comparison:
         """A backward pass derived by hand may get its small gradients from terms that cancel."""
         if not (self.study.is_gradient and self.study.kinds & SUMS):
             return allowed
-        common = float(np.quantile(arrays.sample(allowed), 0.25))
+        common = arrays.quantile(arrays.sample(allowed), 0.25)
         # In 16 bits, that much could hide a lost row of small values, so only zeros get it all.
         held = narrowest(self.precision.coarsest, self.precision.accumulator, FLOAT32)
         least = common * FLOAT32.roundoff / held.roundoff

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -40,17 +41,17 @@ class Bound:
     deviations: np.ndarray
 
 
-def _is_normal(ratios: Array) -> bool:
-    """Whether sizes of mean 1 are as often small as those of one bell curve.
+def _is_normal(sizes: Array, means: Array) -> bool:
+    """Whether sizes are as often small, beside their means, as those of one bell curve.
 
     Among them, elements that have less noise than the others would be small too often. The last
     sum's own error, which is of one size, makes small ones a little rarer.
     """
-    count = arrays.size(ratios)
+    count = int((means > 0).sum())
     for edge in (1 / 16, 1 / 256):
         due = count * math.erf(edge / math.sqrt(math.pi))
         chance = 4 * math.sqrt(due)
-        if not -due / 5 - chance <= int((ratios < edge).sum()) - due <= due / 50 + chance:
+        if not -due / 5 - chance <= int((sizes < edge * means).sum()) - due <= due / 50 + chance:
             return False
     return count > 0
 
@@ -58,13 +59,10 @@ def _is_normal(ratios: Array) -> bool:
 def _pooled(sizes: Array) -> Array | None:
     """Each element's mean deviation, if one run shows that its row and its column set that."""
     rows, columns = sizes.mean(1), sizes.mean(0) / sizes.mean()
-    flat = arrays.sample_indices(arrays.size(sizes))
-    row, column = np.unravel_index(flat, sizes.shape)
-    means = arrays.take(rows, row) * arrays.take(columns, column)
-    if not _is_normal((arrays.take(sizes, flat) / means)[means > 0]):
-        return None
     means = rows[:, None] * columns
-    return means * (sizes > 0) if _is_normal((sizes / means)[means > 0]) else None
+    # On the host, a sample saves the passes where it is not so.
+    is_likely = arrays.is_queued(sizes) or _is_normal(arrays.sample(sizes), arrays.sample(means))
+    return means * (sizes > 0) if is_likely and _is_normal(sizes, means) else None
 
 
 class Envelope:
@@ -84,8 +82,12 @@ class Envelope:
     def emptied(self) -> "Envelope":
         return Envelope(self._result, self._step)
 
+    @cached_property
+    def _typical(self) -> float:
+        return arrays.typical_size(self._expected)
+
     def _smallest_step(self) -> Array:
-        sizes = arrays.finite_or_zero(abs(self._expected)) + arrays.typical_size(self._expected)
+        sizes = arrays.finite_or_zero(abs(self._expected)) + self._typical
         return sizes * (0 if self._is_discrete else self._step)
 
     def add(self, result: Array, unless_stepping: bool) -> bool:
@@ -133,7 +135,7 @@ class Envelope:
             allowed = self._widened(abs(self._first)) if is_product else abs(self._first)
             allowed *= scale * margin
             # One run cannot tell a step from noise, so it allows none.
-            if float(allowed.max()) > self._step * arrays.typical_size(self._expected):
+            if float(allowed.max()) > self._step * self._typical:
                 allowed = xp.minimum(allowed, self._smallest_step())
         else:
             low, high, total, squares = self._moments()

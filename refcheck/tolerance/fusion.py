@@ -3,19 +3,26 @@
 Noise takes a dozen operations for each of the reference's, and each would be a pass over memory.
 """
 
+import sys
 from collections.abc import Sequence
-from functools import cache
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from refcheck import emulator
+from refcheck.arrays.view import joint_axes
+from refcheck.gpu import driver
+from refcheck.gpu.programs import loaded
+from refcheck.toolchain import compiler
+from refcheck.toolchain.source import source_of
 from refcheck.tracing import arrays
 from refcheck.tracing.arrays import Array
 from refcheck.tracing.operations import Operation
 
 # Below this many elements, the passes take less time than compiling does.
 SMALLEST_FUSED = 2**24
+_THREADS, _EACH = 256, 4
 
 
 # C++, with a field for each operand. The first are PyTorch's operations of these names.
@@ -27,12 +34,15 @@ FORMULAS = {
     "div": "{0} / {1}",
     "exp": "::exp({0})",
     "clone": "{0}",
+    "sqrt": "::sqrt({0})",
+    "ne": "{0} != {1}",
     "abs": "::fabs({0})",
     "fmin": "::fmin({0}, {1})",
+    "finite": "::isfinite({0}) ? {0} : 0.0",
     "fmax": "::fmax({0}, {1})",
     # See `Noise.moved`.
     "signs": "__longlong_as_double(__double_as_longlong({0} * {1}) << int({2}))",
-    "error": "::copysign(::isfinite({0}) ? {0} : 0.0, {1})",
+    "copysign": "::copysign({0}, {1})",
     "moved": "::isinf({0} + {1}) ? {0} : {0} + {1}",
 }
 _TRACED = {"add": 2, "sub": 2, "rsub": 2, "mul": 2, "div": 2, "exp": 1}
@@ -56,43 +66,84 @@ class Deferred(arrays.Promised):
         return Deferred("mul", self, other)
 
     def evaluated(self) -> Array:
-        names: dict[int, str] = {}
-        tensors: list[Array] = []
-        numbers: dict[str, float] = {}
-        lines: list[str] = []
-
-        def name_of(value: Any) -> str:
-            if isinstance(value, int | float):
-                numbers[name := f"n{len(numbers)}"] = float(value)
-                return name
-            if id(value) not in names and isinstance(value, Deferred):
-                formula = FORMULAS[value.name].format(*map(name_of, value.operands))
-                names[id(value)] = f"v{len(lines)}"
-                lines.append(f"T {names[id(value)]} = {formula};")
-            elif id(value) not in names:
-                names[id(value)] = f"t{len(tensors)}"
-                tensors.append(value.resolve_neg())
-            return names[id(value)]
-
-        body = f"return {name_of(self)};"
-        kernel = _kernel(len(tensors), tuple(numbers), " ".join([*lines, body]))
+        torch = sys.modules["torch"]
+        body, tensors, numbers = _written_out(self)
         device = next(tensor.device for tensor in tensors if tensor.is_cuda)
-        return kernel(*(tensor.to(device) for tensor in tensors), **numbers)
+        tensors = [tensor.to(device).resolve_neg().expand(self.shape) for tensor in tensors]
+        # A result takes the layout of its operands, which the reference may rely on.
+        result = torch.empty_like(min(tensors, key=lambda tensor: tensor.stride().count(0)))
+        count, tensors = result.numel(), [result, *tensors]
+        program = _kernel(body, len(numbers), self.shape, *(each.stride() for each in tensors))
+        integers = count, *(tensor.data_ptr() for tensor in tensors)
+        stream = torch.cuda.current_stream(device).cuda_stream
+        with driver.context(device.index) as context:
+            blocks = -(-count // (_THREADS * _EACH))
+            loaded(program, context).launch(blocks, _THREADS, integers, numbers, stream)
+        return result
 
 
-@cache
-def _kernel(tensors: int, numbers: tuple[str, ...], body: str) -> Any:
-    """PyTorch compiles it at the first call, and keeps the code on disk."""
-    from torch.cuda.jiterator import _create_jit_fn
+def _written_out(result: Deferred) -> tuple[str, list[Array], list[float]]:
+    """Statements that give `y`, and the tensors `x1`... and the numbers `n0`... that they name."""
+    names: dict[int, str] = {}
+    tensors: list[Array] = []
+    numbers: list[float] = []
+    lines: list[str] = []
 
-    parameters = ", ".join(f"T {name}" for name in (*(f"t{n}" for n in range(tensors)), *numbers))
-    source = f"template <typename T> T refcheck_noise({parameters}) {{ {body} }}"
-    return _create_jit_fn(source, **dict.fromkeys(numbers, 0.0))
+    def name_of(value: Any) -> str:
+        if isinstance(value, int | float):
+            numbers.append(float(value))
+            return f"n{len(numbers) - 1}"
+        if id(value) not in names and isinstance(value, Deferred):
+            formula = FORMULAS[value.name].format(*map(name_of, value.operands))
+            names[id(value)] = f"v{len(lines)}"
+            lines.append(f"double {names[id(value)]} = {formula};")
+        elif id(value) not in names:
+            tensors.append(arrays.wide(value))
+            names[id(value)] = f"x{len(tensors)}"
+        return names[id(value)]
+
+    last = f"double y = {name_of(result)};"
+    return " ".join([*lines, last]), tensors, numbers
+
+
+class FusedKernel(NamedTuple):
+    source: str
+
+    def ptx(self, capability: tuple[int, int]) -> str:
+        source = source_of(self.source, None, ())
+        return compiler.build(source, None, "{}{}".format(*capability), ()).ptx
+
+
+@lru_cache(256)
+def _kernel(body: str, numbers: int, shape: tuple[int, ...], *strides: Any) -> FusedKernel:
+    """`strides` are the result's and then each tensor's. The slowest extent may be any."""
+    offsets, below, axes = ["0"] * len(strides), 1, joint_axes(shape, strides)
+    for axis in axes:
+        index = f"i / {below}" + f" % {axis.extent}" * (axis is not axes[-1])
+        offsets = [f"{at} + {index} * {n}" for at, n in zip(offsets, axis.strides, strict=True)]
+        below *= axis.extent
+    parameters = [f"double* __restrict__ t{n}" for n in range(len(strides))]
+    parameters += [f"double n{n}" for n in range(numbers)]
+    loads = " ".join(f"double x{n} = t{n}[{at}];" for n, at in enumerate(offsets) if n)
+    return FusedKernel(f"""
+        extern "C" __global__ void refcheck_noise(size_t count, {", ".join(parameters)}) {{
+            size_t first = size_t(blockIdx.x) * {_THREADS * _EACH} + threadIdx.x;
+            double results[{_EACH}];
+            // All loads come before any store, so that they overlap.
+            #pragma unroll
+            for (int k = 0; k < {_EACH}; ++k) {{
+                size_t i = min(first + k * {_THREADS}, count - 1);
+                {loads} {body} results[k] = y;
+            }}
+            #pragma unroll
+            for (int k = 0; k < {_EACH}; ++k)
+                if (size_t i = first + k * {_THREADS}; i < count) t0[{offsets[0]}] = results[k];
+        }}""")
 
 
 def _is_on_gpu(array: Array) -> bool:
-    # The emulator's CPU tensors say that they are on a GPU.
-    return array.is_cuda and not emulator.is_hosting()
+    # The emulator's CPU tensors say that they are on a GPU. A wrapper has no memory.
+    return bool(array.is_cuda and not emulator.is_hosting() and array.data_ptr())
 
 
 def pays_for(array: Array) -> bool:
@@ -129,9 +180,3 @@ def smaller_of(sizes: Any, other: Any) -> Any:
         return Deferred("fmin", sizes, other)
     is_number = isinstance(other, float)
     return sizes.clip(max=other) if is_number else arrays.namespace(sizes).minimum(sizes, other)
-
-
-def larger_of(sizes: Any, other: Array) -> Any:
-    if isinstance(sizes, Deferred):
-        return Deferred("fmax", sizes, other)
-    return arrays.namespace(sizes).maximum(sizes, other)

@@ -66,9 +66,11 @@ class Noise:
         shift = 11 + min(bits, 52)
         if pays_for(array):
             signs = Deferred("signs", source, 1 + self.grid, shift)
-            moved = Deferred("moved", array, Deferred("error", amplitude, signs))
+            error = Deferred("copysign", Deferred("finite", amplitude), signs)
+            moved = Deferred("moved", array, error)
             return moved if isinstance(array, Deferred) else moved.evaluated()
-        xp, total = arrays.namespace(array), float(amplitude.sum())
+        xp = arrays.namespace(array)
+        total = math.inf if arrays.is_queued(array) else float(amplitude.sum())
         amplitude = amplitude if math.isfinite(total) else arrays.finite_or_zero(amplitude)
 
         def signed(factor: float) -> Array:

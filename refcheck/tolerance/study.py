@@ -159,7 +159,7 @@ class Study:
                     if not number and is_floating(y) and fingerprint(y) in noise.products:
                         series.products.add(position)
                     if not series.envelopes[position].add(y, noise.is_retied):
-                        series.alternatives.setdefault(position, []).append(y)
+                        series.alternatives.setdefault(position, []).append(arrays.copy(y))
                     for ties in series.ties.get(position, ()):
                         ties.add(noise.rankings, arrays.to_host(y))
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refcheck.precision import FLOAT32, TF32, Format
-from refcheck.tolerance.fusion import larger_of, pays_for, sizes_of
+from refcheck.tolerance.fusion import Deferred, evaluated, pays_for
 from refcheck.tolerance.noise import (
     LONGEST_FORMULA,
     OPERATION,
@@ -70,10 +70,11 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
         is_single = arrays.type_name(square) == "float32" and not arrays.is_complex(y)
         # Later runs look at these values.
         if pays_for(y) and not noise.number and op.kind is not Kind.CONVOLUTION:
-            sizes = sizes_of(y, y)
+            sizes: Any = Deferred("abs", y)
+            reach: Any = Deferred("fmax", sizes, Deferred("sqrt", square))
         else:
             sizes = abs(arrays.cast(y, "float32") if is_single else wide(y))
-        reach = larger_of(sizes, xp.sqrt(square))
+            reach = xp.maximum(xp.sqrt(evaluated(square)), sizes)
         if part is not y:
             reach = xp.maximum(reach, abs(wide(part)))
         roundoff = max(accumulator.roundoff, min(arrays.format_in(y).roundoff, FLOAT32.roundoff))
@@ -147,16 +148,23 @@ def _squares_and_counts(
         value = arrays.cast(abs(value) if arrays.is_complex(value) else value, name)
         return value * value
 
+    def counted(value: Array) -> Array:
+        return Deferred("ne", value, 0).evaluated() if pays_for(value) else wide(value != 0)
+
     if kind is Kind.MATMUL:
-        # Half the cost, unless the squares leave float32's range.
-        squares = f(*(squared(value, "float32") for value in values))
-        if not 2.0**-100 < float(squares.min()) <= float(squares.max()) < math.inf:
-            squares = sums(squared)
-        return squares, float(values[0].shape[-1] if values[0].shape else 1)
+        length = float(values[0].shape[-1] if values[0].shape else 1)
+        if pays_for(result):
+            return Deferred("finite", f(*map(squared, values))), length
+        if not arrays.is_queued(result):
+            # Half the cost, unless the squares leave float32's range.
+            squares = f(*(squared(value, "float32") for value in values))
+            if 2.0**-100 < float(squares.min()) <= float(squares.max()) < math.inf:
+                return squares, length
+        return sums(squared), length
     if kind is Kind.MEAN:
         count = size(values[0]) / size(result)
         return sums(squared) / count, count
-    return sums(squared), sums(lambda value: wide(value != 0))
+    return sums(squared), sums(counted)
 
 
 def _stagnation(operands: Sequence[Array], reach: float) -> float:

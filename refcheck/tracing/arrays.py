@@ -33,6 +33,11 @@ def is_cupy(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
+def is_queued(array: Array) -> bool:
+    """Whether a GPU works on it while Python goes on. To ask about its values would end that."""
+    return is_tensor(array) and array.is_cuda
+
+
 def is_array(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind not in "OSUMm" and value.dtype.names is None
@@ -123,6 +128,8 @@ def positions(array: Array) -> Array:
 
 
 def finite_or_zero(array: Array) -> Array:
+    if is_queued(array) and not is_complex(array):
+        return array.nan_to_num(0, 0, 0)
     xp = namespace(array)
     # A sum is the cheapest way to find that all is finite, as it nearly always is.
     return array if math.isfinite(abs(array.sum())) else xp.where(xp.isfinite(array), array, 0)
@@ -147,11 +154,18 @@ def sample(array: Array, count: int = SAMPLE) -> np.ndarray:
     return take(array, sample_indices(size(array), count))
 
 
-def typical_size(array: Array, quantile: float = 0.5) -> float:
+def quantile(values: np.ndarray, share: float) -> float:
+    """NumPy's own takes ten times as long as its sort."""
+    place, ordered = share * (len(values) - 1), np.sort(values)
+    low, high = ordered[math.floor(place)], ordered[math.ceil(place)]
+    return float(low if low == high else low + (high - low) * (place % 1))
+
+
+def typical_size(array: Array, share: float = 0.5) -> float:
     """Among the finite elements that are not zero."""
     sizes = abs(sample(array))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-    return float(np.quantile(sizes, quantile)) if len(sizes) else 0.0
+    return quantile(sizes, share) if len(sizes) else 0.0
 
 
 def parts(array: Array) -> list[Array]:

@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 
 FORMULAS = {
     "signs": lambda x, factor, shift: ((x * factor).view(torch.int64) << int(shift)).view(x.dtype),
-    "error": lambda size, signs: size.nan_to_num(0, 0, 0).copysign(signs),
+    "finite": lambda x: x.nan_to_num(0, 0, 0),
     "moved": lambda x, error: torch.where((x + error).isinf(), x, x + error),
 }
 
@@ -19,7 +19,7 @@ def interpreted(value):
     if not isinstance(value, fusion.Deferred):
         return torch.as_tensor(value, dtype=torch.float64)
     formula = FORMULAS.get(value.name) or getattr(torch, value.name)
-    return formula(*map(interpreted, value.operands))
+    return formula(*map(interpreted, value.operands)).double()
 
 
 def functions(a, b):
