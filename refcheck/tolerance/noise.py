@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from refcheck.precision import FLOAT32, Format, Precision, Switch
 from refcheck.tolerance.fusion import Deferred, pays_for, sizes_of, smaller_of
 from refcheck.tracing import arrays
 from refcheck.tracing.arrays import Array, fits, is_floating
-from refcheck.tracing.operations import Kind, Operand, Operation, Provenance
+from refcheck.tracing.operations import History, Kind, Operand, Operation, Provenance
 
 # Amplitudes, in roundoffs. docs/auto.md gives the reason for each.
 STORED = 1.1
@@ -38,8 +38,6 @@ class Noise:
     # The shapes and the narrowest format of the problem's inputs.
     shapes: Sequence[tuple[int, ...]]
     narrowest_input: Format
-    # How many elements each of its results has.
-    result_sizes: Collection[int]
     # What the run met.
     kinds: set[Kind] = field(default_factory=set)
     switches: set[Switch] = field(default_factory=set)
@@ -49,8 +47,7 @@ class Noise:
     is_retied: bool = False
     # The types in which the reference itself does arithmetic.
     working: set[Format] = field(default_factory=set)
-    # The fingerprints of its products, which tell the results that are one.
-    products: set[tuple[int, str]] = field(default_factory=set)
+    returned: list[History] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.random, self.grid = random.Random(self.number or 0), 0.0
@@ -159,11 +156,6 @@ class Noise:
             and fits(y, min(self.kept_in(op).bits, own // 2))
             for y in arrays.floating(result)
         )
-
-
-def fingerprint(array: Array) -> tuple[int, str]:
-    """Alike for copies in any layout. A tracer knows an array only by its memory."""
-    return arrays.size(array), f"{float(array.real.sum()):.10e}"
 
 
 def are_short(values: Sequence[Any], target: Format) -> bool:

@@ -16,12 +16,19 @@ from refcheck.tolerance.noise import (
     Noise,
     Ranking,
     are_short,
-    fingerprint,
 )
 from refcheck.tolerance.sums import noisy_sum
 from refcheck.tracing import arrays
 from refcheck.tracing.arrays import Array, fits, is_floating, namespace, size, wide
-from refcheck.tracing.operations import PRODUCTS, SUMS, Kind, Operation, Provenance, Shift
+from refcheck.tracing.operations import (
+    PRODUCTS,
+    SUMS,
+    Kind,
+    Operation,
+    Provenance,
+    Shift,
+    are_blocks_of_a_product,
+)
 
 # An absolute error is honest only if arguments are not all, or often, below the inverse of this.
 ANCHOR_REACH = 256.0
@@ -44,10 +51,8 @@ class Rounding(Noise):
             both = op.function(*op.given), _RULES[op.kind](self, op)
             return arrays.each(lambda y, z: namespace(y).where(y.real % 1 == 0, y, z)[()], *both)
         if self.number is not None or op.kind is Kind.RANKING:
-            result, op.history.is_product = _RULES[op.kind](self, op), _is_product(op)
-            if op.history.is_product and self.number == 0:
-                fitting = (y for y in arrays.floating(result) if size(y) in self.result_sizes)
-                self.products.update(map(fingerprint, fitting))
+            result = _RULES[op.kind](self, op)
+            op.history.is_product = _is_product(op, result)
             return result
         result = op.function(*op.given)
         if op.kind in _ROUNDING:
@@ -56,9 +61,14 @@ class Rounding(Noise):
         return result
 
 
-def _is_product(op: Operation) -> bool:
-    """Whether the result is a product that was only moved, added to or scaled as a whole."""
-    are = [history.is_product for value, history in op.operands if getattr(value, "shape", ())]
+def _is_product(op: Operation, result: Any) -> bool:
+    """Whether the result is a product, only moved, joined, added to or scaled as a whole."""
+    operands = op.operands[1:] if op.name == "copy" else op.operands
+    parts = [each for each in operands if getattr(each.value, "shape", ())]
+    are, sizes = [part.history.is_product for part in parts], [size(part.value) for part in parts]
+    if op.kind is Kind.MOVE and len(parts) > 1 and is_floating(result):
+        is_joined = sum(sizes) == size(result)
+        return is_joined and are_blocks_of_a_product([part.history for part in parts], min(sizes))
     if op.kind in (Kind.MOVE, Kind.CAST, Kind.MULTIPLY, Kind.DIVIDE):
         return are == [True]
     return op.kind in PRODUCTS or (op.kind in (Kind.ADD, Kind.SUM) and any(are))

@@ -11,7 +11,7 @@ from refcheck.precision import FLOAT32, Format, Precision, Switch, format_of, na
 from refcheck.strategies.pair import Source
 from refcheck.tolerance import fallback
 from refcheck.tolerance.envelope import Bound, Envelope
-from refcheck.tolerance.noise import Ranking, fingerprint
+from refcheck.tolerance.noise import Ranking
 from refcheck.tolerance.rules import Rounding
 from refcheck.tolerance.ties import Ties
 from refcheck.tracing import arrays, trace
@@ -155,9 +155,9 @@ class Study:
                     self._fall_back(error)
             else:
                 series.switches |= noise.switches
+                if not number and len(noise.returned) == len(results):
+                    series.products = {at for at, y in enumerate(noise.returned) if y.is_product}
                 for position, y in enumerate(results):
-                    if not number and is_floating(y) and fingerprint(y) in noise.products:
-                        series.products.add(position)
                     if not series.envelopes[position].add(y, noise.is_retied):
                         series.alternatives.setdefault(position, []).append(arrays.copy(y))
                     for ties in series.ties.get(position, ()):
@@ -165,8 +165,7 @@ class Study:
 
     def _noise(self, precision: Precision, number: int | None) -> Rounding:
         shapes = [view.shape for view in self._given]
-        sizes = set(map(arrays.size, self.expected))
-        return Rounding(precision, number, shapes, narrowest(FLOAT32, *self.formats), sizes)
+        return Rounding(precision, number, shapes, narrowest(FLOAT32, *self.formats))
 
     def _noisy(self, noise: Rounding) -> list[Array]:
         def blurred(array: Array) -> Array:

@@ -42,6 +42,7 @@ def run(observer: Observer, reference: Callable[..., Any], arguments: tuple[Any,
     given = [leaves[at] for at in places]
     program, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(*given)
     results = _evaluate(observer, program, [Operand(_on_host(x), History()) for x in given])
+    observer.returned = [history for _, history in results]
     return jax.tree.unflatten(jax.tree.structure(shapes), [np.asarray(y) for y, _ in results])
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from refcheck.arrays.reading import map_leaves
+from refcheck.arrays.reading import leaves, map_leaves
 from refcheck.tracing import arrays
 from refcheck.tracing.operations import (
     KINDS,
@@ -77,7 +77,7 @@ class Traced(NDArrayOperatorsMixin):
     def __setitem__(self, key: Any, value: Any) -> None:
         self.array[_bare(key)] = _bare(value)
         if type(value) is Traced:
-            self.history.join(value.history)
+            self.history.join(value.history, arrays.size(value.array))
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
@@ -164,7 +164,7 @@ def _stored(target: Any, result: Any) -> Traced:
     history = result.history if type(result) is Traced else History()
     if type(target) is not Traced:
         return Traced(target, history)
-    target.history.join(history)
+    target.history.join(history, np.size(_bare(target)))
     return target
 
 
@@ -182,9 +182,12 @@ class NumPyTracer:
         given = map_leaves(lambda _, leaf: _traced(leaf, History()), arguments)
         token = _tracer.set(self)
         try:
-            return _bare(reference(*given))
+            result = reference(*given)
         finally:
             _tracer.reset(token)
+        found = leaves(result).values()
+        self.observer.returned = [y.history if type(y) is Traced else History() for y in found]
+        return _bare(result)
 
     def call(
         self,

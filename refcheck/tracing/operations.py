@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple, Protocol
 
-from refcheck.tracing.arrays import Array
+from refcheck.tracing.arrays import SAMPLE, Array
 
 
 class Kind(Enum):
@@ -130,9 +130,15 @@ class History:
     inherited: Array | None = None
     shift: Shift | None = None
 
-    def join(self, other: "History") -> None:
-        """Part of the array was overwritten with values of that history."""
+    def join(self, other: "History", size: int) -> None:
+        """So many of the array's elements have one of these histories, and the rest the other."""
+        self.is_product = are_blocks_of_a_product([self, other], size)
         self.depth, self.origin = max(self.depth, other.depth), max(self.origin, other.origin)
+
+
+def are_blocks_of_a_product(blocks: Sequence[History], smallest: int) -> bool:
+    """They may stand beside values that were never rounded. A few elements are no block."""
+    return smallest >= SAMPLE and {block.is_product for block in blocks if block.depth} == {True}
 
 
 class Operand(NamedTuple):
@@ -170,6 +176,8 @@ class Operation:
 class Observer(Protocol):
     # Set if data leave the array library, so that some operations are not seen.
     escaped: bool
+    # Set at the end: the history of each of the reference's results.
+    returned: list[History]
 
     def apply(self, op: Operation) -> Any:
         """The operation's result. This fills in `op.history`."""

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from refcheck.arrays import reading
 from refcheck.tracing import arrays
 from refcheck.tracing.operations import (
     KINDS,
@@ -216,7 +217,7 @@ class TorchTracer(TorchDispatchMode):
                 else None
             )
         for target in targets:
-            history.join(self._history(target))
+            history.join(self._history(target), target.numel())
         for tensor in (*pytree.tree_leaves(result), *targets):
             if isinstance(tensor, torch.Tensor):
                 self._histories[tensor.untyped_storage()._cdata] = history
@@ -233,7 +234,9 @@ def run(observer: Observer, reference: Callable[..., Any], arguments: tuple[Any,
     # On a GPU autograd has a thread of its own, which lacks this one's NumPy error state.
     on_this_thread = torch.autograd.set_multithreading_enabled(False)
     with on_this_thread, _Escapes(observer, tracer._history), tracer._on_stack():
-        return reference(*arguments)
+        result = reference(*arguments)
+    observer.returned = list(map(tracer._history, reading.leaves(result).values()))
+    return result
 
 
 def _call(op: Callable[..., Any], arguments: dict[str, Any]) -> Any:

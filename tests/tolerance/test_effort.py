@@ -62,6 +62,26 @@ def test_a_large_product_of_intermediates_needs_one_noisy_run():
     assert not problem.check(lambda *x: bf16(rounding_the_weights(*x) + one_wrong))
 
 
+def assigned(q, k, v):
+    y = np.empty((1024, 64))
+    for rows in np.arange(1024).reshape(4, -1):
+        y[rows] = attended(q[rows], k, v)
+    return y
+
+
+def concatenated(q, k, v):
+    return np.concatenate([attended(rows, k, v) for rows in (q[:512], q[512:])])
+
+
+@pytest.mark.parametrize("blockwise", [assigned, concatenated])
+def test_a_product_that_is_put_together_from_blocks_takes_one_noisy_run(blockwise):
+    problem = refcheck.prepare(reference := Counted(blockwise), tuple(map(bf16, HEADS)))
+    problem.validate(lambda q, k, v: bf16(through(bf16, softmax(f32(q) @ f32(k).T / 8)) @ f32(v)))
+    assert reference.calls == 2
+    one_wrong = np.where(np.eye(1024, 64, 63), 0.03, 0)
+    assert not problem.check(lambda *x: bf16(attended(*map(f32, x)) + one_wrong))
+
+
 @pytest.mark.parametrize("how", ["mask", "where", "in place"])
 def test_a_few_small_elements_do_not_get_their_neighbours_bound(how):
     few = np.eye(1024, 64, 60, bool)
