@@ -31,7 +31,8 @@ class Sample:
         return float(beyond.mean()) if len(beyond) else 0.0
 
     def where(self, kept: np.ndarray) -> "Sample":
-        return self if kept.all() else Sample(*(v.compress(kept, -1) for v in vars(self).values()))
+        at = np.flatnonzero(kept)
+        return self if kept.all() else Sample(*(v.take(at, -1) for v in vars(self).values()))
 
 
 def find_bias(

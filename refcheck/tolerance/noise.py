@@ -48,6 +48,8 @@ class Noise:
     # The types in which the reference itself does arithmetic.
     working: set[Format] = field(default_factory=set)
     returned: list[History] = field(default_factory=list)
+    # For the operation in hand.
+    fitting: dict[tuple[int, int], bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.random, self.grid = random.Random(self.number or 0), 0.0
@@ -91,12 +93,18 @@ class Noise:
         sizes = sizes_of(array, array)
         return self.moved(array, sizes * relative, sizes, self.arithmetic.bits)
 
+    def _fits(self, operand: Array, bits: int) -> bool:
+        """An input that does fit takes a whole pass, so an operation asks only once."""
+        if (key := (id(operand), bits)) not in self.fitting:
+            self.fitting[key] = fits(operand, bits)
+        return self.fitting[key]
+
     def origin_of(self, operand: Operand) -> Provenance:
         value, history = operand
         if not is_floating(value):
             return Provenance.INDICES
         if history.origin is Provenance.WIDE_DATA and self.storage.bits < self.arithmetic.bits:
-            is_input = not history.depth and fits(value, self.storage.bits)
+            is_input = not history.depth and self._fits(value, self.storage.bits)
             return (
                 Provenance.NARROW_DATA
                 if is_input or self.precision.rounds_inputs
@@ -121,7 +129,7 @@ class Noise:
             is_narrowed = may_round and is_floating(value) and target.bits < self.arithmetic.bits
             if isinstance(value, float):
                 value = self.constant(value, target)
-            elif is_narrowed and (history.depth or not fits(value, target.bits)):
+            elif is_narrowed and (history.depth or not self._fits(value, target.bits)):
                 sizes = sizes_of(value, value)
                 amplitude = sizes * (gain * STORED * target.roundoff)
                 if target.smallest_normal > FLOAT32.smallest_normal:

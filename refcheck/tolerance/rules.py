@@ -44,6 +44,7 @@ class Rounding(Noise):
 
     def apply(self, op: Operation) -> Any:
         self.kinds.add(op.kind)
+        self.fitting.clear()
         op.history.depth = max((history.depth for _, history in op.operands), default=0)
         op.history.origin = max(map(self.origin_of, op.operands), default=Provenance.INDICES)
         if self.number is not None and self.precision.is_integral and op.kind in _ROUNDING:
