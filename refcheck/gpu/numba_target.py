@@ -109,7 +109,7 @@ class Launch:
 def most_threads(dispatcher: Any) -> int:
     """In a block. For a `forall` of a small kernel, the driver picks this many."""
     bounds = dispatcher.targetoptions.get("launch_bounds") or 1024
-    return int(bounds[0] if isinstance(bounds, tuple) else bounds)
+    return int(bounds[0] if isinstance(bounds, tuple | list) else bounds)
 
 
 def _is_dispatcher_type(value: object, name: str) -> bool:

@@ -117,6 +117,16 @@ def test_forall_keeps_within_launch_bounds():
     assert run(kernel.forall(50), Out(1)).out[0] == 96
 
 
+@needs_numba_cuda
+def test_launch_bounds_have_three_values_at_most():
+    def kernel(y):
+        y[0] = 1
+
+    assert clean(cuda.jit(launch_bounds=[32, 2, 4])(kernel)[1, 1], Out(1))[0] == 1
+    refused = cuda.jit(launch_bounds=(32, 2, 4, 8))(kernel)
+    assert "4 launch bounds" in fault("compile", refused[1, 1], Out(1)).message
+
+
 def test_one_signature_is_not_enforced_but_misread():
     with refcheck.simulate():
         one = cuda.jit("void(float32[:])")(lambda x: None)

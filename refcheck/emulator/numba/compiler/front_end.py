@@ -20,13 +20,13 @@ from refcheck.emulator.numba.internals import (
     compiler_lock,
     compiling,
     declared_signatures,
+    nvvm_module,
     private_module,
 )
 from refcheck.emulator.patching import patched
 
 if not IS_NUMBA_CUDA:
-    from refcheck.emulator.engine.limits import LaunchError
-from refcheck.emulator.numba.compiler import built_in_target
+    from refcheck.emulator.numba.compiler import built_in_target
 
 
 class Lowered(NamedTuple):
@@ -88,8 +88,11 @@ def lower_kernel(dispatcher: Any, argument_types: tuple[Any, ...]) -> Lowered:
             cc=COMPUTE_CAPABILITY,
         )
     library = result.library
+    kernel = library.get_function(result.fndesc.llvm_func_name)
+    if IS_NUMBA_CUDA:
+        nvvm_module.set_launch_bounds(kernel, options.get("launch_bounds"))
     return Lowered(
-        library.get_function(result.fndesc.llvm_func_name),
+        kernel,
         list({id(module): module for module in library.modules if module is not None}.values()),
         [*library._linking_files, *(options.get("link") or ())],
     )
