@@ -55,6 +55,8 @@ class Finding:
     phase: Phase | None = None
     # The text that its lines count in, where that is no file's.
     _source: str | None = field(default=None, repr=False, compare=False)
+    # Whether it is of a launch that polls global memory, which later work could release.
+    _is_polling: bool = field(default=False, repr=False, compare=False)
 
 
 class FindingError(Exception):

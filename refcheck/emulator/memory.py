@@ -41,6 +41,11 @@ def common_runs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.stack([np.maximum(a[own, 0], b[other, 0]), np.minimum(a[own, 1], b[other, 1])], 1)
 
 
+def other_runs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """What `a` has and `b` lacks."""
+    return common_runs(a, np.concatenate([[0], b.ravel(), [2**62]]).reshape(-1, 2))
+
+
 class _Identity:
     """Of some memory, for as long as any span holds it."""
 
@@ -130,6 +135,10 @@ class Footprint(NamedTuple):
     # Of a write: where it starts, and the values on its other side. Before a copy these are the
     # new ones, and after a launch the old.
     other_values: tuple[int, np.ndarray] | None = None
+    # Of a launch's writes, those that its flags release; of its atomics, those flags.
+    released: np.ndarray | None = None
+    # Of a launch's reads, those that came once it had let a dependent launch start.
+    after_trigger: np.ndarray | None = None
 
     @classmethod
     def of(cls, span: Span, action: Literal["read", "write"], array: np.ndarray) -> "Footprint":

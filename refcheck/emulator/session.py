@@ -6,18 +6,19 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from refcheck.compiling import without_collections
 from refcheck.coverage import Coverage, SourceText, add_coverage
+from refcheck.emulator.backlog import Blocked
 from refcheck.emulator.hosting import hosted
 from refcheck.emulator.memory import Footprint, Memory, Span, Tracked
 from refcheck.emulator.places import python_line
 from refcheck.emulator.stream_order import Order
-from refcheck.emulator.streams import Event, Stream, Work
+from refcheck.emulator.streams import Event, Stream, Work, resolved
 from refcheck.emulator.triton.run import TritonRun
 from refcheck.findings import Cause, Finding
 from refcheck.gpu.numba_target import Launch
@@ -33,10 +34,6 @@ def _identity(finding: Finding) -> tuple[object, ...]:
     """Findings that agree in this are repeats of one fault."""
     lines = frozenset((access.file, access.line) for access in finding.accesses)
     return finding.kind, finding.argument, lines or finding.message
-
-
-def _is_endless_loop(found: "Diagnostic") -> bool:
-    return isinstance(found, Finding) and found.kind == "barrier" and " spins " in found.message
 
 
 class Session:
@@ -120,7 +117,28 @@ class Session:
         """Runs a kernel in place. Its faults become findings; they are never raised."""
         ready = self._prepared(launch, args)
         self.kernels.add(launch.full_name)
-        self.note_launch([ready] if isinstance(ready, Finding) else self.run_ptx(ready))
+        if isinstance(ready, Finding):
+            self.note_launch([ready])
+        else:
+            ready = replace(ready, place=python_line()) if self._has_host_code else ready
+            self.run_or_defer(ready, lambda each: self.note_launch(self.run_ptx(each)), True)
+
+    def run_or_defer(
+        self, launch: "PtxLaunch", run: Callable[["PtxLaunch"], None], is_of_python: bool
+    ) -> None:
+        """A launch that polls in vain goes to the backlog."""
+        launch = replace(launch, stream=resolved(launch.stream))
+
+        def attempt(place: Work | None, is_last: bool) -> bool:
+            try:
+                run(replace(launch, time=place.time if place else 0, may_block=not is_last))
+            except Blocked:
+                return False
+            return True
+
+        with self.order.inside_cuda():
+            if not attempt(None, is_last=not self._has_host_code):
+                self.order.defer(launch.stream, attempt, is_of_python)
 
     def _prepared(self, launch: Launch, args: tuple[Any, ...]) -> "PtxLaunch | Finding":
         is_first = "refcheck.emulator.numba.execution" not in sys.modules
@@ -138,20 +156,28 @@ class Session:
 
         launch = replace(launch, unoptimised=None) if self.is_repeat else launch
         with self.order.inside_cuda():
+            if not launch.time:
+                self.order.make_ready(launch.stream)
             outcome = execute(
                 launch,
                 self.memory,
                 self.address_space,
                 is_reordered=self.is_reordered,
                 needs_footprints=self._has_host_code,
-                unfinished=lambda span: self.order.writes_of_last_launch(launch.stream, span),
+                unfinished=partial(self.order.unfinished, launch.stream, launch.is_dependent),
             )
             if self._has_host_code:
                 name = f"the launch of {launch.executable.program.name}"
-                work = Work(name, launch.stream, launch.place or python_line(), is_launch=True)
+                work = Work(name, launch.stream, launch.place or python_line(), is_kernel=True)
+                work.time = launch.time
+                work.is_transparent = launch.is_dependent and not outcome.waits_first
+                writes = (f for f in outcome.footprints if f.action == "write")
+                work.has_unreleased = any(
+                    f.released is None or not np.array_equal(f.runs, f.released) for f in writes
+                )
                 self._work = work
                 work.arrays = [*launch.arrays, *(Tracked.of(*p[1:]) for p in launch.pointers)]
-                outcome.diagnostics += self.order.submit(work, outcome.footprints)
+                outcome.diagnostics += self.order.submit(work, outcome.footprints, outcome.polled)
                 self._written |= {f.span for f in outcome.footprints if f.action != "read"}
         self.depends_on_order |= outcome.depends_on_order
         self.was_abandoned |= outcome.was_abandoned
@@ -170,6 +196,7 @@ class Session:
     def enqueued(self, work: Work, footprints: Iterable[Footprint]) -> Iterator[None]:
         """For other work than a launch, such as a copy, which the block does."""
         with self.order.inside_cuda():
+            self.order.make_ready(work.stream)
             races = self.order.submit(work, footprints)
             yield
         self.note(races)
@@ -177,8 +204,8 @@ class Session:
     def note_launch(self, diagnostics: "Sequence[Diagnostic]") -> None:
         self.launches += 1
         work, self._work = self._work, None
-        hang = next(filter(_is_endless_loop, diagnostics), None)
-        if work and isinstance(hang, Finding) and self.order.may_be_released(work):
+        hang = next((f for f in diagnostics if isinstance(f, Finding) and f._is_polling), None)
+        if work and hang:
             self.order.spin(work, hang)
             diagnostics = [each for each in diagnostics if each is not hang]
         self.note(diagnostics)
@@ -235,6 +262,7 @@ class Session:
         """Inside the block, streams give order. At its end the host waits for the device."""
         self._has_host_code = True
         with self.closing:
+            self.closing.callback(self.order.backlog.clear)
             try:
                 yield
             finally:

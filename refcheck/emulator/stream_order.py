@@ -1,11 +1,12 @@
 """The order that streams and events give to launches and copies, and the races that it leaves.
 
-Work is done at once, in the order in which the host asks for it. Vector clocks say which of it a
-GPU would be free to overlap.
+Work is done at once, in the order in which the host asks for it, but for the backlog. Vector clocks
+say which of it a GPU would be free to overlap.
 """
 
 import contextlib
 import itertools
+import threading
 import time
 import weakref
 from collections import deque
@@ -15,6 +16,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from refcheck.emulator.backlog import Attempt, Backlog
 from refcheck.emulator.memory import Footprint, Span, Tracked, common_runs
 from refcheck.emulator.page_watch import PageWatch, Pinned
 from refcheck.emulator.places import Place, at_place
@@ -109,10 +111,20 @@ def _recycling_race(use: Use, other: Use, address: int) -> Finding | None:
     return _race(text, None, address, (use.action, place), (other.action, other_place))
 
 
+def _is_unchecked(footprint: Footprint, other: Use) -> bool:
+    """The engine takes a copy of one word for a flag, and so lets atomics change it."""
+    if other.work.hang or other.is_of_freed:
+        return True
+    if footprint.action != "atomic" or other.action != "write" or not other.may_be_flag:
+        return False
+    common = common_runs(footprint.runs, other.runs)
+    return len(common) > 0 and footprint.first_change(common) is not None
+
+
 def _polling(work: Work, setter: str) -> UnsupportedError:
     return UnsupportedError(
         f"{work.name}{at_place(work.place())} waits for a value that {setter} writes later, but "
-        "the emulator runs each launch to its end before it goes on; check this code on a GPU"
+        "the emulator cannot put off the rest of that launch; check this code on a GPU"
     )
 
 
@@ -148,6 +160,8 @@ class Order:
         self._report, self._warn = report, warn
         self._host: Clock = {}
         self._clocks: dict[Stream, Clock] = {}
+        # For each stream, the kernels that a dependent launch would overlap.
+        self._running: dict[Stream, list[Work]] = {}
         self._histories: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
         self._pinned: dict[Pinned, _History] = {}
         self._found: list[Finding] = []
@@ -155,9 +169,47 @@ class Order:
         self._queried: set[Stream | Event] = set()
         self._postponed: deque[Callable[[], None]] = deque()
         self._spinning: list[Work] = []
-        self._refusal: UnsupportedError | None = None
+        self._refusal: Exception | None = None
         self._freed: list[_Freed] = []
+        self._lock = threading.Condition()
         self.watch = PageWatch(self._on_host_access)
+        self.backlog = Backlog(self._sleep)
+
+    def defer(self, stream: Stream, attempt: Attempt, is_of_python: bool) -> None:
+        """Keeps a place on the stream for work that is to run later."""
+        with self._lock:
+            self.submit(place := Work("", stream, lambda: (None, None)), ())
+            self.backlog.add(place, attempt)
+        if is_of_python:
+            self.backlog.watch(self.run_unasked)
+
+    def run_unasked(self) -> None:
+        """The driver's thread calls this, now and then."""
+        with self._lock:
+            try:
+                if self.backlog.is_overdue:
+                    with self.inside_cuda():
+                        self.backlog.run_unasked()
+            except Exception as error:
+                # For the host's next call.
+                self._refusal = error
+
+    def call_back(self, stream: Stream, function: Callable[[], object], is_of_python: bool) -> None:
+        def attempt(place: Work, is_last: bool) -> bool:
+            # It may tell the host that the stream has come so far.
+            (event := Event()).clock = place.after | {place.stream: place.time}
+            self.synchronize(event)
+            with self.outside_cuda():
+                function()
+            return True
+
+        self.defer(stream, attempt, is_of_python)
+
+    def make_ready(self, stream: Stream) -> None:
+        """Before work is done on a stream."""
+        if self.backlog:
+            with self.inside_cuda():
+                self.backlog.finish(self._clock_of(stream))
 
     def soon(self, work: Work, submit: Callable[[], None]) -> None:
         """For work that is costly to submit, and can race only once there is a second stream."""
@@ -211,15 +263,21 @@ class Order:
         if what in (None, DEFAULT_STREAM):
             self._postponed.clear()
         with self.inside_cuda():
+            clock = dict(self._host)
+            for each in list(self._clocks) if what is None else [what]:
+                _join(clock, each.clock if isinstance(each, Event) else self._clock_of(each))
+            self.backlog.finish(clock)
+            while self._spins(clock) and self.backlog.is_patient() and self.backlog.pause():
+                continue
+            _join(self._host, clock)
             if what is None:
-                for clock in self._clocks.values():
-                    _join(self._host, clock)
-                self._clocks.clear()
-            else:
-                _join(self._host, what.clock if isinstance(what, Event) else self._clock_of(what))
+                self._clocks = {s: c for s, c in self._clocks.items() if not self._is_complete(c)}
             waited = [work for work in self._spinning if not self.is_pending(work)]
             self._spinning = [work for work in self._spinning if work not in waited]
             self._found += filter(None, (work.hang for work in waited))
+
+    def _spins(self, clock: Clock) -> bool:
+        return any(work.hang and work.time <= clock.get(work.stream, 0) for work in self._spinning)
 
     def _is_complete(self, clock: Clock) -> bool:
         return all(time <= self._host.get(stream, 0) for stream, time in clock.items())
@@ -228,6 +286,10 @@ class Order:
         """Work is still running at the first look, so that only a loop of them is a wait."""
         self.catch_up()
         clock = what.clock if isinstance(what, Event) else self._clock_of(what)
+        if what in self._queried and self.backlog:
+            with self.inside_cuda():
+                if not self.backlog.advance(clock) and self.backlog.is_patient():
+                    return False
         if self._is_complete(clock) or what in self._queried:
             self._queried.discard(what)
             self.synchronize(what)
@@ -244,18 +306,30 @@ class Order:
                 "event. Synchronize that event first.",
             )
 
-    def submit(self, work: Work, footprints: Iterable[Footprint]) -> list[Finding]:
-        """Puts work on its stream, and returns its races with earlier work."""
+    def submit(
+        self, work: Work, footprints: Iterable[Footprint], polled: Collection[Work] = ()
+    ) -> list[Finding]:
+        """Puts work on its stream, and returns its races with earlier work.
+
+        A launch that has `polled` the flags of other streams' work has been checked against that.
+        """
         work.stream = resolved(work.stream)
         clock, races = self._clock_of(work.stream), list[Finding]()
-        work.time = work.time or next(_times)
+        work.time, work.after = work.time or next(_times), dict(clock)
+        if work.time > clock.get(work.stream, 0):
+            running = self._running.pop(work.stream, [])
+            running = list(filter(self.is_pending, running)) * work.is_transparent
+            self._running[work.stream] = running + [work] * work.is_kernel
         _join(clock, {work.stream: work.time})
         for footprint in footprints:
-            span, use = footprint.span, Use(work, footprint.action, footprint.runs)
+            span = footprint.span
+            use = Use(work, footprint.action, footprint.runs, False, *footprint[-2:])
             histories = [self._histories.setdefault(key, _History()) for key in span.identities]
             for history in histories:
                 history.keep_after(self._host)
             unordered = (other for history in histories for other in history.after(clock))
+            if polled:
+                unordered = (o for o in unordered if _is_unchecked(footprint, o))
             races += itertools.islice(
                 filter(None, (self._conflict(footprint, use, other) for other in unordered)), 1
             )
@@ -263,14 +337,31 @@ class Order:
             for pinned, history in list(self._pinned.items()):
                 if pinned.start < span.end and span.start < pinned.end:
                     history.add(use)
+        for other in polled:
+            self._follow_flag(work, other)
         return races
 
-    def writes_of_last_launch(self, stream: Stream, span: Span) -> list[Use]:
-        """None unless a launch is the stream's last work, and the host has not waited for it."""
-        self.catch_up()
-        last = self._clocks.get(stream := resolved(stream), {}).get(stream)
-        uses = self._uses_of(span, self._host)
-        return [u for u in uses if u.work.time == last and u.work.is_launch and u.action != "read"]
+    def _follow_flag(self, work: Work, other: Work) -> None:
+        """Later work on its stream comes after all that the flag released."""
+        clock, place = self._clock_of(work.stream), work.place()
+        _join(clock, other.released_clock)
+        self._warn(
+            ("polls", place),
+            f"On one stream {work.name}{at_place(place)} waits for a flag from another. CUDA does "
+            "not promise to run the two at once, so it may hang; an event cannot.",
+        )
+
+    def unfinished(self, stream: Stream, is_dependent: bool, span: Span) -> list[Use]:
+        """The uses that may overlap a launch: other streams', and its own if it is dependent."""
+        if is_dependent:
+            self.catch_up()
+        uses = self._uses_of(span, self._clock_of(stream))
+        running = self._running.get(resolved(stream), []) * is_dependent
+        for use in self._uses_of(span, self._host) if running else ():
+            runs = use.after_trigger if use.action == "read" else use.runs
+            if use.work in running and runs is not None:
+                uses.append(use._replace(runs=runs))
+        return [use for use in uses if not use.is_of_freed]
 
     def unjoined(
         self, waits: Iterable[Stream | Event], spans: Iterable[Span], results: Collection[Tracked]
@@ -320,12 +411,6 @@ class Order:
         history = self._histories.setdefault(span.identities[0], _History())
         for use in sorted(uses, key=lambda use: use.work.time):
             history.add(use._replace(runs=np.array([[span.start, span.end]]), is_of_freed=True))
-
-    def may_be_released(self, work: Work) -> bool:
-        """Whether the host or another stream could write what this launch polls."""
-        uses = (use for history in self._pinned.values() for use in history.after(self._host))
-        has_others = work.stream != DEFAULT_STREAM or self.has_non_blocking_streams
-        return has_others or any(use.work is work for use in uses)
 
     def spin(self, work: Work, hang: Finding) -> None:
         """The finding is reported once the host waits for that work."""
@@ -380,21 +465,27 @@ class Order:
     @contextlib.contextmanager
     def inside_cuda(self) -> Iterator[None]:
         """Around all that the emulator does to memory, which is no access of the host's."""
-        self._depth += 1
-        try:
-            if self._depth == 1:
-                self.watch.release_all()
-            yield
-        finally:
-            self._depth -= 1
-            if not self._depth:
-                self._guard_pinned()
-        if self._refusal and not self._depth:
-            refusal, self._refusal = self._refusal, None
-            raise refusal
-        if self._found and not self._depth:
-            found, self._found = self._found, []
-            self._report(found)
+        with self._lock:
+            self._depth += 1
+            try:
+                if self._depth == 1:
+                    self.watch.release_all()
+                yield
+            finally:
+                self._depth -= 1
+                if not self._depth:
+                    self._guard_pinned()
+            if self._refusal and not self._depth:
+                refusal, self._refusal = self._refusal, None
+                raise refusal
+            if self._found and not self._depth:
+                found, self._found = self._found, []
+                self._report(found)
+
+    def _sleep(self, seconds: float) -> None:
+        """Meanwhile other host threads may call CUDA."""
+        with self.outside_cuda():
+            self._lock.wait(seconds)
 
     @contextlib.contextmanager
     def outside_cuda(self) -> Iterator[None]:
@@ -413,6 +504,8 @@ class Order:
             uses = list(history.after(self._host))
             reads, writes = ([u.runs for u in uses if u.action == a] for a in ("read", "write"))
             reads += [use.runs for use in uses if use.action == "atomic" and use.work.hang]
+            # The host may poll these.
+            writes += [use.flags for use in uses if len(use.flags) and pinned.owns_pages]
             self.watch.guard(pinned, reads, writes)
 
     def _on_host_access(
@@ -421,6 +514,9 @@ class Order:
         """Whether it is a race. This runs in a signal's handler, so the finding must wait."""
         uses = list(self._pinned[pinned].after(self._host))
         runs = np.array([[address, address + 1]])
+        for use in uses:
+            if not is_write and len(common_runs(use.flags, runs)):
+                _join(self._host, use.work.released_clock)
         for use in uses if is_write else ():
             if use.work.hang and use.action != "write" and len(common_runs(use.runs, runs)):
                 use.work.hang, self._refusal = None, _polling(use.work, "the host")

@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -75,9 +75,20 @@ class Work:
     # The arrays by the names that this work has for them.
     arrays: Iterable[Tracked] = ()
     time: int = 0
-    is_launch: bool = False
+    # What its stream had waited for.
+    after: Clock = field(default_factory=dict)
+    # Of a kernel: whether the one before it may still be running when a dependent launch starts.
+    is_kernel: bool = False
+    is_transparent: bool = False
+    # Of a launch: whether it wrote something that none of its flags releases.
+    has_unreleased: bool = False
     # Of a launch that spins: its finding, which stands unless later work could end the loop.
     hang: Finding | None = None
+
+    @property
+    def released_clock(self) -> Clock:
+        """What is done once its flag is seen."""
+        return self.after | ({} if self.has_unreleased else {self.stream: self.time})
 
     @classmethod
     def from_python(cls, name: str, stream: Stream) -> "Work":
@@ -90,3 +101,18 @@ class Use(NamedTuple):
     runs: np.ndarray
     # Whether it was of a tensor that is freed, whose memory another may have now.
     is_of_freed: bool = False
+    # As in `Footprint`.
+    released: np.ndarray | None = None
+    after_trigger: np.ndarray | None = None
+
+    @property
+    def flags(self) -> np.ndarray:
+        """The runs where it releases something."""
+        has_flags = self.action == "atomic" and self.released is not None
+        return np.asarray(self.released) if has_flags else self.runs[:0]
+
+    @property
+    def may_be_flag(self) -> bool:
+        """Of strong writes, and of a copy or a fill of one word."""
+        is_word = self.released is None and self.runs[-1, 1] - self.runs[0, 0] <= 8
+        return self.action == "atomic" or (self.action == "write" and is_word)

@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 from numba import cuda
@@ -168,6 +170,65 @@ def test_an_early_read_of_borrowed_pages_finds_no_values():
     assert not hosted(code).findings
 
 
+@cuda.jit
+def produce(x, y, flag, fault):
+    if fault == 1:
+        cuda.atomic.exch(flag, 0, 1)
+    y[cuda.grid(1)] = 2 * x[cuda.grid(1)]
+    if fault != 2:
+        cuda.syncthreads()
+    if cuda.grid(1) == 0 and fault != 1:
+        if fault != 3:
+            cuda.threadfence()
+        cuda.atomic.exch(flag, 0, 1)
+
+
+@cuda.jit
+def consume(x, y, flag, fault):
+    early = x[cuda.grid(1)] if fault == 4 else 0
+    if cuda.grid(1) == 0:
+        while cuda.atomic.add(flag, 0, 0) == 0:
+            pass
+        if fault != 5:
+            cuda.threadfence()
+    if fault != 6:
+        cuda.syncthreads()
+    y[cuda.grid(1)] = x[cuda.grid(1)] + 0 * early
+
+
+@pytest.mark.parametrize("fault", range(7))
+@pytest.mark.parametrize("step", [1, -1], ids=["producer first", "consumer first"])
+def test_a_flag_orders_two_streams_only_with_its_fences_and_barriers(step, fault):
+    def code():
+        x, middle, y = cuda.to_device(X), cuda.to_device(X), cuda.device_array_like(X)
+        flag, own = cuda.to_device(np.zeros(1, "int32")), cuda.stream()
+        launches = [(produce, cuda.stream(), x, middle), (consume, own, middle, y)]
+        for kernel, stream, *arrays in launches[::step]:
+            kernel[1, 64, stream](*arrays, flag, fault)
+        assert (y.copy_to_host(stream=own) == 2 * X).all()
+
+    session = hosted(code)
+    assert {f.kind for f in session.findings} == ({"race"} if fault else set())
+    assert "does not promise" in session.warnings[0]
+
+
+@pytest.mark.parametrize("is_after_flag", [False, True])
+def test_a_flag_that_a_copy_sets_orders_the_work_before_that_copy(is_after_flag):
+    def code():
+        x, y, first, second = cuda.to_device(X), cuda.to_device(X), cuda.stream(), cuda.stream()
+        flag = cuda.to_device(np.zeros(1, "int32"))
+        wait_for[1, 1, second](flag)
+        steps = [
+            lambda: double[1, 64, first](x, y),
+            lambda: flag.copy_to_device(np.ones(1, "int32"), first),
+        ]
+        for each in steps[:: -1 if is_after_flag else 1]:
+            each()
+        double[1, 64, second](y, y)
+
+    assert [f.kind for f in hosted(code).findings] == ["race"] * is_after_flag
+
+
 def polling(setter):
     flag, stream = cuda.mapped_array(2, "int32"), cuda.stream()
     flag[:] = 0
@@ -177,11 +238,16 @@ def polling(setter):
 
 @pytest.mark.parametrize(
     "setter",
-    [lambda flag, own: flag.fill(1), lambda flag, own: release[1, 1, cuda.stream()](flag)],
+    [
+        lambda flag, own: flag.fill(1),
+        lambda flag, own: release[1, 1, cuda.stream()](flag),
+        lambda flag, own: threading.Timer(0.3, flag.fill, [1]).start(),
+        lambda flag, own: cuda.stream().add_callback(lambda *_: flag.fill(1)),
+    ],
+    ids=["host", "stream", "thread", "callback"],
 )
-def test_a_kernel_that_waits_for_later_work_is_unsupported(setter):
-    with pytest.raises(refcheck.UnsupportedError, match="writes later"):
-        hosted(lambda: polling(setter))
+def test_a_kernel_may_wait_for_a_flag_that_is_set_later(setter):
+    assert not hosted(lambda: polling(setter)).findings
 
 
 @pytest.mark.parametrize(
@@ -189,6 +255,44 @@ def test_a_kernel_that_waits_for_later_work_is_unsupported(setter):
 )
 def test_a_kernel_that_nothing_releases_hangs(setter):
     assert [f.kind for f in hosted(lambda: polling(setter)).findings] == ["barrier"]
+
+
+def test_a_kernel_that_talks_with_the_host_both_ways_is_unsupported():
+    @cuda.jit
+    def handshake(flag):
+        cuda.atomic.exch(flag, 1, 1)
+        while cuda.atomic.add(flag, 0, 0) == 0:
+            pass
+
+    with pytest.raises(refcheck.UnsupportedError, match="writes later"), Session().hosting():
+        (flag := cuda.mapped_array(2, "int32"))[:] = 0
+        handshake[1, 1, cuda.stream()](flag)
+        flag[0] = 1
+
+
+@pytest.mark.parametrize(("polls", "fault"), [(True, 0), (False, 0), (True, 3)])
+def test_the_host_may_poll_a_kernels_flag(polls, fault):
+    def code():
+        y, flag = cuda.mapped_array(64, "float32"), cuda.mapped_array(1, "int32")
+        flag[:] = 0
+        produce[1, 64, cuda.stream()](cuda.to_device(X), y, flag, fault)
+        while polls and not flag[0]:
+            pass
+        assert y[63] == 4
+
+    assert [f.kind for f in hosted(code).findings] == ["race"] * (fault > 0 or not polls)
+
+
+@pytest.mark.parametrize("wait", ["stream", "callback", None])
+def test_a_callback_is_no_wait_unless_the_host_waits_for_it(wait):
+    def code():
+        stream, host, done = cuda.stream(), cuda.pinned_array_like(X), threading.Event()
+        cuda.to_device(X).copy_to_host(host, stream)
+        stream.add_callback(lambda *_: done.set())
+        {"stream": stream.synchronize, "callback": done.wait, None: int}[wait]()
+        assert host[0] == 1 and done.is_set() == bool(wait)
+
+    assert [f.kind for f in hosted(code).findings] == ["race"] * (not wait)
 
 
 def test_common_runs_are_those_of_both_masks():

@@ -13,6 +13,7 @@ from tests.support import normal
 
 PRELUDE = """#include <cuda_runtime.h>
 #include <cooperative_groups.h>
+#include <atomic>
 #include <cassert>
 #include <thread>
 #include <cstdlib>
@@ -57,6 +58,12 @@ __global__ void dependent(const float* x, float* y) {
   if (threadIdx.x == 0) cudaGridDependencySynchronize();
   __syncthreads();
   if (i < n) y[i] = 2 * x[i];
+}
+__global__ void gated(volatile int* go, const float* x, float* y) {
+  INDEX;
+  if (threadIdx.x == 0) { while (!*go) {} __threadfence_system(); }
+  __syncthreads();
+  if (i < n) y[i] = 4 * x[i];
 }
 struct alignas(16) Padded { float value; bool is_set; double gain; };
 __global__ void pack(const float* x, Padded* all, bool has_gain) {
@@ -437,6 +444,39 @@ CASES = [
   cudaLaunchHostFunc(own, work, host);
   cudaMemcpyAsync(y, host, bytes, cudaMemcpyHostToDevice, own);""",
         (Fault("Func(own", "Func(stream()", "race", "auto work"),),
+    ),
+    Case(
+        "a host callback that tells the host",
+        """
+  float* host;
+  cudaMallocHost(&host, bytes);
+  cudaStream_t own = stream();
+  static std::atomic<bool> is_done;
+  is_done = false;
+  cudaMemcpyAsync(host, x, bytes, cudaMemcpyDeviceToHost, own);
+  cudaLaunchHostFunc(own, [](void*) { is_done = true; }, nullptr);
+  while (!is_done) {}
+  for (int i = 0; i < n; i++) host[i] *= 4;
+  cudaMemcpy(y, host, bytes, cudaMemcpyHostToDevice);""",
+        (Fault("while (!is_done) {}", "", "race", "host[i] *= 4"),),
+    ),
+    Case(
+        "a flag that another host thread sets",
+        """
+  int* go;
+  float* host;
+  cudaMallocHost(&go, 4), cudaMallocHost(&host, bytes), *go = 0;
+  std::vector<float> values(n);
+  cudaMemcpy(values.data(), x, bytes, cudaMemcpyDeviceToHost);
+  gated<<<4, 128, 0, stream()>>>(go, host, y);
+  std::thread other([&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(300));
+    cudaStreamDestroy(stream());
+    memcpy(host, values.data(), bytes), __atomic_store_n(go, 1, __ATOMIC_RELEASE);
+  });
+  cudaDeviceSynchronize();
+  other.join();""",
+        (Fault("(go, 1,", "(go, 0,", "barrier", "while (!*go)"),),
     ),
     Case(
         "a stream for each host thread",

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 import refcheck
+from refcheck.emulator import Session
 from tests.support import finding
 from tests.triton_kernels.case import normal
 
@@ -31,10 +32,33 @@ def raise_flag(x, y, flag):
 
 
 @triton.jit
-def await_flag(x, y, flag):
+def await_flag(x, y, flag, IS_EARLY: tl.constexpr):
+    if IS_EARLY:
+        values = tl.load(x + tl.arange(0, 256))
     while tl.atomic_add(flag, 0) == 0:
         pass
-    tl.store(y + tl.arange(0, 256), tl.load(x + tl.arange(0, 256)))
+    if not IS_EARLY:
+        values = tl.load(x + tl.arange(0, 256))
+    tl.store(y + tl.arange(0, 256), values)
+
+
+@triton.jit
+def move(x, y, STEPS: tl.constexpr):
+    """In this order it waits, triggers, reads x, and writes zeros or what it read to y."""
+    values = tl.zeros([256], tl.float32)
+    for step in tl.static_range(len(STEPS)):
+        if STEPS[step] == "wait":
+            tl.extra.cuda.gdc_wait()
+        elif STEPS[step] == "trigger":
+            tl.extra.cuda.gdc_launch_dependents()
+        elif STEPS[step] == "read":
+            values = tl.load(x + tl.arange(0, 256))
+        else:
+            tl.store(y + tl.arange(0, 256), values)
+
+
+def launch(x, y, steps):
+    move[(1,)](x, y, tuple(map(tl.constexpr, steps.split())), launch_pdl=True)
 
 
 def check(waits, *, launch_pdl=True, makes_weights=False, between=lambda x: None):
@@ -70,14 +94,52 @@ def test_an_access_before_the_wait_races(waits, name):
     assert f"reads {name}[0]" in race.message and "gdc_wait" in race.message
 
 
-def test_a_flag_may_take_the_place_of_the_wait():
-    def copy(x):
-        middle, y, flag = torch.empty_like(x), torch.empty_like(x), x.new_zeros(1).int()
-        raise_flag[(1,)](x, middle, flag)
-        await_flag[(1,)](middle, y, flag, launch_pdl=True)
-        return y
+def races_in(code):
+    with (session := Session()).hosting():
+        arrays = [normal(256).cuda() for _ in range(4)]
+        torch.cuda.synchronize()
+        code(*arrays)
+    return [each.message for each in session.findings]
 
-    assert refcheck.check(copy, torch.clone, (normal(256),), device="cpu")
+
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_flag_takes_the_place_of_the_wait_for_what_follows_it(is_early):
+    def code(x, middle, y, _):
+        raise_flag[(1,)](x, middle, flag := x.new_zeros(1).int())
+        await_flag[(1,)](middle, y, flag, is_early, launch_pdl=True)
+
+    assert len(races_in(code)) == is_early
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "races"),
+    [
+        ("trigger read write", "write wait", True),
+        ("trigger read write", "wait write", False),
+        ("read trigger write", "write wait", False),
+        ("read write", "write wait", False),
+    ],
+)
+def test_an_early_write_races_with_reads_after_the_trigger(first, second, races):
+    found = races_in(lambda x, y, z, _: (launch(x, y, first), launch(z, x, second)))
+    assert len(found) == races and all("which reads there" in each for each in found)
+
+
+@pytest.mark.parametrize(("middle", "races"), [("trigger wait", True), ("wait trigger", False)])
+def test_a_trigger_before_the_wait_lets_an_older_launch_overlap(middle, races):
+    def code(x, y, z, w):
+        launch(x, y, "trigger read write")
+        launch(x, z, middle + " read write")
+        launch(y, w, "read wait write")
+
+    assert len(races_in(code)) == races
+
+
+@pytest.mark.parametrize(
+    ("steps", "races"), [("read wait write", True), ("wait read write", False)]
+)
+def test_a_dependent_launch_overlaps_an_operator_of_pytorchs(steps, races):
+    assert len(races_in(lambda x, y, *_: launch(x.sin(), y, steps))) == races
 
 
 def test_the_launches_of_an_autotuner_do_not_overlap():

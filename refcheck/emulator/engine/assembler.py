@@ -201,6 +201,12 @@ class Executable:
     def ops(self) -> dict[int, Op]:
         return {address: op for op, address in self.addresses.items()}
 
+    @cached_property
+    def polls(self) -> bool:
+        """Whether a loop waits for a value in global memory."""
+        memory = (op for op in self.addresses if op.site and op.site.scope and op.space != "shared")
+        return any(op.flags & POLLS for op in memory)
+
     def loop_state(self, latch: Op) -> set[Register]:
         ops = list(dataflow.ops_of(self.loops[latch]))
         if any(op.handler is control.call for op in ops):

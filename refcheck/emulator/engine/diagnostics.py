@@ -11,6 +11,7 @@ from refcheck.emulator.engine.launch import Result, Stuck
 from refcheck.emulator.engine.naming import Names, Target
 from refcheck.emulator.engine.worker import FaultRecord
 from refcheck.emulator.native.dialect import set_bits
+from refcheck.emulator.streams import Use
 from refcheck.errors import UnsupportedError
 from refcheck.findings import Access, Cause, Finding, Kind
 from refcheck.wording import VERBS, count_of, listing
@@ -124,11 +125,17 @@ class Diagnosis:
         elif result.stuck:
             yield self._deadlock(result.stuck)
 
-    def of_early_access(self, fault: FaultRecord, predecessor: str) -> Finding:
-        text = (
-            f", but {predecessor} before it, which writes there, may not have finished. A "
-            f"programmatic dependent launch must first wait with {self.DEPENDENCY_WAIT}."
-        )
+    def of_early_access(self, fault: FaultRecord, use: Use, is_dependent: bool) -> Finding:
+        where = "before it" if is_dependent else "on another stream"
+        text = f", but {use.work.name} {where}, which {VERBS[use.action]} there, "
+        text += "may not have finished. "
+        if is_dependent:
+            text += f"A programmatic dependent launch must first wait with {self.DEPENDENCY_WAIT}."
+        else:
+            text += (
+                f"A flag orders the two only with {self.FENCE} before it is set and after it is "
+                f"seen, and {self.BARRIER} for the other threads of either block."
+            )
         return self._of_memory("race", fault, text, self.names.target(fault.address_or_value))
 
     def of_discarded(self, read: FaultRecord) -> Caution | None:

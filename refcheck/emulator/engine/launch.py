@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -23,11 +24,12 @@ from refcheck.emulator.engine.hangs import HangWatch
 from refcheck.emulator.engine.library import runtime
 from refcheck.emulator.engine.runtime.collectives import CollectiveOp
 from refcheck.emulator.engine.runtime.collectives import collective as _collective
+from refcheck.emulator.engine.sanitizer import heap
 from refcheck.emulator.engine.services import ThreadMemory, formatted
 from refcheck.emulator.engine.special_registers import special_value
 from refcheck.emulator.engine.vectors import thread_of
 from refcheck.emulator.engine.worker import FaultRecord, Shape, Worker, lazy_zeros
-from refcheck.emulator.memory import UNWRITTEN, Footprint, Span, common_runs, runs_of
+from refcheck.emulator.memory import UNWRITTEN, Footprint, Span, common_runs, other_runs, runs_of
 from refcheck.emulator.native.dialect import set_bits
 from refcheck.errors import UnsupportedError
 
@@ -71,6 +73,8 @@ class Result:
     # In a deadlock, all of one block; in a hang, all of the first cluster that spins, those first.
     stuck: list[Stuck] = field(default_factory=list)
     is_hang: bool = False
+    # Whether other work may have seen something of it: a strong write to global memory.
+    has_signalled: bool = False
     unstarted_blocks: int = 0
     # A failed assertion or a bad `free`: the thread, the site, and what to say.
     failure: tuple[int, Site, str] | None = None
@@ -83,6 +87,10 @@ class Result:
     # Of a sample: the blocks that came to their end.
     finished: set[int] = field(default_factory=set)
     footprints: list[Footprint] = field(default_factory=list)
+    # Of a trial with unfinished work: the host's addresses of flags that it polled.
+    polled: list[int] = field(default_factory=list)
+    # Whether the launch before must end before one that depends on this can start.
+    waits_first: bool = False
     written: list[Span] = field(default_factory=list)
     # Puts memory back as it was before the launch.
     undo: Callable[[], None] = lambda: None
@@ -99,8 +107,8 @@ class Plan:
     is_reordered: bool = False
     # For a sample: the ranges of blocks to run, and the most pauses. It leaves memory as it was.
     sample: tuple[list[range], int | None] | None = None
-    # Of a sample: the runs that the launch before may still be writing.
-    unfinished: list[tuple[Span, np.ndarray]] = field(default_factory=list)
+    # Of a sample: the runs that earlier work may still be using, and an `Earlier` for each.
+    unfinished: list[tuple[Span, np.ndarray, list[int]]] = field(default_factory=list)
     registers: int = 1
     shared_fill: int = state.POISON_BYTE
     cores: int | None = None
@@ -131,8 +139,10 @@ class _Saved:
         same = span.original
         self.data = same if same is not None and np.array_equal(same, data) else data.copy()
 
-    def restore(self) -> None:
-        self._span.bytes()[:] = self.data
+    def restore(self, is_changed: bool) -> None:
+        # The host may have set a flag that the launch only polled.
+        if is_changed:
+            self._span.bytes()[:] = self.data
         if self._span.marks is not None:
             self._span.marks[:] = UNWRITTEN if self._marks is None else self._marks
 
@@ -146,7 +156,7 @@ def available_cores() -> int:
 
 
 def run(plan: Plan) -> Result:
-    tracked = {span for span, _ in plan.unfinished}
+    tracked = {span for span, *_ in plan.unfinished}
     cores = 1 if plan.sample else plan.cores or available_cores()
     while True:
         attempt = _Attempt(plan, tracked, cores)
@@ -185,7 +195,7 @@ class _Attempt:
         if plan.needs_footprints and not plan.sample:
             for span in (*plan.spans, *(owned.span for owned in lasting)):
                 shift = span.read_shift if span.reads is not None else _unit_shift(span)
-                self._reads[span] = np.zeros((span.end - span.start >> shift) + 1, bool), shift
+                self._reads[span] = np.zeros((span.end - span.start >> shift) + 1, np.uint8), shift
 
     def _preset(self) -> np.ndarray:
         plan, executable = self._plan, self._plan.executable
@@ -220,17 +230,19 @@ class _Attempt:
         worker.launch.registers = self._plan.registers
         worker.launch.shared_fill = self._plan.shared_fill
         worker.launch.is_reordered = self._plan.is_reordered
+        worker.launch.notes_triggers = bool(self._reads)
         for span in self._plan.spans:
             self._map(worker, span)
         for owned in self._owned:
             self._map(worker, owned.span, owned.space != "global")
-        for span, runs in self._plan.unfinished:
-            worker.note_unfinished(self._space.number_of(span), runs)
+        for span, runs, earlier in self._plan.unfinished:
+            worker.note_unfinished(self._space.number_of(span), runs, earlier)
         return worker
 
     def undo(self) -> None:
-        for saved in self._saved.values():
-            saved.restore()
+        for span, saved in self._saved.items():
+            number = self._space.number_of(span)
+            saved.restore(any(worker.region(number).is_changed for worker in self.workers))
         self._space.heap, self._space.heap_bytes = self._heap
 
     def run(self) -> Result:
@@ -248,6 +260,7 @@ class _Attempt:
         merged: dict[tuple[object, ...], FaultRecord] = {}
         for worker in self.workers:
             result.depends_on_order |= bool(worker.launch.depends_on_order)
+            result.waits_first |= bool(worker.launch.waits_first)
             for fault in worker.faults():
                 key = *fault[:3], fault.variant
                 known = merged.get(key, fault._replace(count=0))
@@ -257,6 +270,8 @@ class _Attempt:
         if plan.sample:
             horizons = self._horizons.view(np.uint32)
             result.finished = {block for blocks in ranges for block in blocks if horizons[block]}
+            numbers = {self._space.number_of(span) for span, *_ in plan.unfinished}
+            result.polled = list(filter(None, (first.region(n).polled for n in numbers)))
         result.lines_run = plan.executable.lines_run(np.sum([w.counts for w in self.workers], 0))
         result.overlaps = first.dynamic_extents[:, 3].tolist()
         if len(self.workers) > 1:
@@ -272,19 +287,19 @@ class _Attempt:
         if all(worker.region(number).status == state.UNTOUCHED for worker in self.workers):
             return
         if span.reads is not None:
-            span.reads |= reads
-        read = runs_of(reads, span.start, 1 << shift)
-        for start, step, is_written, roles in filter(
-            None, (worker.shadowed(number) for worker in self.workers)
-        ):
+            span.reads |= reads != 0
+        read = runs_of(reads != 0, span.start, 1 << shift)
+        for shadow in filter(None, (worker.shadowed(number) for worker in self.workers)):
+            runs = partial(runs_of, start=shadow.start, step=shadow.step)
             before = (span.start, self._saved[span].data) if span in self._saved else None
-            yield Footprint(span, "write", runs_of(is_written, start, step), before)
-            if roles.any():
-                yield Footprint(span, "atomic", runs_of(roles & _STRONG_WRITES != 0, start, step))
-                strong = runs_of(roles & _STRONG != 0, start, step)
-                rest = np.concatenate([[0], strong.ravel(), [2**62]]).reshape(-1, 2)
-                read = common_runs(read, rest)
-        yield Footprint(span, "read", read)
+            written = runs(shadow.is_written)
+            yield Footprint(span, "write", written, before, runs(shadow.released & 1 != 0))
+            if shadow.roles.any():
+                atomic = runs(shadow.roles & _STRONG_WRITES != 0)
+                yield Footprint(span, "atomic", atomic, before, runs(shadow.released > 1))
+                read = other_runs(read, runs(shadow.roles & _STRONG != 0))
+        late = common_runs(read, runs_of(reads > 1, span.start, 1 << shift))
+        yield Footprint(span, "read", read, after_trigger=late)
 
     def _run_in_parallel(self, blocks: range) -> None:
         step = -(-len(blocks) // (self._cores * _CHUNKS_PER_CORE))
@@ -317,7 +332,7 @@ class _Attempt:
             if any(worker.region(number).status == state.ONLY_READ for worker in self.workers):
                 self._track_from_the_start(span)
         addresses = [worker.launch.address for worker in self.workers]
-        if any(runtime().overlap(*pair) for pair in combinations(addresses, 2)):
+        if any(runtime().call(heap.overlap, *pair) for pair in combinations(addresses, 2)):
             raise _StartAgain
 
     def _track_from_the_start(self, span: Span) -> None:
@@ -356,6 +371,7 @@ class _Attempt:
                 raise _StartAgain
             else:
                 result.is_hang = reason == state.PAUSED
+                result.has_signalled = bool(launch.has_signalled)
                 result.unstarted_blocks = launch.last - launch.started
                 if reason in (state.PAUSED, state.DEADLOCKED):
                     result.stuck = self._stuck(worker, watch.latches if result.is_hang else ())

@@ -4,6 +4,7 @@ Optimising the runtime takes longer than a small kernel runs. So unless the cach
 launches start on a baseline one, and move over once they have run for a while.
 """
 
+import ctypes
 import hashlib
 import time
 from collections.abc import Callable, Iterable
@@ -70,7 +71,10 @@ _EXPORTED: tuple[Callable[..., Any], ...] = (
     language.undefined,
     mbarriers.after_test,
     mbarriers.arrive,
+    predecessor.mark_released,
     predecessor.note_unfinished,
+    predecessor.released_clock,
+    predecessor.trigger,
     predecessor.wait,
     stores.atomic,
     loads.load,
@@ -104,19 +108,17 @@ class Runtime:
                 unit.define(function)
             return object_code(str(unit), map(symbol_of, _EXPORTED), is_optimised)
 
-        _loaded.append(code := NativeCode(cached_object(_key(is_optimised), build)))
-        self.addresses = {function: code.address(symbol_of(function)) for function in _EXPORTED}
-        self.dispose = code.function(symbol_of(scheduler.dispose), 1)
-        self.overlap = code.function(symbol_of(heap.overlap), 2)
-        self.note_unfinished = code.function(symbol_of(predecessor.note_unfinished), 4)
-        self._resume = code.function(symbol_of(scheduler.resume), 1)
+        self._code = NativeCode(cached_object(_key(is_optimised), build))
+        _loaded.append(self._code)
+        self.addresses = {each: self._code.address(symbol_of(each)) for each in _EXPORTED}
         self.seconds = 0.0
 
-    def resume(self, launch: int) -> int:
-        start = time.thread_time()
-        reason = self._resume(launch)
+    def call(self, function: Callable[..., Any], *words: int) -> int:
+        """It releases the GIL."""
+        kind, start = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + len(words))), time.thread_time()
+        result = kind(self.addresses[function])(*words)
         self.seconds += time.thread_time() - start
-        return reason
+        return int(result)
 
 
 @cache

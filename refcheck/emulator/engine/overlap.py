@@ -1,6 +1,7 @@
-"""A programmatic dependent launch may start before the launch before it has ended.
+"""A launch that overlaps earlier work, and waits for it from inside.
 
-A trial run, which is undone, finds its accesses to what that one wrote that follow no wait.
+A programmatic dependent launch waits with an instruction, and any launch may poll a flag. A trial
+run, which is undone, has that work's accesses in its cells, and finds those that follow no wait.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,36 +11,76 @@ import numpy as np
 
 from refcheck.emulator.engine import launch, state
 from refcheck.emulator.engine.diagnostics import Diagnosis
-from refcheck.emulator.engine.worker import FaultRecord
-from refcheck.emulator.memory import Span, common_runs
-from refcheck.emulator.streams import Use
+from refcheck.emulator.engine.sanitizer.clocks import MAX_PREDECESSORS
+from refcheck.emulator.memory import Span, common_runs, other_runs
+from refcheck.emulator.streams import Stream, Use, Work
 from refcheck.findings import Finding
 
-# For a span: how the launch before wrote to it, if that may still be running.
+# For a span: its uses by work that may still be running.
 Unfinished = Callable[[Span], Sequence[Use]]
 Diagnosed = Callable[[launch.Plan], tuple[launch.Result, Diagnosis]]
+_FLAG = state.WRITES | state.GPU_SCOPE << state.SCOPE_SHIFT | state.VOLATILE
+
+
+def _accesses(
+    uses: list[tuple[Span, Use]], stream: Stream
+) -> Iterator[tuple[Span, np.ndarray, list[int]]]:
+    """Each work has two times: one for what its flags release, and the next for the rest."""
+    works = list(dict.fromkeys(use.work for _, use in uses))
+    streams = list(dict.fromkeys([stream, *(work.stream for work in works)]))[:MAX_PREDECESSORS]
+    times = {work: 2 * number for number, work in enumerate(works, 1)}
+    for span, use in uses:
+        work, time, released = use.work, times[use.work], [0] * len(streams)
+        if work.stream not in streams:
+            continue
+        actor, runs = streams.index(work.stream), _within(use.runs, span.start, span.end)
+        part = runs if use.released is None else common_runs(runs, use.released)
+        if use.action == "atomic" or (use.may_be_flag and work.stream != stream):
+            for other in works:
+                if other.stream in streams and other.time <= work.after.get(other.stream, 0):
+                    released[streams.index(other.stream)] = times[other] + 2
+            for each, releases in (other_runs(runs, part), 0), (part, 1):
+                released[actor] = time + releases
+                yield span, each, [actor, time, _FLAG, len(streams), *released]
+        else:
+            role = state.WRITES * (use.action == "write")
+            yield span, part, [actor, time, role, 0]
+            yield span, other_runs(runs, part), [actor, time + 1, role, 0]
+
+
+def _within(runs: np.ndarray, start: int, end: int) -> np.ndarray:
+    return common_runs(runs, np.array([[start, end]]))
 
 
 def early_accesses(
-    plan: launch.Plan, unfinished: Unfinished, diagnosed: Diagnosed
-) -> Iterator[Finding]:
+    plan: launch.Plan, stream: Stream, unfinished: Unfinished, diagnosed: Diagnosed
+) -> tuple[list[Finding], list[Work]]:
+    """And the work of other streams that it polls. If there is none, those are left unchecked."""
     spans = (*plan.spans, *(owned.span for owned in plan.space.variables.values()))
-    if not (uses := [(span, use) for span in spans for use in unfinished(span)]):
-        return
-    writes = [(s, common_runs(use.runs, np.array([[s.start, s.end]]))) for s, use in uses]
-    sample = [range(plan.shape.blocks)], None
-    result, diagnosis = diagnosed(replace(plan, sample=sample, unfinished=writes))
+    uses = [(span, use) for span in spans for use in unfinished(span) if len(use.runs)]
+    if not (plan.executable.polls and any(use.may_be_flag for _, use in uses)):
+        uses = [(span, use) for span, use in uses if use.work.stream == stream]
+    if not uses:
+        return [], []
+    uses.sort(key=lambda pair: (pair[1].work.time, pair[1].action != "write"))
+    sample, accesses = ([range(plan.shape.blocks)], None), list(_accesses(uses, stream))
+    result, diagnosis = diagnosed(
+        replace(plan, sample=sample, unfinished=accesses, is_failure=bool)
+    )
 
-    def meets_atomic(fault: FaultRecord) -> bool:
-        """Whether both launches use the place with strong operations."""
-        if not fault.site.scope or not (span := plan.space.span_at(fault.address_or_value)):
-            return False
-        host = fault.address_or_value - plan.space.start_of(span) + span.start
-        atomics = (use.runs for _, use in uses if use.action == "atomic")
-        return any(len(common_runs(runs, np.array([[host, host + 1]]))) for runs in atomics)
+    def uses_at(address: int) -> list[Use]:
+        """The newest first."""
+        return [use for _, use in uses[::-1] if len(_within(use.runs, address, address + 1))]
 
-    early = [f for f in result.faults if f.kind == state.RACE and f.other_site is None]
-    # One that reads a flag of the other's has its own way to wait, which is not followed.
-    if not any(fault.site.observes and meets_atomic(fault) for fault in early):
-        name = uses[0][1].work.name
-        yield from (diagnosis.of_early_access(f, name) for f in early if not meets_atomic(f))
+    flags = [use for address in result.polled for use in uses_at(address) if use.may_be_flag]
+    polled = [use.work for use in flags if use.work.stream != stream]
+    found = []
+    for fault in result.faults:
+        if fault.kind == state.RACE and fault.other_site is None:
+            span = plan.space.span_at(fault.address_or_value)
+            assert span is not None
+            there = uses_at(fault.address_or_value - plan.space.start_of(span) + span.start)
+            use = min(there, key=lambda use: use.action == "read")
+            if polled or use.work.stream == stream:
+                found.append(diagnosis.of_early_access(fault, use, use.work.stream == stream))
+    return found, polled

@@ -172,6 +172,8 @@ class Region(Struct):
     # Its bytes while unwritten, if the host may have written some.
     original: int
     status: int
+    # Whether a write may have changed it, as a poll does not.
+    is_changed: int
     is_shared: int
     # Of shared memory: its block, and whether that block's barrier settles every access here.
     owner: "Block"
@@ -183,9 +185,11 @@ class Region(Struct):
     # A byte for each 4 KiB that this worker touched.
     pages: int
     next_shadowed: "Region"
-    # Of an input: a byte for each 2**read_shift, set once they are read.
+    # Of an input: a byte for each 2**read_shift, set once they are read; to 2 after a trigger.
     reads: int
     read_shift: int
+    # In a trial with earlier work: the host's address of a flag that was polled here.
+    polled: int
 
 
 class Extent(Struct):
@@ -317,6 +321,7 @@ class Block(Struct):
     last_release: int
     has_clocks: int
     has_new_exits: int
+    has_triggered: int
     barriers: Array[Barrier]
     phases: PhaseClocks
     shared: Region
@@ -382,6 +387,7 @@ class Launch(Struct):
     resident_limit: int
     is_reordered: int
     is_parallel: int
+    notes_triggers: int
     # Whether lanes and blocks that wait must get a turn even though nothing polls.
     is_starved: int
     budget: int
@@ -431,7 +437,11 @@ class Launch(Struct):
     has_progressed: int
     polled_rounds: int
     has_communicated: int
+    # Whether a strong write has changed global memory.
+    has_signalled: int
     has_predecessor: int
+    # Whether some block waited for the launch before, and had not yet let the next one start.
+    waits_first: int
     depends_on_order: int
     ticks: int
     idle_readings: int
@@ -475,6 +485,8 @@ class Warp(Struct):
     waiting: int
     at_barrier: int
     has_yielded: int
+    # Whether it has let a dependent launch start, if the launch notes that.
+    has_triggered: int
     has_polled: int
     newly_exited: int
     time: int

@@ -4,8 +4,9 @@ import ctypes
 import math
 import mmap
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,8 @@ from refcheck.emulator.engine import state
 from refcheck.emulator.engine.assembler import BLOCK_REGISTERS, THREAD_REGISTERS, Executable
 from refcheck.emulator.engine.form import Allocation, Site
 from refcheck.emulator.engine.library import runtime
-from refcheck.emulator.engine.sanitizer import heap
+from refcheck.emulator.engine.runtime import scheduler
+from refcheck.emulator.engine.sanitizer import heap, predecessor
 from refcheck.emulator.engine.state import LANES, Block, Launch, Op, Region, Subscript, Warp
 from refcheck.emulator.memory import Span, bytes_at
 from refcheck.emulator.native.dialect import WORD, Array, set_bits
@@ -69,6 +71,19 @@ class FaultRecord(NamedTuple):
     @property
     def lines(self) -> set[tuple[object, ...]]:
         return {site.location[:2] for site in (self.site, self.other_site) if site}
+
+
+class Shadow(NamedTuple):
+    """A region's cells."""
+
+    # The first one's address, and the bytes in each.
+    start: int
+    step: int
+    # Which had a weak write, and the roles of their other accesses if any was strong.
+    is_written: np.ndarray
+    roles: np.ndarray
+    # See `predecessor.mark_released`.
+    released: np.ndarray
 
 
 class Waiter(NamedTuple):
@@ -168,17 +183,22 @@ class Worker:
             region.reads, region.read_shift = span.reads.ctypes.data, span.read_shift
         self.launch.region_count = max(self.launch.region_count, number + 1)
 
-    def note_unfinished(self, number: int, runs: np.ndarray) -> None:
-        """Runs of a region that the launch before may still be writing."""
-        region = self.region(number)
+    def note_unfinished(self, number: int, runs: np.ndarray, earlier: Sequence[int]) -> None:
+        """Runs of a region that earlier work may still be using, as the words of an `Earlier`."""
+        region, words = self.region(number), np.array(earlier, np.int64)
         offsets = np.ascontiguousarray(runs - region.host, np.int64)
-        addresses = self.launch.address, region.address, offsets.ctypes.data
-        runtime().note_unfinished(*addresses, len(offsets))
+        addresses = self.launch.address, region.address, words.ctypes.data, offsets.ctypes.data
+        runtime().call(predecessor.note_unfinished, *addresses, len(offsets))
 
-    def shadowed(self, number: int) -> tuple[int, int, np.ndarray, np.ndarray] | None:
-        """A region's cells: the first one's address, the bytes in each, which had a weak write,
-        and the roles of their other accesses if any was strong. None if it has no cells.
-        """
+    @cached_property
+    def _released_clock(self) -> int:
+        launch = self.launch
+        return launch.has_communicated and runtime().call(
+            predecessor.released_clock, launch.address
+        )
+
+    def shadowed(self, number: int) -> Shadow | None:
+        """Once the launch has ended. None if the region has no cells."""
         if not (region := self.region(number)).cells.address:
             return None
         page_count, per_page = (region.size + 64 >> heap.PAGE_SHIFT) + 1, heap.PAGE_SHIFT
@@ -196,15 +216,20 @@ class Worker:
             # An access has its site here, and a list its roles.
             word = nodes[4 * (others >> heap.NODE_SHIFT) + 3]
             roles[:] = np.where(others & heap.LIST, word, 1 << (word >> state.ROLE_SHIFT & 15))
-        return region.host + (low << region.shift), 1 << region.shift, is_written, roles
+        released = np.zeros(high - low, np.uint8)
+        if self._released_clock:
+            words = region.address, self._released_clock, low, high, released.ctypes.data
+            runtime().call(predecessor.mark_released, self.launch.address, *words)
+        start = region.host + (low << region.shift)
+        return Shadow(start, 1 << region.shift, is_written, roles, released)
 
     def resume(self, budget: int) -> int:
         self.launch.budget = budget
         self.executable.link(build := runtime())
-        return build.resume(self.launch.address)
+        return build.call(scheduler.resume, self.launch.address)
 
     def close(self) -> None:
-        runtime().dispose(self.launch.address)
+        runtime().call(scheduler.dispose, self.launch.address)
 
     def faults(self) -> list[FaultRecord]:
         """In the order in which they first happened."""

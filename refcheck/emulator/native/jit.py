@@ -1,7 +1,6 @@
 """Machine code for this processor, from LLVM IR text."""
 
-import ctypes
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -69,7 +68,3 @@ class NativeCode:
 
     def address(self, symbol: str) -> int:
         return self._engine.get_function_address(symbol)
-
-    def function(self, symbol: str, arguments: int = 0) -> Callable[..., int]:
-        """Calling it releases the GIL."""
-        return ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + arguments))(self.address(symbol))

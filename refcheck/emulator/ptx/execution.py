@@ -7,19 +7,20 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from refcheck.emulator.backlog import Blocked
 from refcheck.emulator.engine import launch, limits, state
 from refcheck.emulator.engine.address_space import AddressSpace
 from refcheck.emulator.engine.assembler import Executable
-from refcheck.emulator.engine.dependent_launch import Unfinished, early_accesses
 from refcheck.emulator.engine.diagnostics import Caution, Diagnosis, Diagnostic
 from refcheck.emulator.engine.discarded_reads import discarded, may_be_discarded
 from refcheck.emulator.engine.form import Program
 from refcheck.emulator.engine.limits import LaunchError
 from refcheck.emulator.engine.naming import Names
+from refcheck.emulator.engine.overlap import Unfinished, early_accesses
 from refcheck.emulator.engine.worker import FaultRecord, Shape, Three
 from refcheck.emulator.memory import Footprint, Memory, Span, Tracked
 from refcheck.emulator.places import Place
-from refcheck.emulator.streams import DEFAULT_STREAM, Stream
+from refcheck.emulator.streams import DEFAULT_STREAM, Stream, Work, resolved
 from refcheck.findings import Cause, Finding
 
 # A debug build is slow, so it runs only the first threads and the last block, and only so long.
@@ -59,6 +60,9 @@ class PtxLaunch:
     on_progress: Callable[[float], None] = lambda share: None
     # Whether it is a programmatic dependent launch.
     is_dependent: bool = False
+    # Whether it may raise `Blocked`; and its time, if it has a place on its stream already.
+    may_block: bool = False
+    time: int = 0
 
 
 @dataclass
@@ -70,6 +74,9 @@ class Outcome:
     causes: list[Cause] = field(default_factory=list)
     footprints: list[Footprint] = field(default_factory=list)
     was_abandoned: bool = False
+    waits_first: bool = False
+    # The work of other streams whose flags it waited for.
+    polled: list[Work] = field(default_factory=list)
 
 
 def _required_cluster(program: Program) -> Three | None:
@@ -175,7 +182,9 @@ def execute(
         names = Names(plan.executable.program, shape, space, spans, arguments)
         return result, given.diagnosis(plan.executable, names, result)
 
-    early = list(early_accesses(plan, unfinished, diagnosed)) if given.is_dependent else []
+    early, polled = list[Finding](), list[Work]()
+    if given.is_dependent or given.executable.polls:
+        early, polled = early_accesses(plan, resolved(given.stream), unfinished, diagnosed)
     samples: list[tuple[launch.Result, Diagnosis]] = []
 
     def sample(blocks: list[range], pauses: int | None) -> None:
@@ -192,6 +201,10 @@ def execute(
         if cut_short := {f.thread >> 10 for f in run.faults if _is_local_read(f)} - run.finished:
             sample([range(min(cut_short), min(cut_short) + 1)], None)
     result, diagnosis = diagnosed(replace(plan, on_progress=given.on_progress))
+    is_polling = result.is_hang and given.executable.polls
+    if is_polling and given.may_block and not result.has_signalled:
+        result.undo()
+        raise Blocked
     doubtful = [
         f
         for f in result.faults
@@ -210,7 +223,8 @@ def execute(
         if not (_may_be_skip(f, program) and f.site.location[:2] in skipped)
     ]
     sampled = [(f, each.of(f)) for run, each in samples for f in _telling(run.faults, each.names)]
-    diagnostics = [*early, *filter(None, found), *diagnosis.of_the_end(), *_static_warning(program)]
+    last = [replace(each, _is_polling=is_polling) for each in diagnosis.of_the_end()]
+    diagnostics = [*early, *filter(None, found), *last, *_static_warning(program)]
     known = {(each.kind, each.argument) for each in diagnostics if isinstance(each, Finding)}
     for fault, finding in sampled:
         # A block that the sample left out may be the one to write global memory.
@@ -237,6 +251,8 @@ def execute(
         explained,
         result.footprints,
         result.was_abandoned,
+        result.waits_first,
+        polled,
     )
 
 

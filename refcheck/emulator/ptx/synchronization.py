@@ -157,9 +157,8 @@ def _sleep(c: Context, m: Modifiers, operands: Operands) -> None:
 
 
 def _dependency(c: Context, m: Modifiers, operands: Operands) -> None:
-    """A dependent launch is taken to start early, whether or not this one signals that it may."""
-    if m.one_of("launch_dependents", "wait") == "wait":
-        c.emit(predecessor.wait)
+    is_wait = m.one_of("launch_dependents", "wait") == "wait"
+    c.emit(predecessor.wait if is_wait else predecessor.trigger)
 
 
 def _set_registers(c: Context, m: Modifiers, operands: Operands) -> None:

@@ -24,6 +24,8 @@ _WAITING = {
     *("unique_consecutive", "bincount", "repeat_interleave", "tensor"),
 }
 _MOVING = {"to", "cpu", "cuda", "copy_", "_to_copy"}
+# A copy engine may do these, which no launch overlaps.
+_COPYING = {*_MOVING, "clone", "__setitem__", "zero_", "zeros", "zeros_like", "new_zeros"}
 _INDEXING = {"__getitem__", "__setitem__"}
 # They use no element, or run code that puts its own work on streams.
 _IDLE = {
@@ -163,6 +165,7 @@ def note(function: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
     if is_move and (kwargs.get("non_blocking") or any(each is True for each in args[1:3])):
         _copy_without_blocking(name, work, operands)
         return
+    work.is_kernel = name not in _COPYING
     own = [
         each for each in operands if each.is_on_device or (each.action == "write" and not is_move)
     ]

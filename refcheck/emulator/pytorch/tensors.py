@@ -17,6 +17,7 @@ from refcheck.emulator.pytorch import ordering, storages
 from refcheck.emulator.pytorch.operators import Operators
 from refcheck.emulator.pytorch.storages import Side, tensors_in
 from refcheck.emulator.pytorch.substitutes import SUBSTITUTES
+from refcheck.emulator.streams import current_stream
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 _Tensor = torch.Tensor
@@ -173,6 +174,7 @@ class _StandIn(TorchFunctionMode):
             return type_of(args[0]) if is_for_user(sys._getframe(1)) else function(*args)
         if function is _Tensor.is_pinned:
             return ordering.is_pinned(args[0])
+        hosting_session().order.make_ready(current_stream())
         if function in _METHODS:
             ordering.note(function, args, kwargs, result := _METHODS[function](*args, **kwargs))
             return result

@@ -12,7 +12,7 @@ from refcheck.findings import Finding, Kind
 
 REQUEST = struct.Struct("32s64sQ22Q48Q")
 REPLY = struct.Struct("5Q")
-DONE, READ, WRITE, PROTECT, MAP, CALL, ABANDON = range(7)
+DONE, READ, WRITE, PROTECT, MAP, CALL, ABANDON, AGAIN = range(8)
 
 
 class Error(enum.IntEnum):

@@ -10,6 +10,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <csetjmp>
 #include <csignal>
@@ -41,7 +42,7 @@ struct Request {
   uint64_t stack[48];
 };
 
-enum Verb : uint64_t { DONE, READ, WRITE, PROTECT, MAP, CALL, ABANDON };
+enum Verb : uint64_t { DONE, READ, WRITE, PROTECT, MAP, CALL, ABANDON, AGAIN };
 
 struct Reply {
   Verb verb;
@@ -53,6 +54,8 @@ const int CRASH_COUNT = sizeof CRASHES / sizeof *CRASHES;
 int channel = -1, shared_memory = -1;
 void (*callback)(const Request*, Reply*);
 std::recursive_mutex turn;
+// Whether the emulator has work that it has put off.
+std::atomic<bool> has_backlog;
 thread_local sigjmp_buf* escape;
 
 void send_all(const void* data, size_t size) {
@@ -107,7 +110,7 @@ Reply converse(const Request& request) {
         if (!held) held.lock();
         fflush(stdout);
         break;
-      default: return reply;
+      default: has_backlog = c; return reply;
     }
     send_all(&result, sizeof result);
   }
@@ -128,7 +131,7 @@ Reply ask(const char* caller, const char* name, std::initializer_list<Word> word
   int saved = errno;
   Reply reply;
   if (callback) callback(&request, &reply);
-  else reply = converse(request);
+  else while ((reply = converse(request)).verb == AGAIN) usleep(20000);
   errno = saved;
   return reply;
 }
@@ -180,10 +183,11 @@ void catch_crashes(struct sigaction* displaced, stack_t* displaced_stack) {
   for (int n = 0; n < CRASH_COUNT; n++) sigaction(CRASHES[n], &action, displaced + n);
 }
 
-// So that a program never outlives refcheck, even one that was killed.
-void* follow_parent(void*) {
+// It gives the backlog its turns, and ends a program that would outlive refcheck.
+void* driver_thread(void*) {
   pollfd hung_up{channel, POLLRDHUP, 0};
-  while (poll(&hung_up, 1, -1) < 0) continue;
+  while (poll(&hung_up, 1, 5) <= 0)
+    if (has_backlog && !callback) ask("", "idle", {});
   _exit(1);
 }
 
@@ -198,7 +202,7 @@ __attribute__((constructor(101))) void connect_to_emulator() {
   catch_crashes(displaced, nullptr);
   std::set_terminate(on_uncaught);
   pthread_t thread;
-  pthread_create(&thread, nullptr, follow_parent, nullptr);
+  pthread_create(&thread, nullptr, driver_thread, nullptr);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 """Host code's launches, and its questions about kernels."""
 
+import contextlib
 import math
 import struct
 import sys
@@ -13,6 +14,7 @@ import numpy as np
 from refcheck.emulator.engine import limits
 from refcheck.emulator.engine.worker import Shape
 from refcheck.emulator.memory import Span, Tracked
+from refcheck.emulator.page_watch import Ended
 from refcheck.emulator.places import at_place
 from refcheck.emulator.ptx.execution import PtxLaunch, checked_shape
 from refcheck.emulator.runtime.allocations import Allocations
@@ -29,6 +31,7 @@ from refcheck.emulator.runtime.image import Image
 from refcheck.emulator.runtime.kernels import Kernel, padding_of
 from refcheck.emulator.runtime.queues import Queues
 from refcheck.emulator.session import Session
+from refcheck.emulator.streams import Stream
 from refcheck.errors import UnsupportedError
 from refcheck.findings import Finding
 
@@ -151,9 +154,20 @@ class Launches:
             self._session.launches += 1
             text = f"A GPU would refuse to launch {kernel.name}{{at}}: {error}."
             raise Refused(Error.INVALID_CONFIGURATION, call.finding("launch", text)) from None
-        self._queues.submit(
-            call, stream, lambda on: self._run(call, kernel, replace(launch, stream=on))
-        )
+
+        def run(launch: PtxLaunch) -> None:
+            with contextlib.suppress(Ended):
+                self._run(call, kernel, launch)
+
+        def task(stream: Stream) -> None:
+            placed = replace(launch, stream=stream)
+            # An extension that waits for its kernel's flag would hold the GIL.
+            if host.is_this_process:
+                run(placed)
+            else:
+                self._session.run_or_defer(placed, run, is_of_python=False)
+
+        self._queues.submit(call, stream, task)
 
     def _with_arrays(self, call: Call, kernel: Kernel, launch: PtxLaunch) -> PtxLaunch:
         """Names the memory that each pointer leads to, and gives an extension's their bounds."""

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from refcheck.emulator.page_watch import CLOSED, OPEN, PAGE, Ended, PageWatch
+from refcheck.emulator.patching import patched
 from refcheck.emulator.runtime import calls
 from refcheck.emulator.runtime.calls import REPLY, REQUEST, BadAddress, Call, Error, Refused
 from refcheck.emulator.runtime.image import Image
@@ -29,6 +30,10 @@ _libc.mmap.restype = ctypes.c_size_t
 _libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_size_t] * 2
 _libc.madvise.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int]
+
+
+class _Again(Exception):
+    """The host's thread is to sleep, and then repeat its request."""
 
 
 class HostProcess:
@@ -127,7 +132,23 @@ class HostProcess:
             data = self._receive(REQUEST.size)
             if (call := Call.of(data, self._image.place_of)).request == request:
                 return call.words
-            self._send(calls.DONE, *self.server.serve(data))
+            order, reply = self._session.order, (calls.DONE, 0, 0)
+            if call.request == "idle":
+                order.run_unasked()
+            else:
+                try:
+                    with patched([(order.backlog, "pause", self._pause)]):
+                        reply = calls.DONE, *self.server.serve(data)
+                except _Again:
+                    reply = calls.AGAIN, 0, 0
+            self._send(*reply, bool(order.backlog))
+
+    def _pause(self) -> bool:
+        """While one thread's request is served, no other's can be."""
+        # One more is the runtime's own.
+        if len(os.listdir(f"/proc/{self._process.pid}/task")) > 2:
+            raise _Again
+        return False
 
     def exit_code(self) -> int:
         """Once it has ended."""

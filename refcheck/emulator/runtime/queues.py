@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from refcheck.emulator import streams
+from refcheck.emulator.patching import patched
 from refcheck.emulator.runtime.calls import Call, Error, Refused
 from refcheck.emulator.stream_order import Order
 from refcheck.emulator.streams import DEFAULT_STREAM, Stream
@@ -77,6 +78,7 @@ class Queues:
             self._graphs[capture.graph][node := next(self._numbers)] = _Node(task, capture.last)
             self._captures[stream] = _Capture(capture.graph, frozenset([node]))
         elif task:
+            self.order.make_ready(stream)
             task(stream)
 
     def require_no_capture(self, call: Call, stream: Stream | None = None) -> None:
@@ -224,7 +226,10 @@ class Queues:
                 for event in (start, *(ends[each] for each in node.after)):
                     order.wait(own, event)
                 if node.task:
-                    node.task(own)
+                    # A pause would make the host ask for the whole graph again.
+                    with patched([(order.backlog, "pause", lambda: False)]):
+                        order.make_ready(own)
+                        node.task(own)
                 ends[number] = order.record(streams.Event(), own)
             order.merge(stream, tips.values())
 

@@ -5,7 +5,9 @@ import struct
 
 from refcheck.emulator import streams
 from refcheck.emulator.engine import state
+from refcheck.emulator.engine.diagnostics import Caution
 from refcheck.emulator.memory import Footprint, Span
+from refcheck.emulator.page_watch import Ended
 from refcheck.emulator.ptx.cpp_source import qualified_name
 from refcheck.emulator.runtime.allocations import Allocations, Kind
 from refcheck.emulator.runtime.calls import (
@@ -155,11 +157,20 @@ class Server:
         streams.set_current_stream(stream)
 
     def _call_back(self, call: Call, stream: Stream, function: int, *words: int) -> None:
-        def run(stream: Stream) -> None:
-            # It may tell the host that the stream has come so far.
-            self._session.order.synchronize(stream)
-            with self._session.order.outside_cuda():
+        def call_host() -> None:
+            try:
                 self._host.call(function, *words)
+            except Ended:
+                text = f"The host code ends before the {call.name}{{at}} has run. Wait for it."
+                lost = call.finding("race", text)
+                self._session.note([self.end or Caution(("lost", lost.line), lost.message)])
+
+        def run(stream: Stream) -> None:
+            order = self._session.order
+            order.call_back(stream, call_host, is_of_python=False)
+            # An extension that waits for it would hold the GIL.
+            if self._host.is_this_process:
+                order.make_ready(stream)
 
         self._queues.submit(call, stream, run)
 

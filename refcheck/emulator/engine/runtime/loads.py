@@ -139,6 +139,8 @@ def acquire(warp: Warp, op: MemoryOp, lane: int) -> None:
     # CUDA's own last-block reduction has no fence after its ticket, only one before it.
     acquires = op.flags & ACQUIRES or (op.flags & ACQUIRES_AFTER_FENCE and warp.fenced >> lane & 1)
     if releases:
+        if launch.has_predecessor:
+            region.polled = region.host + launch.offsets[lane]
         observe(warp, lane, releases, scope_of(op.site) if acquires else 0)
 
 
@@ -162,15 +164,15 @@ def _after_strong_load(warp: Warp, op: MemoryOp, lanes: int) -> None:
 @inline
 def mark_read(warp: Warp, lanes: int, size: int) -> None:
     launch, region = warp.launch, warp.launch.region
-    early, shift = region.start & 31, region.read_shift
+    early, shift, mark = region.start & 31, region.read_shift, 1 + warp.has_triggered
     if is_coalesced(launch, lanes, size):
-        fill(region.reads + (launch.offsets[0] - early >> shift), 1, LANES * size >> shift)
+        fill(region.reads + (launch.offsets[0] - early >> shift), mark, LANES * size >> shift)
         return
     for lane in set_bits(lanes):
         first = launch.offsets[lane] - early
-        store8(region.reads + (first >> shift), 1)
+        store8(region.reads + (first >> shift), mark)
         if size >> shift > 1:
-            fill(region.reads + (first >> shift), 1, size >> shift)
+            fill(region.reads + (first >> shift), mark, size >> shift)
 
 
 def _load_local(warp: Warp, op: MemoryOp, lanes: int) -> None:

@@ -123,7 +123,7 @@ def _start_block(launch: Launch, block: Block, cluster: Block) -> None:
     block.cluster, block.rank = cluster, number % launch.cluster_size
     cluster.members[block.rank] = block.address
     block.cluster_gathering, block.cluster_completed, block.cluster_phase = 0, 0, 0
-    block.visit_count, block.last_clock = 0, 0
+    block.visit_count, block.last_clock, block.has_triggered = 0, 0, False
     # The other blocks of a cluster do not take this one's barriers.
     block.shared.is_settled_by_barriers = launch.cluster_size == 1
     block.handed_over_pages = 0 if launch.cluster_size == 1 else -1

@@ -124,6 +124,7 @@ def writable(warp: Warp, op: MemoryOp, lanes: int, rest: int) -> bool:
         set_aside(warp, rest, op)
         stop(warp, FIRST_WRITE)
         return False
+    region.is_changed |= not scope_of(op.site)
     put32(warp.last_writes.address, lanes, op.site)
     return has_cells(launch, region, op.site)
 
@@ -226,7 +227,8 @@ def _store_strongly(warp: Warp, op: MemoryOp, lanes: int, is_atomic: bool) -> No
         address = region.host + offset
         source = _combined(warp, op, lane, address) if is_atomic else _stage(warp, op, lane, 0)
         if not _is_same(address, source, size):
-            launch.has_progressed = True
+            launch.has_progressed, region.is_changed = True, True
+            launch.has_signalled |= not region.is_shared
             move_bytes(address, source, size)
         elif op.flags & POLLS:
             poll_at(warp, region)

@@ -210,6 +210,7 @@ def own_range(warp: Warp, op: Op, lane: int, own: int, address: int, size: int, 
         report_at(warp, site, lane, CONSTANT_WRITE, address)
         stop(warp, CRASHED)
         return 0
+    region.is_changed |= role & WRITES
     if region.marks:
         size = _room(warp, lane, site, offset, size, unit)
         if not size:
@@ -218,7 +219,7 @@ def own_range(warp: Warp, op: Op, lane: int, own: int, address: int, size: int, 
             fill(region.marks + offset, WRITTEN, size)
     if region.reads and role != WRITES:
         first, last = inside >> region.read_shift, inside + size - 1 >> region.read_shift
-        fill(region.reads + first, 1, last - first + 1)
+        fill(region.reads + first, 1 + warp.has_triggered, last - first + 1)
     if region.is_shared:
         owner, region.is_settled_by_barriers = region.owner, False
         if Array[Memo].at(launch.memos.address)[role & WRITES].access != own:

@@ -42,8 +42,9 @@ MAP_FENCES, MAP_FENCE_KEYS = 1536, 256
 # The actors of the async proxy: each warpgroup's products, the reads and the writes of each
 # thread's bulk groups, and each `mbarrier` by its place. Their times count groups or phases.
 PRODUCTS, BULK_READS, BULK_WRITES, MBARRIERS = 1280, 3072, 4096, 8192
-# In block 0: the launch before a dependent one.
-PREDECESSOR = MAP_FENCES + MAP_FENCE_KEYS
+# In block 0: the streams whose earlier work may still be running.
+PREDECESSORS = MAP_FENCES + MAP_FENCE_KEYS
+MAX_PREDECESSORS = _WHOLE_BLOCK - PREDECESSORS
 _ACTOR_SHIFT, _ACTOR_BLOCK_SHIFT = 5, 5 + _BLOCK_SHIFT
 # A root with this key has a second clock on its right: what has passed a proxy fence.
 _FENCED = 2**60

@@ -179,21 +179,21 @@ def node(launch: Launch, first: int, second: int) -> int:
     return number
 
 
-def _pages_of(region: Region) -> int:
+def pages_of(region: Region) -> int:
     return (region.size + 64 >> PAGE_SHIFT) + 1
 
 
 @rare
 def refine(launch: Launch, region: Region, shift: int) -> bool:
     """Gives a region cells of `2**shift` bytes. Pages that nothing touches take no memory."""
-    count = _pages_of(region) << PAGE_SHIFT - shift
+    count = pages_of(region) << PAGE_SHIFT - shift
     cells = Array[u32].at(calloc(2 * count, 4))
     if not cells:
         launch.stop = OUT_OF_MEMORY
         return False
     readers = Array[u32].at(cells.address + 4 * count)
     if region.cells:
-        for page in range(_pages_of(region)):
+        for page in range(pages_of(region)):
             if load8(region.pages + page):
                 for index in range(page << PAGE_SHIFT - shift, page + 1 << PAGE_SHIFT - shift):
                     cells[index] = region.cells[index >> region.shift - shift]
@@ -201,7 +201,7 @@ def refine(launch: Launch, region: Region, shift: int) -> bool:
                         readers[index] = region.readers[index >> region.shift - shift]
         free(region.cells.address)
     else:
-        region.pages = calloc(_pages_of(region), 1)
+        region.pages = calloc(pages_of(region), 1)
         region.next_shadowed, launch.shadowed = launch.shadowed, region
     region.cells, region.readers, region.shift = cells, readers, shift
     return True
@@ -238,7 +238,7 @@ def _mark_cell(launch: Launch, cell: int) -> None:
 
 def _mark_region(launch: Launch, region: Region) -> None:
     per_page, last, last_others = 1 << PAGE_SHIFT - region.shift, 0, 0
-    for page in range(_pages_of(region)):
+    for page in range(pages_of(region)):
         if not load8(region.pages + page):
             continue
         launch.cell_count += per_page
@@ -317,7 +317,7 @@ def overlap(launch: Launch, other: Launch) -> bool:
         if not a.cells or not b.cells:
             continue
         shift = min(a.shift, b.shift)
-        for page in range(_pages_of(a)):
+        for page in range(pages_of(a)):
             if load8(a.pages + page) and load8(b.pages + page):
                 for index in range(page << PAGE_SHIFT - shift, page + 1 << PAGE_SHIFT - shift):
                     x, y = a.cells[index >> a.shift - shift], b.cells[index >> b.shift - shift]

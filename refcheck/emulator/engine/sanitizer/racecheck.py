@@ -76,7 +76,7 @@ LOG_LENGTH = 8192
 _SAME_VALUE_WRITES = 1 << WRITES
 _STRONG_WRITES = sum(1 << role for role in range(16) if role & WRITES and role >> SCOPE_SHIFT & 3)
 _GPU_WIDE = sum(1 << role for role in range(16) if role >> SCOPE_SHIFT & 3 == GPU_SCOPE)
-_LEAST_CREDIT = 8
+LEAST_CREDIT = 8
 
 
 class _Covered(Struct):
@@ -152,7 +152,7 @@ def report_conflict(
     report_pair(launch, kind, site, thread_of(warp, lane), earlier.site, other, address)
 
 
-def _link(launch: Launch, first: int, rest: int, releases: int, credit: int) -> int:
+def link(launch: Launch, first: int, rest: int, releases: int, credit: int) -> int:
     summary = roles_of(launch, first) | roles_of(launch, rest) | min(credit, 0xFFFF) << 16
     return node(launch, first | rest << 32, releases | summary << 32) << NODE_SHIFT | LIST
 
@@ -188,8 +188,8 @@ def _compacted(launch: Launch, block: Block, region: Region, others: int, offset
             final_kinds |= kind if is_final(launch, access) else 0
             kept[count], count = cell, count + 1
     for taken in range(count):
-        credit = max(_LEAST_CREDIT, count)
-        rest = _link(launch, kept[count - 1 - taken], rest, releases_of(launch, others), credit)
+        credit = max(LEAST_CREDIT, count)
+        rest = link(launch, kept[count - 1 - taken], rest, releases_of(launch, others), credit)
     free(table.address)
     return rest
 
@@ -221,8 +221,8 @@ def push(
         ):
             others = rest
     if others or releases:
-        credit = link_of(launch, others).summary >> 16 if others & LIST else _LEAST_CREDIT
-        cell = _link(launch, cell, others, releases, max(credit - 1, 0))
+        credit = link_of(launch, others).summary >> 16 if others & LIST else LEAST_CREDIT
+        cell = link(launch, cell, others, releases, max(credit - 1, 0))
         if credit <= 1:
             cell = _compacted(launch, block, region, cell, offset)
     set_others(region, index, cell)
@@ -324,9 +324,9 @@ def set_releases(launch: Launch, region: Region, offset: int, releases: int) -> 
     index = offset >> region.shift
     others = others_in(region, index)
     if releases != releases_of(launch, others):
-        credit = link_of(launch, others).summary >> 16 if others & LIST else _LEAST_CREDIT
+        credit = link_of(launch, others).summary >> 16 if others & LIST else LEAST_CREDIT
         first, rest = first_of(launch, others), rest_of(launch, others)
-        set_others(region, index, _link(launch, first, rest, releases, credit))
+        set_others(region, index, link(launch, first, rest, releases, credit))
 
 
 def note_reads(warp: Warp, op: Op, lanes: int, size: int) -> None:

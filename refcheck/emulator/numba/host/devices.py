@@ -38,9 +38,7 @@ class Stream:
         self.synchronize()
 
     def add_callback(self, callback: Callable[..., Any], arg: Any = None) -> None:
-        # It may tell the host that the stream has come so far.
-        self.synchronize()
-        callback(self, 0, arg)
+        hosting_session().order.call_back(int(self), lambda: callback(self, 0, arg), True)
 
     async def async_done(self) -> "Stream":
         self.synchronize()

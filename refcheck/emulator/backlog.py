@@ -1,0 +1,107 @@
+"""Work that has its place on a stream, but has not run.
+
+A host callback runs as late as it can, so that a missing wait shows. A launch that polls a flag in
+vain is undone and tried again, since the host or other work may yet set it.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from refcheck.emulator.streams import Clock, Work
+
+# What other host threads get to set a flag in.
+PATIENCE_SECONDS = 5.0
+# A host that makes no wait for this long may be waiting in a way of its own. One that does so
+# often gets its turn sooner.
+_FIRST_DELAY, _LEAST_DELAY = 0.25, 0.005
+# Returns whether the work has run. It must if this is the last try.
+Attempt = Callable[[Work, bool], bool]
+
+
+class Blocked(Exception):
+    """A launch polls in vain, and has left memory as it was."""
+
+
+class _Entry(NamedTuple):
+    work: Work
+    attempt: Attempt
+
+
+class Backlog:
+    def __init__(self, sleep: Callable[[float], None]) -> None:
+        self._sleep = sleep
+        self._entries: list[_Entry] = []
+        self._older_threads = set(threading.enumerate())
+        self._looked, self._deadline, self._delay = 0.0, 0.0, _FIRST_DELAY
+        # Gives the host's other threads some time, and says whether there are any.
+        self.pause: Callable[[], bool] = self._pause
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def add(self, work: Work, attempt: Attempt) -> None:
+        self._entries.append(_Entry(work, attempt))
+        self._looked, self._deadline = time.monotonic(), 0.0
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+    def _pause(self) -> bool:
+        others = (t for t in threading.enumerate() if t is not threading.current_thread())
+        others = (t for t in others if t.name != __name__)
+        if all(each.daemon and each in self._older_threads for each in others):
+            return False
+        self._sleep(0.02)
+        return True
+
+    def is_patient(self) -> bool:
+        """Whether a wait that makes no progress may go on."""
+        self._deadline = self._deadline or time.monotonic() + PATIENCE_SECONDS
+        return time.monotonic() < self._deadline
+
+    def _first_before(self, clock: Clock) -> _Entry | None:
+        return next((e for e in self._entries if e.work.time <= clock.get(e.work.stream, 0)), None)
+
+    def _try(self, entry: _Entry, is_last: bool = False) -> bool:
+        if entry not in self._entries or self._first_before(entry.work.after):
+            return False
+        self._entries.remove(entry)
+        if has_run := entry.attempt(entry.work, is_last):
+            self._deadline = 0.0
+        else:
+            self._entries = sorted([*self._entries, entry], key=lambda each: each.work.time)
+        return has_run
+
+    def advance(self, clock: Clock) -> bool:
+        """Runs what a clock has, and if that polls, other work. Returns whether all has run."""
+        while entry := self._first_before(clock):
+            if not any(map(self._try, [entry, *(e for e in self._entries if e is not entry)])):
+                return False
+        return True
+
+    def finish(self, clock: Clock) -> None:
+        while not self.advance(clock):
+            is_waiting = self.is_patient() and self.pause()
+            if not is_waiting and (entry := self._first_before(clock)):
+                self._try(entry, is_last=True)
+
+    @property
+    def is_overdue(self) -> bool:
+        return bool(self._entries) and time.monotonic() > self._looked + self._delay
+
+    def run_unasked(self) -> None:
+        if sum(map(self._try, list(self._entries))):
+            self._delay = max(self._delay / 2, _LEAST_DELAY)
+        self._looked = time.monotonic()
+
+    def watch(self, tick: Callable[[], None]) -> None:
+        """For a host in Python, this stands for the driver's thread."""
+
+        def work() -> None:
+            while self._entries:
+                time.sleep(_LEAST_DELAY)
+                tick()
+
+        threading.Thread(target=work, name=__name__, daemon=True).start()
