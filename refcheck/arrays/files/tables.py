@@ -6,18 +6,9 @@ import re
 from dataclasses import dataclass
 from itertools import accumulate
 
+from refcheck.arrays.files.numerals import PLAIN, Numerals, is_integer, respelled
 from refcheck.arrays.files.requests import FileOrigin, Shape, quoted, reshaped
-from refcheck.arrays.files.text import (
-    LEFT_OUT,
-    MISSING,
-    PLAIN,
-    Numerals,
-    TextLine,
-    is_integer,
-    layout_of,
-    require_headings,
-    respelled,
-)
+from refcheck.arrays.files.text import LEFT_OUT, MISSING, TextLine, layout_of, require_headings
 from refcheck.arrays.view import Array
 from refcheck.dtypes import DType, kind_of
 from refcheck.errors import UsageError
