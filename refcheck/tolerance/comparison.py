@@ -100,14 +100,15 @@ class Comparison:
 
     def _within(self, bound: Bound) -> Verdict:
         pair, output = self.pair, self._output
-        allowed, count = self._with_range(self._with_residues(bound.allowed)), 0
+        allowed, count = self._with_range(self._with_residues(bound)), 0
         if output and not (bound.deviations.any() or allowed.any()):
             exact = pair.measure(EXACT)
             if not exact.passed:
                 return replace(exact, notes=("compared exactly: the reference rounds nothing",))
         if pair.run.is_between_runs:
             allowed = 2 * allowed
-        elif bound.jumps is not None:
+        elif bound.jumps is not None and not self.study.is_gradient:
+            # A gradient may also lie between its two sides, as where ties share it.
             allowed, count = self._across(bound.jumps, arrays.to_host(allowed).copy())
         verdict = self.measure(pair, allowed)
         verdict = replace(
@@ -124,14 +125,18 @@ class Comparison:
             arrays.namespace(allowed).cuda.current_stream(allowed.device).synchronize()
         return pair.measure(self._storing, pair.select(allowed.reshape(self._shape)))
 
-    def _with_residues(self, allowed: arrays.Array) -> arrays.Array:
+    def _with_residues(self, bound: Bound) -> arrays.Array:
         """A backward pass derived by hand may get its small gradients from terms that cancel."""
+        allowed = bound.allowed
         if not (self.study.is_gradient and self.study.kinds & SUMS):
             return allowed
-        common = arrays.quantile(arrays.sample(allowed), 0.25)
-        # In 16 bits, that much could hide a lost row of small values, so only zeros get it all.
+        sizes = abs((sample := self.sample(bound)).expected)
+        mean = sizes.sum() / (len(sizes) or 1)
+        common = mean * arrays.typical_size((sample.noise / sizes)[sizes >= mean])
+        # In 16 bits, that much could hide a lost row of small values, so only zeros get it all,
+        # and the gradients of a recurrence, which a kernel takes from running sums.
         held = narrowest(self.precision.coarsest, self.precision.accumulator, FLOAT32)
-        least = common * FLOAT32.roundoff / held.roundoff
+        least = common * (1 if self.study.is_recurrence else FLOAT32.roundoff / held.roundoff)
         return arrays.namespace(allowed).where(allowed > 0, allowed.clip(min=least), common)
 
     def _with_range(self, allowed: arrays.Array) -> arrays.Array:

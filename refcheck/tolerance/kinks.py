@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 
 import numpy as np
 
@@ -10,8 +11,10 @@ from refcheck.precision import FLOAT32, format_of
 from refcheck.strategies.pair import Verdict
 from refcheck.tolerance.comparison import Comparison
 from refcheck.tolerance.envelope import Bound
+from refcheck.tolerance.study import Nudge
 from refcheck.tracing import arrays
 from refcheck.tracing.arrays import Array
+from refcheck.tracing.operations import Kind
 from refcheck.wording import count_of
 
 # Far below any kernel's rounding, and far above that of the reference.
@@ -28,7 +31,7 @@ _LAST = _by(lambda x: arrays.positions(x) / arrays.size(x))
 
 
 def on_either_side(comparison: Comparison, bound: Bound) -> Verdict | None:
-    """A pass, if each element is right for one side, and all ties go to the first or the last."""
+    """A pass, if each element is right for one side, and all ties are settled in one way."""
     pair, study, output = comparison.pair, comparison.study, format_of(comparison.pair.dtype)
     if not (output and pair.is_whole and pair.where is None) or pair.run.is_between_runs:
         return None
@@ -43,11 +46,11 @@ def on_either_side(comparison: Comparison, bound: Bound) -> Verdict | None:
         return arrays.to_host(arrays.wide(array)).reshape(pair.shape)
 
     @cache
-    def side(nudge: Callable[[Array], Array]) -> np.ndarray:
+    def side(nudge: Nudge) -> np.ndarray:
         found = study.nudged(nudge, pair.position)
         return expected if found is None else host(found)
 
-    def matching(nudge: Callable[[Array], Array]) -> np.ndarray:
+    def matching(nudge: Nudge) -> np.ndarray:
         """The elements that are right for inputs so nudged."""
         is_moved = ~is_lone & (abs(side(nudge) - expected) > allowed)
         return np.where(is_moved, np.isclose(actual, side(nudge), relative, allowed), is_right)
@@ -59,8 +62,9 @@ def on_either_side(comparison: Comparison, bound: Bound) -> Verdict | None:
     is_lone = (abs(side(_UP) - expected) > allowed) & (abs(side(_UP) - side(_DOWN)) <= allowed)
     # Equal inputs stay equal under these two, so they break no tie.
     at_kinks = (matching(_UP) | matching(_DOWN)) & ~is_right
-    for passing in (lambda: is_right, lambda: matching(_FIRST), lambda: matching(_LAST)):
-        if (passing() | at_kinks).all() and not is_right.all():
+    ways: list[Nudge] = [_FIRST, _LAST, None] if Kind.RANKING in study.kinds else [_FIRST, _LAST]
+    for passing in chain([is_right], map(matching, ways)):
+        if (passing | at_kinks).all() and not is_right.all():
             count = count_of(int((~is_right).sum()), "element")
             verdict = pair.accept(np.ones(pair.shape, bool))
             note = f"{count} on another side of a kink"

@@ -38,6 +38,10 @@ class Noise:
     # The shapes and the narrowest format of the problem's inputs.
     shapes: Sequence[tuple[int, ...]]
     narrowest_input: Format
+    is_gradient: bool
+    # The most operations in a row, in this run or an earlier one, and the largest mean exponent.
+    depth: int
+    exponent: float = 0.0
     # What the run met.
     kinds: set[Kind] = field(default_factory=set)
     switches: set[Switch] = field(default_factory=set)
@@ -54,6 +58,8 @@ class Noise:
     def __post_init__(self) -> None:
         self.random, self.grid = random.Random(self.number or 0), 0.0
         self.arithmetic, self.storage = self.precision.arithmetic, self.precision.storage
+        # Some runs also round as a kernel does, which can swallow a term whole, as noise cannot.
+        self.is_literal = (self.number or 0) % 3 == 2
 
     def next_gain(self) -> float:
         """Begin a new rounding. Its gain keeps equal errors from cancelling."""
@@ -129,6 +135,8 @@ class Noise:
             is_narrowed = may_round and is_floating(value) and target.bits < self.arithmetic.bits
             if isinstance(value, float):
                 value = self.constant(value, target)
+            elif is_narrowed and self.is_literal:
+                value = arrays.rounded(value, target)
             elif is_narrowed and (history.depth or not self._fits(value, target.bits)):
                 sizes = sizes_of(value, value)
                 amplitude = sizes * (gain * STORED * target.roundoff)
@@ -141,7 +149,7 @@ class Noise:
 
     def named(self, value: Any) -> Any:
         """A float that the reference names, such as a rate: some runs hold all as a kernel does."""
-        is_rounded = type(value) is float and self.number and self.number % 3 == 2
+        is_rounded = type(value) is float and self.is_literal
         return arrays.rounded(value, self.arithmetic) if is_rounded else value
 
     def constant(self, number: float, target: Format) -> float:

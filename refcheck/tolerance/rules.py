@@ -10,6 +10,7 @@ from refcheck.precision import FLOAT32
 from refcheck.tolerance.fallback import opaque
 from refcheck.tolerance.fusion import applied, evaluated, sizes_of, smaller_of
 from refcheck.tolerance.noise import (
+    LONGEST_FORMULA,
     OPERATION,
     SERIAL,
     STORED,
@@ -36,6 +37,7 @@ ANCHOR_REACH = 256.0
 _COARSEST_SHIFT = 1 / 4
 # Noise in an exponent tells no more beyond this, and would soon overflow.
 _LARGEST_EXPONENT = 16.0
+_LONGEST_CHUNK = 256
 _ROUNDING = {*Kind} - {Kind.MOVE, Kind.EXTREME, Kind.CAST, Kind.STEP, Kind.RANKING, Kind.POOLING}
 
 
@@ -47,6 +49,7 @@ class Rounding(Noise):
         self.fitting.clear()
         op.history.depth = max((history.depth for _, history in op.operands), default=0)
         op.history.origin = max(map(self.origin_of, op.operands), default=Provenance.INDICES)
+        self.depth = max(self.depth, op.history.depth)
         if self.number is not None and self.precision.is_integral and op.kind in _ROUNDING:
             # Integer arithmetic rounds nothing, however the reference spells it.
             both = op.function(*op.given), _RULES[op.kind](self, op)
@@ -161,12 +164,13 @@ def _arithmetic(noise: Noise, op: Operation) -> Any:
         smaller = smaller_of(*(sizes_of(value, result) for value in values))
         amplitude += smaller * (gain * error)
         sizes = sizes + smaller
-    for operand in op.operands:
-        if op.kind is not Kind.ADD and operand.inherited is not None:
-            growth = abs(wide(evaluated(result))) / abs(operand.value)
-            history.inherited = arrays.finite_or_zero(growth) * operand.inherited
+        if noise.number and noise.is_gradient and extreme is None:
+            # A reference that normalises twice takes this error out again. A kernel does it once.
+            history.inherited = error * min(arrays.typical_size(_array(v), 0.25) for v in op.given)
+    elif shares := [o.inherited / abs(o.value) for o in op.operands if o.inherited is not None]:
+        history.inherited = arrays.finite_or_zero(abs(wide(evaluated(result))) * sum(shares))
     history.depth += 1
-    return evaluated(noise.moved(result, amplitude, sizes, kept.bits))
+    return evaluated(noise.moved(result, amplitude, sizes, noise.arithmetic.bits))
 
 
 def _cancelled(noise: Noise, value: Any) -> Any:
@@ -220,8 +224,14 @@ def _function(noise: Noise, op: Operation) -> Any:
             # As exp2(y * log2(x)), whose argument is rounded.
             relative = relative + abs(namespace(result).log(abs(wide(result)))) * (error / 2)
         amplitude = sizes * (gain * relative) + gain * anchor * error
-        return evaluated(noise.moved(result, amplitude, sizes + amplitude, noise.storage.bits))
+        return evaluated(noise.moved(result, amplitude, sizes + amplitude, noise.arithmetic.bits))
 
+    if op.kind is Kind.EXPONENTIAL and noise.number and noise.depth > LONGEST_FORMULA:
+        # A recurrence may run in chunks, with each decay from a difference of summed exponents.
+        mean = float(np.fmin(abs(arrays.sample(_array(op.given[0]))), _LARGEST_EXPONENT).mean())
+        noise.exponent = max(noise.exponent, mean)
+        summed = noise.exponent * min(noise.depth, _LONGEST_CHUNK) * noise.arithmetic.roundoff
+        intrinsic = max(intrinsic, summed)
     op.history.depth += 1
     result = applied(op, values) if shift is None else op.function(*values)
     if is_power and is_floating(values[1]) and is_floating(result) and (result != result).any():

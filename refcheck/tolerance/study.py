@@ -11,10 +11,10 @@ from refcheck.precision import FLOAT32, Format, Precision, Switch, format_of, na
 from refcheck.strategies.pair import Source
 from refcheck.tolerance import fallback
 from refcheck.tolerance.envelope import Bound, Envelope
-from refcheck.tolerance.noise import Ranking
+from refcheck.tolerance.noise import LONGEST_FORMULA, Ranking
 from refcheck.tolerance.rules import Rounding
 from refcheck.tolerance.ties import Ties
-from refcheck.tracing import arrays, trace
+from refcheck.tracing import arrays, sharing_ties, trace
 from refcheck.tracing.arrays import Array, is_floating
 from refcheck.tracing.operations import Kind
 
@@ -22,6 +22,8 @@ RUNS = 24
 # A verdict is tried after this many runs.
 _STAGES = (1, 3, 8, 16)
 _SECONDS_BEFORE_PROGRESS = 3.0
+# None moves nothing, but has tied maxima share their gradient.
+Nudge = Callable[[Array], Array] | None
 
 
 def stages(runs: int) -> list[int]:
@@ -71,12 +73,13 @@ class Study:
         self._is_traced, self._is_controlled = True, False
         # For the fallback: how many input elements each result depends on.
         self._length = 1.0
+        self._depth = 0
         self._rankings: list[Ranking] = []
         self.series: dict[tuple[Precision, int], Series] = {}
         self._own: dict[tuple[Switch, ...], list[Array | None]] = {}
         self.is_gradient = bool(source.differentiated)
         self._differentiated = source.differentiated if source.widen else ()
-        self._nudged: dict[Callable[[Array], Array], list[Array] | None] = {}
+        self._nudged: dict[Nudge, list[Array] | None] = {}
 
     @classmethod
     def of(cls, source: Source) -> "Study":
@@ -94,18 +97,24 @@ class Study:
                     self._own[switches] = self._call(self._arguments(False), None, False)
         return self._own[switches][position]
 
-    def nudged(self, nudge: Callable[[Array], Array], position: int) -> Array | None:
+    def nudged(self, nudge: Nudge, position: int) -> Array | None:
         """A gradient for inputs that were moved a little. None if the results are no gradients."""
 
         def moved(path: Any, leaf: Any) -> Any:
-            return nudge(leaf) if path in self._differentiated and is_floating(leaf) else leaf
+            is_moved = path in self._differentiated and is_floating(leaf)
+            return nudge(leaf) if nudge and is_moved else leaf
 
         if self._differentiated and nudge not in self._nudged:
             self._nudged[nudge] = None
             with contextlib.suppress(UsageError):
-                self._nudged[nudge] = self._run(map_leaves(moved, self._arguments(True)), None)
+                given = map_leaves(moved, self._arguments(True))
+                self._nudged[nudge] = self._call(given, None if nudge else sharing_ties, True)
         results = self._nudged.get(nudge)
         return None if results is None else results[position]
+
+    @property
+    def is_recurrence(self) -> bool:
+        return self._depth > LONGEST_FORMULA
 
     def has_intermediates(self) -> bool:
         """Whether the reference rounds in more than one class of operation."""
@@ -165,7 +174,8 @@ class Study:
 
     def _noise(self, precision: Precision, number: int | None) -> Rounding:
         shapes = [view.shape for view in self._given]
-        return Rounding(precision, number, shapes, narrowest(FLOAT32, *self.formats))
+        least = narrowest(FLOAT32, *self.formats)
+        return Rounding(precision, number, shapes, least, self.is_gradient, self._depth)
 
     def _noisy(self, noise: Rounding) -> list[Array]:
         def blurred(array: Array) -> Array:
@@ -189,6 +199,7 @@ class Study:
         if noise:
             self.kinds |= noise.kinds
             self.working |= noise.working
+            self._depth = noise.depth
         if [y.shape for y in results] != [y.shape for y in self.expected]:
             raise UsageError("its result changed shape")
         return results

@@ -1,5 +1,6 @@
 """Run a reference, and hand each of its operations to an observer, which may change the result."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,3 +23,13 @@ def trace(
         return NumPyTracer(observer).run(rebind(reference), given)
     rebind = Rebinder(reference, lambda value, _: observer.named(value))
     return run(observer, rebind(reference), given)
+
+
+def sharing_ties(reference: Callable[..., Any], given: tuple[Any, ...]) -> Any:
+    """Run it with each maximum's gradient shared among ties. JAX does that unasked."""
+    if "torch" not in sys.modules:
+        return reference(*given)
+    from refcheck.tracing.torch_tracer import SharedTies
+
+    with SharedTies():
+        return reference(*given)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from refcheck.precision import Format, format_named
+from refcheck.precision import FLOAT64, Format, format_named
 
 # An array or a scalar of NumPy or CuPy, or a tensor.
 Array: TypeAlias = Any
@@ -188,9 +188,11 @@ def fits(array: Array, bits: int) -> bool:
     return not any(bool((bit_patterns(piece) & surplus).any()) for piece in pieces)
 
 
-def rounded(number: float, target: Format) -> float:
-    """To the format's precision, whatever its range."""
-    if not abs(number) < target.largest:
-        return number
-    fraction, exponent = math.frexp(number)
-    return math.ldexp(round(fraction * 2.0**target.bits), exponent - target.bits)
+def rounded(value: Any, target: Format) -> Any:
+    """A number or an array, to the format's precision, whatever its range."""
+    if not is_array(value):
+        return float(rounded(np.float64(value), target))
+    # Veltkamp's splitting.
+    large = wide(value) * (2.0 ** (FLOAT64.bits - target.bits) + 1)
+    short = cast(large - (large - value), type_name(value))
+    return namespace(value).where(abs(short) < target.largest, short, value)[()]

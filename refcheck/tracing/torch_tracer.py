@@ -69,6 +69,8 @@ def _upsample_backward(forward: Any, grad: Any, output_size: Any, shape: Any, *r
 
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
+    # Only assertions use it, as in torch.distributions. They held with no noise.
+    aten._is_all_true.default: lambda checks: checks.new_ones(()),
     aten.grid_sampler_2d_backward.default: lambda grad, image, grid, *rest: _gradients(
         aten.grid_sampler_2d, grad, [image, grid], rest[:-1]
     ),
@@ -103,6 +105,16 @@ class _Escapes(TorchFunctionMode):
         if getattr(func, "__name__", "") in _LEAVING and arrays.is_floating(args[0]):
             self._observer.escaped |= bool(self._history(args[0]).origin)
         return func(*args, **(kwargs or {}))
+
+
+class SharedTies(TorchFunctionMode):
+    """`max(dim)` and `min(dim)` share a gradient among ties, as `amax` and `amin` do."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(result, torch.return_types.max | torch.return_types.min):
+            return result
+        return type(result)((getattr(torch, f"a{func.__name__}")(*args, **kwargs or {}), result[1]))
 
 
 class TorchTracer(TorchDispatchMode):

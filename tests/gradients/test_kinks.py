@@ -2,7 +2,7 @@
 
 import pytest
 
-from refcheck import check
+from refcheck import check, prepare
 from tests.gradients.layers import F, randn, told, torch
 
 
@@ -30,6 +30,10 @@ def largest(x):
     return x.amax(-1)
 
 
+def first_largest(x):
+    return x.max(-1).values
+
+
 def clamped(x):
     return x.clamp(-1, 1)
 
@@ -51,6 +55,8 @@ def is_largest(x):
         (largest, lambda x: F.one_hot(x.argmax(-1), 100), True),
         (largest, lambda x: F.one_hot(99 - x.flip(-1).argmax(-1), 100), True),
         (largest, is_largest, False),
+        (first_largest, lambda x: is_largest(x) / is_largest(x).sum(-1, True), True),
+        (first_largest, lambda x: is_largest(x) / is_largest(x).sum(-1, True).clamp(max=2), False),
         (largest, lambda x: is_largest(x) & (is_largest(x).sum(-1, True) == 1), False),
     ],
 )
@@ -58,6 +64,14 @@ def test_another_subgradient(function, slope, is_right, device):
     report = check(with_slope(function, slope), function, (coarse(device),))
     assert told(report) == ([] if is_right else [("mismatch", "x.grad")])
     assert ("another side of a kink" in str(report)) == is_right
+
+
+@pytest.mark.parametrize("reference", [largest, first_largest])
+def test_maxima_that_tie_once_they_are_stored(reference):
+    x, w = randn(128, 32, dtype=torch.bfloat16), randn(32, 128, seed=1, dtype=torch.bfloat16)
+    problem = prepare(lambda x, w: reference(x @ w), (x, w))
+    assert problem.check(lambda x, w: largest(x @ w))
+    assert not problem.check(lambda x, w: largest(x @ (2 * w - w.detach())))
 
 
 def test_a_mask_has_no_other_side():

@@ -1,4 +1,4 @@
-"""Backward passes whose rounding is unlike the reference's, in masked rows and at exact zeros."""
+"""Backward passes whose rounding is unlike the reference's, in masked rows or as terms cancel."""
 
 import pytest
 
@@ -20,7 +20,7 @@ def attention(q, k, v, mask):
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("sentinel", [-1e9, torch.finfo(torch.bfloat16).min])
+@pytest.mark.parametrize("sentinel", [-1e4, -1e7, -1e9, torch.finfo(torch.bfloat16).min])
 def test_rows_that_a_finite_mask_covers_whole(sentinel, dtype, device):
     def kernel(q, k, v, mask):
         scores = q.float() @ k.float().mT / 4 + mask
@@ -36,6 +36,7 @@ def test_rows_that_a_finite_mask_covers_whole(sentinel, dtype, device):
     q, k, v = (randn(48, 16, seed=seed, dtype=dtype, device=device) for seed in range(3))
     problem = prepare(attention, (q, k, v, mask))
     assert told(problem.check(kernel)) == []
+    assert told(problem.check(attention)) == []
     assert told(problem.check(doubled)) == [("mismatch", "v.grad")]
 
 
@@ -62,3 +63,43 @@ def test_a_zero_gradient_may_come_from_terms_that_cancel(dtype, device):
     problem = prepare(recurrent, (x, gate.requires_grad_()))
     assert told(problem.check(chunked)) == []
     assert told(problem.check(leaking)) == [("mismatch", "gate.grad")]
+
+
+def assert_tells_apart(kernel, reference, inputs):
+    """From itself with 3% more in its first input's gradient."""
+
+    def scaled(x, *rest):
+        return kernel(with_gradient(lambda g: 1.03 * g, x), *rest)
+
+    problem = prepare(reference, inputs)
+    assert told(problem.check(kernel)) == []
+    assert told(problem.check(scaled)) == [("mismatch", "x.grad")]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_a_scan_over_strong_gates_by_differences_of_their_running_sum(dtype):
+    def chunked(x, gate):
+        total = gate.float().cumsum(0)
+        is_past = torch.ones(len(x), len(x), dtype=torch.bool).tril()
+        return (torch.where(is_past, total - total.T, -torch.inf).exp() @ x.float()).to(dtype)
+
+    gate = F.logsigmoid(20 * randn(32, 1, seed=1, requires_grad=False)).to(dtype)
+    assert_tells_apart(chunked, recurrent, (randn(32, 32, dtype=dtype), gate.requires_grad_()))
+
+
+def test_a_saturated_router_whose_reference_normalises_twice():
+    def twice(x):
+        weights = x.softmax(-1).topk(2).values
+        return weights / weights.sum(-1, True)
+
+    logits = (20 * randn(64, 8)).detach().requires_grad_()
+    assert_tells_apart(lambda x: x.topk(2).values.softmax(-1), twice, (logits,))
+
+
+@pytest.mark.parametrize("scale", [0.02, 8])
+def test_a_distribution_that_checks_and_normalises_its_probabilities(scale):
+    def entropy(x):
+        return torch.distributions.Categorical(probs=x.softmax(-1)).entropy()
+
+    logits = (scale * randn(32, 64)).detach().requires_grad_()
+    assert_tells_apart(lambda x: -(x.softmax(-1) * x.log_softmax(-1)).sum(-1), entropy, (logits,))
