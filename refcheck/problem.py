@@ -11,7 +11,12 @@ from warnings import warn
 
 from typing_extensions import TypedDict
 
-from refcheck.arrays.torch_modules import module_of, unequal_parameters, with_own_module
+from refcheck.arrays.torch_modules import (
+    module_of,
+    unequal_parameters,
+    with_held_module,
+    with_own_module,
+)
 from refcheck.backends.base import Job
 from refcheck.backends.redzones import InvalidRegion
 from refcheck.backward import Expect
@@ -136,6 +141,7 @@ class Problem:
     """What `prepare` returns. It holds its own copies of the inputs and the expected results."""
 
     def __init__(self, reference: Any, arguments: Arguments, settings: Settings) -> None:
+        reference = with_held_module(reference) if settings.gradients else reference
         self._reference, self._arguments, self._settings = reference, arguments, settings
         self._expectation = expect(
             settings.strategy,
@@ -231,10 +237,11 @@ class Problem:
             paths = list(self._expectation.values)
             outputs = self._results(kernel.argument_names(arguments), None)
             marked = {paths[e.position]: e.key for e in outputs if isinstance(e.key, int)}
-            arguments = self._gradients.arguments_for(kernel.given, marked)
-            if module_of(kernel.given) is not None:
+            given = with_held_module(kernel.given) if settings.gradients else kernel.given
+            arguments = self._gradients.arguments_for(given, marked)
+            if module_of(given) is not None:
                 # Its parameters are pointed at guarded memory, and collect gradients.
-                kernel = adapt(with_own_module(kernel.given))
+                kernel = adapt(with_own_module(given))
         return Job(
             kernel,
             arguments,
@@ -265,7 +272,7 @@ class Problem:
                 f"kwargs go to the kernel alone, so the reference did not get {', '.join(names)}; "
                 "if that changes the result, bind it to the reference with functools.partial"
             )
-        if names := unequal_parameters(kernel.given, self._reference):
+        if names := unequal_parameters(*map(with_held_module, (kernel.given, self._reference))):
             yield (
                 f"the kernel's {names[0]} has other values than the reference's; copy the weights "
                 "with kernel.load_state_dict(reference.state_dict())"

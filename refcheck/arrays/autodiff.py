@@ -34,6 +34,8 @@ class Tape:
         self._places, self._parameters, self._in_place = places, parameters, in_place
         # The outputs, of those that are used, through which a gradient can flow.
         self.graphed: dict[Path, Any] = {}
+        # The shapes of other tensors that they flow to, as weights in a closure are.
+        self.others: list[tuple[int, ...]] = []
         # What `watching` saw.
         self.wrong_shapes: list[Misfit] = []
         self.wrong_types: list[Misfit] = []
@@ -112,6 +114,10 @@ class TorchTape(Tape):
             if output.grad_fn not in untouched
         }
         self._nodes = _nodes_from(output.grad_fn for output in self.graphed.values())
+        ends = {
+            id(node.variable): node.variable for node in self._nodes if hasattr(node, "variable")
+        }
+        self.others = [tuple(ends[at].shape) for at in ends.keys() - map(id, self._leaves)]
         return outputs
 
     def is_built_in(self) -> bool:
@@ -130,14 +136,12 @@ class TorchTape(Tape):
         outputs = list(self.graphed.values())
         sent = [_in_type(incoming[path], output.dtype) for path, output in self.graphed.items()]
         # A weight in a closure must not collect a gradient, but reentrant checkpoints refuse this.
-        own = set(map(id, self._leaves))
-        has_others = any(id(n.variable) not in own for n in self._nodes if hasattr(n, "variable"))
         # As in training, autocast covers the forward pass alone. The emulator hosts this thread.
         with (
             torch.autocast("cuda" if outputs[0].is_cuda else "cpu", enabled=False),
             torch.autograd.set_multithreading_enabled(False),
         ):
-            torch.autograd.backward(outputs, sent, inputs=self._leaves if has_others else None)
+            torch.autograd.backward(outputs, sent, inputs=self._leaves if self.others else None)
         return [leaf.grad for leaf in self._leaves]
 
     @contextlib.contextmanager

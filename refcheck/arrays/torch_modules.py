@@ -5,12 +5,16 @@ import re
 import sys
 from contextlib import AbstractContextManager
 from functools import partial
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
+from refcheck.arrays import closures
 from refcheck.arrays.reading import map_leaves
 from refcheck.arrays.view import View
 from refcheck.dtypes import as_dtype
+
+# The attribute of a function under which `with_held_module` keeps its module.
+_HELD = "_refcheck_module"
 
 
 def is_parameter(value: object) -> bool:
@@ -18,10 +22,38 @@ def is_parameter(value: object) -> bool:
 
 
 def module_of(function: Any) -> Any:
-    """The `nn.Module` that this is, or is a method or a partial of; or else None."""
+    """The `nn.Module` that this is, or is a method or a partial of, or holds; or else None."""
     function = function.func if isinstance(function, partial) else function
     owner = function.__self__ if isinstance(function, MethodType) else function
+    owner = vars(owner).get(_HELD) if isinstance(owner, FunctionType) else owner
     return owner if isinstance(owner, getattr(sys.modules.get("torch.nn"), "Module", ())) else None
+
+
+def _is_trained(value: object) -> bool:
+    torch = sys.modules["torch"]
+    if isinstance(value, torch.nn.Module):
+        return any(each.requires_grad for each in value.parameters())
+    return isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad
+
+
+def with_held_module(function: Any) -> Any:
+    """A function that names trainable modules or tensors, as a copy whose module they are.
+
+    One module keeps the names of its parameters. Otherwise they go by the function's variables.
+    """
+    if not (isinstance(function, FunctionType) and (torch := sys.modules.get("torch"))):
+        return function
+    found = {name: each for name, each in closures.named_by(function).items() if _is_trained(each)}
+    if not found:
+        return function
+    holder, made = torch.nn.Module(), dict[int, Any]()
+    for name, each in found.items():
+        is_bare = isinstance(each, torch.Tensor) and not is_parameter(each)
+        own = made.setdefault(id(each), torch.nn.Parameter(each.detach()) if is_bare else each)
+        (holder._parameters if is_parameter(own) else holder._modules)[name] = own
+    held = closures.rebound(function, dict(made))
+    vars(held)[_HELD] = own if len(made) == 1 and not is_parameter(own) else holder
+    return held
 
 
 def parameters_of(function: Any) -> dict[str, Any]:
@@ -49,7 +81,12 @@ def with_own_module(function: Any, widen: bool = False) -> Any:
     """The same callable, around a copy of its module."""
     if isinstance(function, partial):
         return partial(with_own_module(function.func, widen), *function.args, **function.keywords)
-    module = _copied(module_of(function), widen)
+    module = _copied(old := module_of(function), widen)
+    if isinstance(function, FunctionType):
+        parts = ([*each.modules(), *each.parameters()] for each in (old, module))
+        held = closures.rebound(function, {id(a): b for a, b in zip(*parts, strict=True)})
+        vars(held)[_HELD] = module
+        return held
     return MethodType(function.__func__, module) if isinstance(function, MethodType) else module
 
 

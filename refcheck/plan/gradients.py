@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,12 @@ def _read_only(name: str, view: View, library: Any) -> Argument:
     return Argument((name,), "in", view, library, None, compared=False, as_bits=False)
 
 
+def _trained(function: Any) -> dict[str, tuple[int, ...]]:
+    """The shapes of its trainable parameters."""
+    parameters = torch_modules.parameters_of(function)
+    return {name: tuple(each.shape) for name, each in parameters.items() if each.requires_grad}
+
+
 def _both_passes(
     reference: Any,
     tape_type: Any,
@@ -83,9 +90,10 @@ def _both_passes(
     names: list[str],
     paths: list[Path],
     graphed: set[Path],
+    others: set[tuple[int, ...]],
     *given: Any,
 ) -> tuple[Any, ...]:
-    """The reference's gradients. `graphed` gets the outputs that they flow from."""
+    """The reference's gradients. `graphed` and `others` get those of the tape."""
     *inputs, incoming = given
     parameters = torch_modules.parameters_of(reference)
     for name, parameter in parameters.items():
@@ -95,6 +103,7 @@ def _both_passes(
     if not tape.graphed:
         raise _NoGraph
     graphed.update(tape.graphed)
+    others.update(tape.others)
     gradients = tape.backward(dict(zip(paths, incoming, strict=True)))
     by_path: dict[Path, Any] = {}
     map_leaves(by_path.__setitem__, tuple(inputs))
@@ -127,10 +136,11 @@ class Gradients:
         self._expectations: dict[tuple[Any, ...], Expectation] = {}
         self._not_checked: list[str] = []
         self._graphed: set[Path] = set()
+        self._others: set[tuple[int, ...]] = set()
+        self._is_function = isinstance(reference, FunctionType)
         self._inputs = [] if choice is False else self._chosen_inputs()
-        parameters = torch_modules.parameters_of(reference) if choice else {}
-        self._parameters = [name for name, each in parameters.items() if each.requires_grad]
-        self._shapes = {name: tuple(each.shape) for name, each in parameters.items()}
+        self._shapes = _trained(reference) if choice else {}
+        self._parameters = list(self._shapes)
         if not (choice or self._inputs):
             return
         try:
@@ -229,7 +239,7 @@ class Gradients:
         plan = TAPES[self._library], places, self._parameters, list(backward.incoming)
 
         def around(reference: Any) -> Any:
-            step = partial(_both_passes, reference, *plan, self._graphed)
+            step = partial(_both_passes, reference, *plan, self._graphed, self._others)
             # The tracer takes this package's code for the user's own.
             vars(step)["__module__"] = getattr(reference, "__module__", "")
             return step
@@ -247,12 +257,20 @@ class Gradients:
     def not_checked(self, kernel: object) -> list[str]:
         """What a check of this kernel leaves out, whatever its result."""
         lacks = list(self._not_checked)
-        if not self._is_default:
-            return lacks
-        if any(each.requires_grad for each in torch_modules.parameters_of(kernel).values()):
+        held = torch_modules.with_held_module(kernel)
+        is_trained = any(each.requires_grad for each in torch_modules.parameters_of(held).values())
+        if self._is_default and is_trained:
             lacks.append("gradients of the module's parameters, which gradients=True checks")
-        elif type(kernel).__name__ == "custom_vjp":
+        elif self._is_default and type(kernel).__name__ == "custom_vjp":
             lacks.append("the backward rule, which gradients=True checks")
+        elif self._is_required and (mismatch := self._mismatch(held)):
+            lacks.append(f"gradients of parameters, since {mismatch}")
+        elif self._others:
+            shapes = ", ".join(map(str, sorted(self._others)))
+            lacks.append(
+                f"gradients of tensors of shape {shapes} that the reference gets from elsewhere; "
+                "make them inputs"
+            )
         return lacks
 
     def arguments_for(self, kernel: object, marked: Mapping[Path, int]) -> Arguments:
@@ -260,9 +278,12 @@ class Gradients:
         if (backward := self.arguments.backward) is None:
             return self.arguments
         parameters = torch_modules.parameters_of(kernel)
-        trained = [name for name, each in parameters.items() if each.requires_grad]
-        if self._is_required:
-            self._require_same(trained, parameters)
+        trained = _trained(kernel) if self._is_required else {}
+        if self._is_required and (mismatch := self._mismatch(kernel)):
+            # A function may name weights that it does not train.
+            if not (self._is_function and isinstance(kernel, FunctionType) and self._inputs):
+                raise UsageError(mismatch)
+            trained = {}
         views = {name: TORCH.view(each, name) for name, each in parameters.items()}
         more = [
             replace(_read_only(name, clone(view, view.device), TORCH), is_weight=True)
@@ -270,24 +291,27 @@ class Gradients:
         ]
         arguments, numbers = _with_arrays(self.arguments, more)
         by_name = dict(zip(parameters, numbers, strict=True))
-        wanted = (*backward.wanted, *(by_name[name] for name in trained if self._is_required))
+        wanted = (*backward.wanted, *(by_name[name] for name in trained))
         backward = replace(backward, wanted=wanted, parameters=by_name, marked=dict(marked))
         return replace(arguments, backward=backward)
 
-    def _require_same(self, trained: list[str], parameters: Mapping[str, Any]) -> None:
+    def _mismatch(self, kernel: object) -> str:
+        """Why its trainable parameters are not the reference's, if they are not."""
+        trained = _trained(kernel)
         if sorted(trained) != sorted(self._parameters):
             own, others = (", ".join(names) or "none" for names in (trained, self._parameters))
-            raise UsageError(
+            return (
                 f"gradients=True matches trainable parameters by name, but the kernel has {own} "
                 f"and the reference has {others}; give two modules with the same names, or two "
                 "functions that take the weights as inputs"
             )
-        for name in trained:
-            if (shape := tuple(parameters[name].shape)) != self._shapes[name]:
-                raise UsageError(
+        for name, shape in trained.items():
+            if shape != self._shapes[name]:
+                return (
                     f"the kernel's {name} has shape {shape}, but the reference's has "
                     f"{self._shapes[name]}"
                 )
+        return ""
 
     def expected(
         self, arguments: Arguments, names: list[str], strategies: Any
@@ -301,7 +325,8 @@ class Gradients:
             holder = arguments if backward.other_values else self.arguments
             self._expectations[key] = self._evaluated(holder, backward)
         expectation = self._expectations[key]
-        order = [*self._inputs, *(backward.parameters[name] for name in self._parameters)]
+        is_matched = backward.parameters.keys() >= set(self._parameters)
+        order = [*self._inputs, *(backward.parameters[n] for n in self._parameters if is_matched)]
         views = [arguments.arrays[number].view for number in order]
         # The forward pass saves its intermediates in the narrowest type of the problem.
         sent = [arguments.arrays[number].view for number in backward.incoming.values()]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from refcheck.arrays.torch_modules import module_of, with_own_module
+from refcheck.arrays.torch_modules import module_of, with_held_module, with_own_module
 from refcheck.backends.base import Job
 from refcheck.backends.bitwise import identical
 from refcheck.errors import UnsupportedError, ValidationError
@@ -138,9 +138,10 @@ class Benchmarking:
     def _baseline(self) -> list[Candidate]:
         if self._request.baseline is None:
             return []
-        given = self._request.baseline
+        given, backward = self._request.baseline, self._job.arguments.backward
+        given = with_held_module(given) if backward and backward.is_required else given
         # A module's parameters are pointed at the kernel's, and collect gradients.
-        is_trained = self._job.arguments.backward and module_of(given) is not None
+        is_trained = backward and module_of(given) is not None
         baseline = adapt(with_own_module(given) if is_trained else given)
         name = self._request.baseline_name or baseline.name
         name = "the baseline" if name == "the kernel" else str(name)

@@ -86,3 +86,55 @@ def test_parameters_that_do_not_match():
         check(Block(), Norm(), (randn(24, 64),), gradients=True)
     with pytest.raises(UsageError, match="the kernel has weight and the reference has none"):
         check(Norm(), torch.sin, (randn(24, 64),), gradients=True)
+
+
+def closed(module):
+    return lambda x: module(x)
+
+
+def through_a_helper(module):
+    def helper(x, depth=3):
+        return helper(x, depth - 1) if depth else module(x)
+
+    return lambda x: helper(x)
+
+
+def as_a_global(module):
+    return eval("lambda x: module(x)", {"module": module, "__name__": "script"})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("form", [closed, through_a_helper, as_a_global])
+def test_a_module_that_a_function_names(form, dtype):
+    blocks = [block.to(dtype) for block in (Block(), Block(fused_norm()), Block(SCALED))]
+    reference, right, wrong = map(form, blocks)
+    problem = refcheck.prepare(reference, (randn(24, 64, dtype=dtype),), gradients=True)
+    assert names(problem.validate(right)) == ["result", "x.grad", "norm.weight.grad"]
+    assert told(problem.check(wrong)) == [("mismatch", "norm.weight.grad")]
+    assert all(p.grad is None for block in blocks for p in block.parameters())
+
+
+@pytest.mark.parametrize("isolate", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_tensors_that_both_functions_name(isolate):
+    weight, bias = randn(64, seed=1), torch.nn.Parameter(randn(64, seed=2))
+    problem = refcheck.prepare(
+        lambda x: rms_norm(x, weight) + bias, (randn(24, 64),), gradients=True, isolate=isolate
+    )
+    report = problem.check(lambda x: bias + rms_norm(x, weight + 0.03 * (weight - weight.detach())))
+    assert sorted(names(report)) == ["bias.grad", "result", "weight.grad", "x.grad"]
+    assert told(report) == [("mismatch", "weight.grad")]
+    assert weight.grad is None
+
+
+def test_the_report_says_which_weights_of_a_function_are_left_out():
+    inputs, own, others = (randn(24, 64),), randn(64, seed=1), randn(64, seed=1)
+    report = validate(closed(Block(SCALED)), closed(Block()), inputs)
+    assert "which gradients=True checks" in report.not_checked[0]
+    report = validate(
+        lambda x: SCALED(x, own), lambda x: rms_norm(x, others), inputs, gradients=True
+    )
+    assert "the kernel has own and the reference has others" in report.not_checked[0]
+    table = {"weight": own}
+    hidden = lambda x: SCALED(x, table["weight"]), lambda x: rms_norm(x, table["weight"])
+    assert "tensors of shape (64,)" in validate(*hidden, inputs, gradients=True).not_checked[0]
+    assert "gradients of" not in str(validate(fused_norm(), rms_norm, (*inputs, own)))
