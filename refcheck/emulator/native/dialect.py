@@ -170,8 +170,6 @@ trailing_zeros = instructions("{r} = call i64 @llvm.cttz.i64(i64 {0}, i1 0)")
 leading_zeros = instructions("{r} = call i64 @llvm.ctlz.i64(i64 {0}, i1 0)")
 bits_of = instructions("{r} = bitcast double {0} to i64")
 from_bits = instructions("{r} = bitcast i64 {0} to double", float)
-stack_pointer = instructions("{r}.p = call ptr @llvm.stacksave()\n{r} = ptrtoint ptr {r}.p to i64")
-call_address = instructions("{r}.p = inttoptr i64 {0} to ptr\n{r} = call i64 {r}.p(i64 {1})")
 call_with_two = instructions(
     "{r}.p = inttoptr i64 {0} to ptr\n{r} = call i64 {r}.p(i64 {1}, i64 {2})"
 )
@@ -185,5 +183,5 @@ copy = instructions(
     "call void @llvm.memmove.p0.p0.i64(ptr {r}.p, ptr {r}.q, i64 {2}, i1 0)",
     None,
 )
-malloc, calloc, free = external("malloc"), external("calloc"), external("free", None)
+calloc, free = external("calloc"), external("free", None)
 reallocate, compare_bytes = external("realloc"), external("memcmp")

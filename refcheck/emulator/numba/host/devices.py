@@ -53,8 +53,7 @@ class Event(streams.Event):
         hosting_session().order.record(self, int(stream or 0))
 
     def query(self) -> bool:
-        self.synchronize()
-        return True
+        return not (session := hosting_session()) or session.order.query(self)
 
     def synchronize(self) -> None:
         _wait_for(self)
