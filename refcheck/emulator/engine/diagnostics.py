@@ -251,10 +251,22 @@ class Diagnosis:
             f"{_verb(fault.other_site)} {what} {at_line(other, access)}"
         )
 
+    def _harmless_if(self, read: Site, atomic: Site, fault: FaultRecord) -> str | None:
+        """For a read that only decides an atomic after it, where the language allows that."""
+        return None
+
     def _race(self, fault: FaultRecord) -> Diagnostic:
+        assert fault.other_site is not None
+        target = self.names.target(fault.address_or_value)
+        atomic, read = sorted((fault.site, fault.other_site), key=lambda site: site.action)
+        first, second = read.location, atomic.location
+        precedes = first.file == second.file and (first.line or 0) <= (second.line or 0)
+        is_peek = precedes and (read.action, atomic.action) == ("read", "atomic")
+        if is_peek and (condition := self._harmless_if(read, atomic, fault)):
+            text = f"{self._pair(fault, target)}, with nothing to order the two. {condition}"
+            return Caution(("peek", target.name, frozenset(fault.lines)), sentence(text))
         # A pair from two blocks says more, if the same lines have one.
         wide = (r for r in self._races if r.variant == state.OTHER_BLOCK and r.lines == fault.lines)
-        target = self.names.target(fault.address_or_value)
         is_global = target.space == "global"
         shown = next(
             (

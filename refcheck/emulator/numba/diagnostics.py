@@ -109,24 +109,9 @@ class NumbaDiagnosis(Diagnosis):
         text += " no branch has assigned. Give it a value before the branches."
         return finding_of("uninitialized-read", text, access, count=fault.count)
 
-    def _is_peek(self, read: Site, atomic: Site) -> bool:
-        """A read whose only job is to guess at, or to skip, the atomic that follows it."""
-        first, second = self._place(read), self._place(atomic)
-        precedes = first.file == second.file and (first.line or 0) <= (second.line or 0)
-        is_pair = (read.action, atomic.action) == ("read", "atomic")
-        return is_pair and first.is_tested and precedes and second.what in _SELF_CORRECTING
-
-    def _race(self, fault: FaultRecord) -> Diagnostic:
-        assert fault.other_site is not None
-        sites = fault.site, fault.other_site
-        if not (self._is_peek(*sites) or self._is_peek(*sites[::-1])):
-            return super()._race(fault)
-        target = self.names.target(fault.address_or_value)
-        return Caution(
-            ("peek", target.name, frozenset(site.location.line for site in sites)),
-            sentence(f"{self._pair(fault, target)}, with nothing to order the two. ")
-            + "That is safe only if a stale value is harmless.",
-        )
+    def _harmless_if(self, read: Site, atomic: Site, fault: FaultRecord) -> str | None:
+        is_peek = self._place(read).is_tested and self._place(atomic).what in _SELF_CORRECTING
+        return "That is safe only if a stale value is harmless." if is_peek else None
 
     def _raised(self, fault: FaultRecord) -> Diagnostic:
         access, thread = self._own(fault)

@@ -12,7 +12,6 @@ from refcheck.emulator.engine.diagnostics import (
     Diagnostic,
     at_line,
     finding_of,
-    sentence,
 )
 from refcheck.emulator.engine.form import Site
 from refcheck.emulator.engine.launch import Result
@@ -187,13 +186,15 @@ class TritonDiagnosis(Diagnosis):
             return "Two stores go to one element: check the offsets and the mask."
         return order
 
-    def _is_peek(self, read: Site, atomic: Site) -> bool:
+    def _harmless_if(self, read: Site, atomic: Site, fault: FaultRecord) -> str | None:
         """As in Triton's own tutorial: `if tl.load(count) == 0: tl.atomic_xchg(count, 1)`."""
-        first, second = read.location, atomic.location
-        precedes = first.file == second.file and (first.line or 0) <= (second.line or 0)
-        is_pair = (read.action, atomic.action) == ("read", "atomic") and precedes
-        path: Any = first.path
-        return is_pair and path is not None and path[1] in only_tested(self._entry)
+        path: Any = read.location.path
+        if not (path and self._is_one_program(fault) and path[1] in only_tested(self._entry)):
+            return None
+        return (
+            "So the program's warps may take different branches; unless both give the same "
+            f"result, put a {self.BARRIER} after the load."
+        )
 
     def _is_replicated_store(self, fault: FaultRecord) -> bool:
         """The threads' values may differ in the last bit, where a reduction was fused."""
@@ -209,21 +210,6 @@ class TritonDiagnosis(Diagnosis):
         # Triton's source names no register, and its PTX leaves their reuse to the assembler.
         is_excused = fault.kind in (state.OWNED_REGISTER, state.UNFENCED_REGISTER)
         return None if is_excused else super()._asynchronous(fault)
-
-    def _race(self, fault: FaultRecord) -> Diagnostic:
-        assert fault.other_site is not None
-        sites = fault.site, fault.other_site
-        if not self._is_one_program(fault) or not (
-            self._is_peek(*sites) or self._is_peek(*sites[::-1])
-        ):
-            return super()._race(fault)
-        target = self.names.target(fault.address_or_value)
-        return Caution(
-            ("peek", target.name, frozenset(site.location[:2] for site in sites)),
-            sentence(f"{self._pair(fault, target)}, with nothing to order the two. ")
-            + "So the program's warps may take different branches; unless both give the same "
-            f"result, put a {self.BARRIER} after the load.",
-        )
 
     def _same_value(self, fault: FaultRecord) -> Caution | None:
         # Triton itself has several threads of a program store one element.
