@@ -69,7 +69,7 @@ class Backlog:
             return False
         self._entries.remove(entry)
         if has_run := entry.attempt(entry.work, is_last):
-            self._deadline = 0.0
+            self._deadline *= is_last
         else:
             self._entries = sorted([*self._entries, entry], key=lambda each: each.work.time)
         return has_run

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from refcheck.emulator.memory import GAP, UNWRITTEN, Footprint, Span, bytes_at
+from refcheck.emulator.patching import patched
 from refcheck.emulator.runtime.allocations import Allocations, Kind
 from refcheck.emulator.runtime.calls import Call, Error, NativeHost, Refused
 from refcheck.emulator.session import Session
@@ -255,9 +256,16 @@ class Copies:
                 if not np.array_equal(own, values):
                     self._host.write(address, own)
 
-    def for_kernel(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def for_kernel(self, polls: bool) -> Iterator[None]:
         """Around a launch, which may reach any memory that the host shares."""
         shared = self._allocations.shared()
-        for each in shared:
-            self._allocations.note_host_writes(each.span)
-        return self._mirrored(*(Rows(a.address, a.size, a.size, 1) for a in shared if a.is_mapped))
+        # Another host thread may write these while the launch waits for its flag.
+        spans = [each.span for each in shared if polls and each.span.marks is not None]
+        with (
+            patched((span, "original", span.bytes().copy()) for span in spans),
+            self._mirrored(*(Rows(a.address, a.size, a.size, 1) for a in shared if a.is_mapped)),
+        ):
+            for each in shared:
+                self._allocations.note_host_writes(each.span)
+            yield

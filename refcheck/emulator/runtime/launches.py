@@ -223,7 +223,7 @@ class Launches:
         launch = replace(launch, on_progress=self._projection(call, kernel, launch.shape))
         for warning in kernel.warnings:
             session.warn(warning, warning)
-        with self._copies.for_kernel():
+        with self._copies.for_kernel(kernel.executable.polls):
             found = session.run_ptx(launch, kernel.source.text)
         sys.stdout.flush()
         session.note_launch(
