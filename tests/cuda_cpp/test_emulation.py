@@ -318,6 +318,10 @@ def test_an_unassigned_byte_that_is_stored_is_found():
 PARTS = """struct Stage { int keys[8], rows[2][4]; union { int few[2], many[8]; }; };
 #define FLAT(first) (&(first))
 __shared__ Stage stages[2];
+struct Packet { int count, data[1]; };
+__device__ int key_of(const Stage& stage, int j) {
+  return stage.keys[j];
+}
 """
 
 
@@ -326,10 +330,15 @@ def check_parts(value):
   __shared__ Stage s;
   if (t < 32) tile[0][t] = (&cube[0][0][0])[t] = 0;
   if (t < 24) ((int*)&s)[t] = ((int*)stages)[t] = ((int*)&stages[1])[t] = 0;
+  extern __shared__ int raw[];
+  if (t < 48) raw[t] = 0;
   __syncthreads();
   int i = t % 2, j = t % 8, *p = tile[i];
+  Stage &laid = *(Stage*)raw, *many = (Stage*)raw;
+  int* flat = laid.keys;
+  Packet* packet = (Packet*)raw;
   y[t] = x[t] + {value};"""
-    return check(body, before=PARTS)
+    return check(body, before=PARTS, shape=(1, 64, 0, 192))
 
 
 @pytest.mark.parametrize(
@@ -341,6 +350,10 @@ def check_parts(value):
         ("s.keys[j + 1]", "index 8 into s.keys, whose length is 8"),
         ("s.rows[i][j]", "into a row of s.rows, whose length is 4"),
         ("stages[i].keys[j + 1]", "index 8 into stages[].keys"),
+        ("laid.keys[j + 1]", "index 8 into laid.keys"),
+        ("many->keys[j] + many->rows[i][j]", "into a row of many.rows"),
+        ("many[i].keys[j + 1] + many[1].keys[j]", "index 8 into many.keys"),
+        ("key_of(laid, j + 1)", "index 8 into stage.keys"),
     ],
 )
 def test_an_overrun_of_a_row_or_a_member_is_found(value, told):
@@ -355,6 +368,9 @@ def test_an_overrun_of_a_row_or_a_member_is_found(value, told):
         "(&tile[i][0])[j + 8] + (&s.keys[0])[j + 8]",
         "*(tile[i] + j + 8) + *(s.keys + j + 8)",
         "FLAT(tile[i][0])[j + 8]",
+        "many->keys[j] + raw[j + 8]",
+        "laid.keys[j] + flat[j + 8] + raw[j + 8] + many[1].rows[i][j / 2] + packet->data[j]",
+        "((int*)many)[j + 8] + many->keys[j] + (&laid.keys[0])[j + 8] + laid.rows[0][j]",
         "reinterpret_cast<int*>(&tile[i][0])[j + 8] + ((int*)&s)[j + 8] + s.keys[j]",
     ],
 )

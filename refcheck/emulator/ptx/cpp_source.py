@@ -79,7 +79,7 @@ def describe_shared_arrays(
 def debug_executable(
     source: Source, module: PtxModule, symbol: str, name: str, debug_ptx: DebugPtx
 ) -> Executable:
-    """Of a debug build, with the bounds that the source gives to parts of its shared variables."""
+    """Of a debug build, with the bounds that the source gives to parts of its variables."""
     lines, files = source.text.split("\n"), module.syntax.files
     own = {n for n, path in files.items() if toolkit.file_of(path, source) == (source.path, False)}
 
@@ -101,13 +101,14 @@ def debug_executable(
         fitting = [kind for kind in kinds if kind.size == variable.size]
         return fitting[0] if len(set(fitting)) == 1 else None
 
-    functions = (
-        Reach(module.syntax, module.entries[symbol]).named if "__shared__" in source.text else ()
-    )
+    has_parts = re.search("__shared__|struct|class", source.text)
+    functions = Reach(module.syntax, module.entries[symbol]).named if has_parts else ()
     bounds = {
         position: each
         for function in functions
         if isinstance(function, Function)
-        for position, each in bounds_in(function, statement_at, type_of)
+        for position, each in bounds_in(
+            function, module.debug.locals_of(function.name), statement_at, type_of
+        )
     }
     return Executable(module.program(symbol, name, bounds))

@@ -13,7 +13,7 @@ _TYPEDEF, _FUNCTION, _VARIABLE, _VOLATILE, _RESTRICT = 0x16, 0x2E, 0x34, 0x35, 0
 _LOCATION, _NAME, _SIZE, _UPPER_BOUND, _ORIGIN, _COUNT = 2, 3, 0xB, 0x2F, 0x31, 0x37
 _OFFSET, _ENCODING, _SPECIFICATION, _TYPE, _LINKAGE_NAME = 0x38, 0x3E, 0x47, 0x49, 0x2007
 _RVALUE_REFERENCE = 0x42
-_ADDRESS, _PLUS = 3, 0x23
+_ADDRESS, _PLUS, _REGISTER = 3, 0x23, 0x90
 # Bytes of a value, and of a block's length; None for LEB128.
 _NUMBERS = {1: 8, 5: 2, 6: 4, 7: 8, 0xB: 1, 0xC: 1, 0xD: None, 0xE: 4, 0xF: None, 0x10: 8}
 _NUMBERS |= {0x11: 1, 0x12: 2, 0x13: 4, 0x14: 8, 0x15: None, 0x17: 4, 0x19: 0}
@@ -95,6 +95,10 @@ class _Section:
         end, symbol, offset = self.at + length, None, 0
         if length and self.data[self.at] == _ADDRESS:
             symbol, self.at = self.symbols.get(self.at + 1), self.at + 9
+        elif length and self.data[self.at] == _REGISTER:
+            # Its number is its name.
+            self.at += 1
+            symbol = self.number().to_bytes(16).lstrip(b"\0").decode(errors="replace")
         if self.at < end and self.number(1) == _PLUS:
             offset = self.number()
         self.at = end
@@ -162,6 +166,15 @@ class DebugInfo:
 
     def variables_in(self, symbol: str) -> Iterator[tuple[int, str, CType]]:
         return ((offset, *self._named(entry)) for offset, entry in self._variables.get(symbol, ()))
+
+    def locals_of(self, function: str) -> Iterator[tuple[str | int, str, CType]]:
+        """Those with one place: a register's name, or an offset in the frame."""
+        entries = list(self._functions[function].children) if function in self._functions else []
+        for entry in entries:
+            entries += entry.children
+            match entry.attributes.get(_LOCATION):
+                case str(symbol), offset if symbol.startswith(("%", "__local_depot")):
+                    yield (symbol if symbol[0] == "%" else offset, *self._named(entry))
 
     def variables_named(self, name: str) -> list[CType]:
         variables = (entry for entry in self._entries.values() if entry.tag == _VARIABLE)

@@ -1,4 +1,4 @@
-"""Bounds for the rows and the members of shared variables, which are one allocation each.
+"""Bounds for the rows and the members of shared variables, and of structs behind a pointer.
 
 A debug build forms an address step by step: the variable, then a member's offset or a scaled index
 at a time. Code that flattens an array on purpose has the same steps, so the source must agree.
@@ -6,7 +6,7 @@ at a time. Code that flattens an array on purpose has the same steps, so the sou
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from refcheck.emulator.ptx.dwarf import CType
@@ -23,6 +23,7 @@ from refcheck.emulator.ptx.syntax import (
 from refcheck.emulator.ptx.variables import source_name
 
 _BRACKETS = re.compile(r"\[[^\[\]]*\]")
+_MEMBERS = re.compile(r"\.\s*(\w+)")
 _MEMBER_ARRAY = re.compile(r"\.\s*\w+\s*@")
 
 
@@ -41,10 +42,20 @@ class Bound(NamedTuple):
 
 Steps = list[Index | int]
 TypeOf = Callable[[Variable], CType | None]
+# A register's name or an offset in the frame, and the name and the type of a variable there.
+Local = tuple[str | int, str, CType]
+
+
+def _pointee(kind: CType) -> CType | None:
+    target = kind.target if kind.kind == "pointer" else None
+    return target if target and target.kind == "struct" and target.has_array else None
 
 
 class _Addresses:
-    def __init__(self, instructions: list[Instruction]) -> None:
+    def __init__(self, instructions: list[Instruction], variables: Iterable[Local]) -> None:
+        self._variables = defaultdict[str | int, list[Local]](list)
+        for variable in variables:
+            self._variables[variable[0]].append(variable)
         writers = defaultdict(list)
         for each in instructions:
             if len(each.operands) > 1 and isinstance(each.operands[0], Register):
@@ -57,13 +68,22 @@ class _Addresses:
             return Index(scaled, 1 << n if writer.opcode == "shl" else n)
         return Index(scaled, 1)
 
-    def steps_to(self, address: Address, line: SourceLine) -> tuple[Variable, Steps] | None:
-        """From a shared variable, if this one statement makes all of them."""
+    def _held_by(self, register: Register, line: SourceLine) -> list[Local]:
+        match self._writers[register]:
+            case Instruction("ld", _, (_, Address(Register("%SP"), slot))) as load:
+                return self._variables[slot] * (load.source == line)
+        return self._variables[register.name]
+
+    def steps_to(self, address: Address, line: SourceLine) -> tuple[Variable | Local, Steps] | None:
+        """From a shared variable or a pointer, if this one statement makes all of them."""
         base: Operand = address.base
-        steps, seen = Steps([address.offset]), set[Register]()
+        steps, seen, is_own = Steps([address.offset]), set[Register](), True
         while isinstance(base, Register) and base in self._writers and base not in seen:
+            if is_own and len(held := self._held_by(base, line)) == 1 and _pointee(held[0][2]):
+                return held[0], steps[::-1]
             seen.add(base)
             writer = self._writers[base]
+            is_own = is_own and writer.source == line
             base, term = writer.operands[1], writer.operands[-1]
             if (
                 writer.name == "add.s64"
@@ -80,16 +100,16 @@ class _Addresses:
         return None
 
 
-def _spelling(statement: str, name: str, indexes: int) -> str | None:
-    """What follows the name, as `.a@@` with two indexes. None if a use may take a pointer."""
+def _spellings(statement: str, name: str) -> list[str]:
+    """What follows each use of the name, as `.a@@` with two indexes. None may take a pointer."""
     while (plain := _BRACKETS.sub("@", statement)) != statement:
         # A use inside an index is looked at too.
         inner = " ; ".join(found[1:-1] for found in _BRACKETS.findall(statement))
         statement = f"{plain} ; {inner}"
     pattern = rf"(&[\s(]*)?(?<![\w.]){re.escape(name)}\b((?:\s*@|\s*\.\s*\w+)*)([\s)]*@)?"
-    uses = re.findall(pattern, statement.replace("&&", "||"))
-    is_plain = all(not (taken or more) and path.count("@") >= indexes for taken, path, more in uses)
-    return "".join(path for _, path, _ in uses) if uses and is_plain else None
+    uses = re.findall(pattern, statement.replace("&&", "||").replace("->", "."))
+    is_plain = all(not (taken or more) and "@" in path for taken, path, more in uses)
+    return [path for _, path, _ in uses] * is_plain
 
 
 def _axes(kind: CType, offset: int, name: str) -> Iterator[tuple[int, int, str]]:
@@ -114,31 +134,50 @@ def _bounds(name: str, steps: Steps, kind: CType | None) -> Iterator[Bound]:
             offset += step
             continue
         if kind is not None:
-            axes = [axis for axis in _axes(kind, offset, name) if axis[0] == step.stride]
+            every = _axes(kind, offset % kind.size, name)
+            axes = [axis for axis in every if axis[0] == step.stride]
             # Several are members of a union. After a constant row, an index may be a flat one.
-            if len(axes) == 1 and (row or not axes[0][2].startswith("a row")):
+            # An array of one element stands for one whose length only the allocation says.
+            if len(axes) == 1 and axes[0][1] > 1 and (row or not axes[0][2].startswith("a row")):
                 yield Bound(step, *axes[0][1:])
         elif row > step.stride > 0 and not row % step.stride and not offset % row:
             yield Bound(step, row // step.stride, f"a row of {name}")
         row = step.stride
 
 
+def _is_spelled(bound: Bound, steps: Steps, paths: list[str]) -> bool:
+    """Whether each use of that member has a subscript for every index."""
+    own = [path for path in paths if _MEMBERS.findall(path) == _MEMBERS.findall(bound.what)]
+    indexes = sum(isinstance(step, Index) for step in steps)
+    return all(path.count("@") >= indexes for path in own or paths)
+
+
 def bounds_in(
-    function: Function, statement_at: Callable[[SourceLine], str], type_of: TypeOf
+    function: Function,
+    variables: Iterable[Local],
+    statement_at: Callable[[SourceLine], str],
+    type_of: TypeOf,
 ) -> Iterator[tuple[int, list[Bound]]]:
     """The position of each load and store that may have some, and its bounds."""
     instructions = [item for item in function.body or () if isinstance(item, Instruction)]
-    addresses = _Addresses(instructions)
+    addresses = _Addresses(instructions, variables)
+    statements = defaultdict(list)
     for access in instructions:
         if access.opcode not in ("ld", "st") or "shared" in access.modifiers or not access.source:
             continue
         address = access.operands[access.opcode == "ld"]
-        if not isinstance(address, Address):
-            continue
-        if found := addresses.steps_to(address, access.source):
-            name, steps = source_name(found[0].name), found[1]
-            indexes = sum(isinstance(step, Index) for step in steps)
-            path = _spelling(statement_at(access.source), name, indexes) if indexes else None
-            kind = type_of(found[0]) if path and _MEMBER_ARRAY.search(path) else None
-            if path and (kind or not _MEMBER_ARRAY.search(path)):
-                yield access.position, [*_bounds(name, steps, kind)]
+        if isinstance(address, Address) and (found := addresses.steps_to(address, access.source)):
+            statements[access.source, found[0]].append((access.position, address, found[1]))
+    for (line, root), accesses in statements.items():
+        name = source_name(root.name) if isinstance(root, Variable) else root[1]
+        paths = _spellings(statement_at(line), name)
+        has_members, kind = any(map(_MEMBER_ARRAY.search, paths)), None
+        if has_members and isinstance(root, Variable):
+            kind = type_of(root)
+        # With more addresses than uses, another pointer has the same value, and so the register.
+        elif has_members and len({address for _, address, _ in accesses}) <= len(paths):
+            kind = _pointee(root[2])  # type: ignore[index]
+        if paths and (kind or (isinstance(root, Variable) and not has_members)):
+            for position, _, steps in accesses:
+                bounds = _bounds(name, steps, kind)
+                yield position, [each for each in bounds if _is_spelled(each, steps, paths)]
