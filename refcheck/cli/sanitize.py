@@ -114,7 +114,7 @@ def _exit_code_of(run: Callable[[], object]) -> int:
     except SystemExit as exit_:
         if not isinstance(exit_.code, int | None):
             _say(str(exit_.code))
-        return exit_.code if isinstance(exit_.code, int) else int(exit_.code is not None)
+        return int(exit_.code if isinstance(exit_.code, int) else exit_.code is not None)
     except UnsupportedError:
         raise
     except FindingError:
