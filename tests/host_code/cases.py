@@ -471,7 +471,8 @@ CASES = [
   gated<<<4, 128, 0, stream()>>>(go, host, y);
   std::thread other([&] {
     std::this_thread::sleep_for(std::chrono::milliseconds(300));
-    cudaStreamDestroy(stream());
+    int device;
+    cudaGetDevice(&device);
     memcpy(host, values.data(), bytes), __atomic_store_n(go, 1, __ATOMIC_RELEASE);
   });
   cudaDeviceSynchronize();
@@ -533,7 +534,9 @@ SOURCE = (
 
 def check(case, fault=None, **options):
     inputs = normal(500), refcheck.out(500, np.float32), list(BODIES).index((case.name, fault))
-    solve = refcheck.cuda_module(SOURCE)["solve"]
+    # Managed memory can hang a GPU that others share, so only the emulator gets any.
+    source = SOURCE.replace("__managed__", "__device__") if options["device"] == "cuda" else SOURCE
+    solve = refcheck.cuda_module(source)["solve"]
     return refcheck.check(solve, lambda x, which: case.reference(x), inputs, **options)
 
 

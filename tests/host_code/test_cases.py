@@ -7,6 +7,8 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("case", cases.CASES, ids=lambda case: case.name)
 def test_right_host_code_passes_with_no_warning(case, device):
+    if device == "cuda" and "Managed" in case.body:
+        pytest.skip("only the emulator gets managed memory")
     report = cases.check(case, device=device)
     assert report.passed and not report.warnings, report
     assert report.device == device
