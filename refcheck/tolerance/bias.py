@@ -45,10 +45,12 @@ def find_bias(
     """
     actual, expected, allowed = sample.actual, sample.expected, sample.allowed
     leeway = np.fmin(sample.noise / 2, abs(expected) * steady)
-    directions = {"scale": expected, "offset": allowed}
+    # Many small elements may share an error that the few large ones do not have.
+    is_large = abs(expected) * len(expected) ** 0.5 >= np.linalg.norm(expected)
+    directions = [("values", expected), ("offset", allowed), ("large values", expected * is_large)]
     if before is not None:
-        directions = {"update": expected - before, **directions}
-    for name, direction in directions.items():
+        directions.insert(0, ("update", expected - before))
+    for name, direction in directions:
         # A least-squares fit, in which each element counts by the inverse of its bound.
         weights = np.conj(direction / allowed) / allowed
         weights = weights / (weights * direction).sum().real
@@ -63,9 +65,9 @@ def find_bias(
         if name == "update":
             done = "none" if np.all(actual == before) else f"{1 + found:.0%}"
             how = f"they make {done} of the change that is due"
-        elif name == "scale":
-            how = f"the values are {abs(found):.2%} too {'large' if found > 0 else 'small'}"
-            how = how if abs(found) > 1e-4 else f"the values are scaled by 1 {found:+.1e}"
+        elif name != "offset":
+            how = f"the {name} are {abs(found):.2%} too {'large' if found > 0 else 'small'}"
+            how = how if abs(found) > 1e-4 else f"the {name} are scaled by 1 {found:+.1e}"
         else:
             how = f"the values are off by {np.mean(actual - expected):+.3g} on average"
         return f"each error could be rounding, but not all of them together: {how}"

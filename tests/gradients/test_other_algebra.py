@@ -103,3 +103,11 @@ def test_a_distribution_that_checks_and_normalises_its_probabilities(scale):
 
     logits = (scale * randn(32, 64)).detach().requires_grad_()
     assert_tells_apart(lambda x: -(x.softmax(-1) * x.log_softmax(-1)).sum(-1), entropy, (logits,))
+
+
+def test_a_scale_shows_in_the_few_large_elements_if_the_small_ones_all_round_alike():
+    def loss(x, labels):
+        return F.cross_entropy(x, labels, label_smoothing=0.1)
+
+    logits = (0.002 * randn(48, 500)).detach().bfloat16().requires_grad_()
+    assert_tells_apart(loss, loss, (logits, torch.arange(48)))
