@@ -63,7 +63,9 @@ class Comparison:
 
     def _is_hopeless(self, verdict: Verdict, bound: Bound, failing: float) -> bool:
         """Whether errors are far out, and either common or no fewer than at the last stage."""
-        if verdict.mismatches <= RUNS or (verdict.worst_ratio or math.inf) < _FAR:
+        # A gradient's steps move whole rows, and the next run may cross one more.
+        has_steps = self.study.is_gradient and bound.jumps is not None
+        if has_steps or verdict.mismatches <= RUNS or (verdict.worst_ratio or math.inf) < _FAR:
             return False
         return verdict.mismatches > 0.9 * failing or self.sample(bound).share_beyond(_FAR) > 0.02
 
@@ -78,17 +80,16 @@ class Comparison:
             if not ties.is_refuted:
                 return self._tied(ties.accepts(pair.actual))
         verdict, others = self._within(bound), self.series.alternatives.get(pair.position)
-        if verdict.passed or not (others and may_tie):
+        if verdict.passed or not (others and may_tie) or self.bias(bound):
             return verdict
         # A row must follow one choice among ties, or each element of a one-hot could be zero.
-        actual, allowed = (
-            arrays.wide(pair.actual),
-            arrays.to_host(bound.allowed).reshape(pair.shape),
-        )
+        actual = arrays.wide(pair.actual)
+        allowed = arrays.to_host(self._with_residues(bound)).reshape(pair.shape)
         passing = np.zeros(pair.shape, bool)
-        for other in (self.study.expected[pair.position], *others):
+        # The others have noise of their own.
+        for other, factor in ((self.study.expected[pair.position], 1), *((y, 2) for y in others)):
             wanted = arrays.to_host(arrays.wide(other)).reshape(pair.shape)
-            is_close = np.isclose(actual, wanted, self._storing.rtol, 2 * allowed, equal_nan=True)
+            is_close = np.isclose(actual, wanted, self._storing.rtol, factor * allowed, True)
             passing |= is_close.all(-1, keepdims=True) if actual.ndim > 1 else is_close
         note = "the result rests on a choice among ties: if any will do, return the indices alone"
         return self._tied(passing) if passing.all() else replace(verdict, notes=(note,))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refcheck.precision import FLOAT32, TF32, Format
+from refcheck.precision import BFLOAT16, FLOAT32, TF32, Format
 from refcheck.tolerance.fusion import Deferred, evaluated, pays_for
 from refcheck.tolerance.noise import (
     LONGEST_FORMULA,
@@ -81,11 +81,16 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
         # Beside the rounding of a narrow type, a short sum's is not worth a look at its terms.
         is_drowned = longest * roundoff < _DROWNED * cut.roundoff * (cut.bits < FLOAT32.bits)
         stagnation = 0.0 if is_drowned else _stagnation(given, longest * roundoff)
+        if accumulator.bits >= FLOAT32.bits:
+            # One accumulator for millions of terms can lose percents, and is then simply wrong.
+            stagnation = min(stagnation, BFLOAT16.roundoff / (max(longest, 1) * roundoff))
         bias = count * roundoff * (truncated + stagnation)
         relative = bias + serial * count**0.5 * roundoff + noise.operation_error(y)
         if cut.bits < noise.arithmetic.bits:
             # A few terms may be added in the storage type, as the operations of a formula are.
-            few = (count > PARTIAL_SUMS**2) * (count <= LONGEST_FORMULA) * (not is_product)
+            # Not those of a scalar, such as a loss: their number is the test's, and will grow.
+            few = (count > PARTIAL_SUMS**2) * (count <= LONGEST_FORMULA)
+            few = few * (not is_product and size(y) > 1)
             # TF32 operands may be chopped, and Winograd's transformed ones are rounded.
             stored = PARTIAL_SUMS * (1 + (has_filters or cut == TF32))
             relative += (stored + few * (count**0.5 - stored)) * cut.roundoff
@@ -107,7 +112,8 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
             amplitude = (amplitude - sizes * bias).clip(min=0)
             y = arrays.cast(y * (1 + leaning * bias), arrays.type_name(y))
         source = abs(wide(y)) + amplitude if noise.number else y.real
-        return noise.moved(y, amplitude, source, noise.storage.bits)
+        # Sums that would be stored alike must err apart too, or no run would reorder them.
+        return noise.moved(y, amplitude, source, (noise.storage.bits + noise.arithmetic.bits) // 2)
 
     return each(noisy, result, squares, counts, partial)
 

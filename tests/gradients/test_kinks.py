@@ -71,7 +71,18 @@ def test_maxima_that_tie_once_they_are_stored(reference):
     x, w = randn(128, 32, dtype=torch.bfloat16), randn(32, 128, seed=1, dtype=torch.bfloat16)
     problem = prepare(lambda x, w: reference(x @ w), (x, w))
     assert problem.check(lambda x, w: largest(x @ w))
+    assert problem.check(lambda x, w: first_largest(x @ w))
     assert not problem.check(lambda x, w: largest(x @ (2 * w - w.detach())))
+
+
+def test_a_choice_among_ties_excuses_no_scale():
+    def route(x):
+        weights, experts = x.softmax(-1).topk(2)
+        return torch.zeros_like(x).scatter(1, experts, weights / weights.sum(-1, True))
+
+    problem = prepare(route, (randn(512, 8, dtype=torch.bfloat16),))
+    assert problem.check(route)
+    assert not problem.check(lambda x: route(x.detach() + 1.02 * (x - x.detach())))
 
 
 def test_a_mask_has_no_other_side():

@@ -7,7 +7,7 @@ import pytest
 
 import refcheck
 from refcheck import WeakCheckWarning, inout
-from tests.tolerance.arithmetic import Draw, bf16, f16, f32, kernel, through
+from tests.tolerance.arithmetic import Draw, bf16, f16, f32, kernel, serial_sum, through
 from tests.tolerance.formulas import layer_norm, softmax
 
 X = Draw(0).normal(64, 256)
@@ -100,3 +100,22 @@ def test_values_that_vary_less_than_their_bound():
     inputs = [Draw(n).uniform(rows, 64, dtype=bf16) for n, rows in enumerate((64, 2048, 2048))]
     with pytest.warns(WeakCheckWarning, match="both signs"):
         refcheck.validate(kernel(attention), attention, inputs)
+
+
+@pytest.mark.parametrize("terms", [16, 24, 32])
+def test_a_scalar_of_a_few_terms_has_a_wide_accumulator(terms):
+    def loss(x, scale=1.0):
+        return (x * x).mean() * f32(scale)
+
+    for seed in range(4):
+        problem = refcheck.prepare(loss, (Draw(seed).normal(terms, dtype=bf16),))
+        problem.validate(kernel(lambda x: through(bf16, x * x).mean()))
+        assert not problem.check(kernel(lambda x: loss(x, 1.03)))
+
+
+def test_one_accumulator_may_lean_but_not_by_a_percent():
+    def verdict(terms):
+        return refcheck.check(serial_sum, np.sum, (np.full(terms, 0.1, f32),)).passed
+
+    assert verdict(2**17)
+    assert not verdict(2**21)
