@@ -176,7 +176,8 @@ def _arithmetic(noise: Noise, op: Operation) -> Any:
 def _cancelled(noise: Noise, value: Any) -> Any:
     """A constant such as `1 - 0.999`, which Python worked out with far more digits."""
     is_difference = isinstance(value, float) and 0 < value < 0.5 and 1 - (1 - value) == value
-    if is_difference and noise.number and not are_short([value], noise.arithmetic):
+    # Any constant that a run has rounded looks like one.
+    if is_difference and noise.number and not fits(np.float64(value), noise.arithmetic.bits):
         return value + noise.random.uniform(-1, 1) * noise.arithmetic.roundoff
     return value
 

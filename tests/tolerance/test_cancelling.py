@@ -96,3 +96,11 @@ def test_only_an_exponential_takes_a_shift_as_a_share_of_itself():
 
     x = Draw(0).normal(4, 8) * f32(1e6)
     assert_tells_apart(kernel(spread), kernel(partial(spread, scale=1.001)), spread, (x,))
+
+
+def test_a_small_constant_is_no_difference():
+    def averaged(x, count=1_000_000):
+        return x * (1 / count)
+
+    wrong = kernel(partial(averaged, count=999_900))
+    assert_tells_apart(kernel(averaged), wrong, averaged, (Draw(0).normal(100),))
