@@ -284,10 +284,8 @@ class Problem:
         # The result's type is not known yet. It is likely an input's, or the expected one.
         widths = {4, *(array.view.dtype.itemsize for array in self._arguments.arrays)}
         return sorted(
-            {
-                view.size * width
-                for view in self._expectation.values.values()
-                for width in (*widths, view.dtype.itemsize)
-                if view.size
-            }
+            view.size * width
+            for view in self._expectation.values.values()
+            for width in {*widths, view.dtype.itemsize}
+            if view.size
         )

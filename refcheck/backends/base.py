@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 from refcheck import emulator
-from refcheck.arrays.reading import Path, label, leaves, values_of
+from refcheck.arrays.reading import TORCH, Path, label, leaves, values_of
 from refcheck.arrays.view import Array, View
 from refcheck.backends.passes import Launch, Passes, dye, in_pass, refuses_graphs
-from refcheck.backends.poison import FillPatterns, poison_allocators
+from refcheck.backends.poison import FillPatterns, poison_allocators, sizes_for_torch
 from refcheck.backends.redzones import Buffer, InvalidRegion, Placement, find_corruption
 from refcheck.coverage import Coverage
 from refcheck.dtypes import bits_type
@@ -52,6 +52,8 @@ class Job:
     def poison_allocators(self, sizes: list[int], gpus: set[int], fill: FillPatterns) -> None:
         """With all arrays on a GPU, no right values have been on the host."""
         is_all_there = gpus and all(a.view.device is not None for a in self.arguments.arrays)
+        if is_all_there and all(a.library is TORCH for a in self.arguments.arrays):
+            sizes = sizes_for_torch(sizes)
         poison_allocators(sizes, gpus if is_all_there else {*gpus, None}, fill)
 
     def array(self, number: int, buffer: Buffer, with_gradients: bool) -> Any:

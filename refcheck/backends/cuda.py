@@ -48,7 +48,7 @@ class CudaBackend(LocalBackend):
         was_ruined = wait_for({*held, driver.device_in_use()})
         for kind in KINDS if not was_ruined else ():
             kind.reset_device()
-        if sizes := sorted({*job.result_sizes, *job.gradient_sizes}):
+        if sizes := [*job.result_sizes, *job.gradient_sizes]:
             job.poison_allocators(sizes, set() if was_ruined else held, fill)
             wait_for(held)
         # With no array there, only its launches show that host code used a GPU.

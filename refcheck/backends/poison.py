@@ -99,10 +99,19 @@ def _several(sizes: Iterable[int]) -> list[int]:
     return [size for size in sizes for _ in range(16 if size < 2**18 else 2)]
 
 
+def _lists_blocks(torch: Any) -> bool:
+    """cudaMallocAsync and plugged-in allocators cannot."""
+    return bool(torch.cuda.get_allocator_backend() == "native")
+
+
+def sizes_for_torch(sizes: list[int]) -> list[int]:
+    """Each result needs a decoy of its own, unless the free blocks can be listed."""
+    return sorted(set(sizes)) if _lists_blocks(sys.modules["torch"]) else sizes
+
+
 def _in_torch_cache(torch: Any, device: int, wanted: list[int]) -> list[int]:
     """The sizes of the free blocks that results of these sizes may get, after temporaries."""
-    if torch.cuda.get_allocator_backend() != "native":
-        # cudaMallocAsync and plugged-in allocators cannot list their blocks.
+    if not _lists_blocks(torch):
         return []
     stream = torch.cuda.current_stream(device).cuda_stream
     sizes = []

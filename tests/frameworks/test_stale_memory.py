@@ -47,6 +47,27 @@ def test_a_result_that_was_left_partly_unwritten(name, size):
 
 
 @pytest.mark.gpu
+def test_the_last_of_several_results_of_one_size_is_poisoned_too():
+    cuda = pytest.importorskip("numba.cuda")
+
+    def copying(count):
+        def kernel(x):
+            results = [cuda.device_array_like(x) for _ in range(4)]
+            for result in results[:count]:
+                result.copy_to_device(x)
+            return results
+
+        return refcheck.launcher(kernel)
+
+    x = np.random.default_rng(0).random(1000, np.float32)
+    problem = refcheck.prepare(lambda x: [x] * 4, (x,), widen=False, runs=1)
+    for _ in range(3):
+        assert problem.check(copying(4))
+        cuda.current_context().deallocations.clear()
+        assert not problem.check(copying(3))
+
+
+@pytest.mark.gpu
 def test_checks_do_not_grow_pytorch_s_cache():
     torch = pytest.importorskip("torch")
     problem = refcheck.prepare(lambda x: x + x, (torch.randn(200_000, device="cuda"),))
