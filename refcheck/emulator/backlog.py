@@ -4,24 +4,42 @@ A host callback runs as late as it can, so that a missing wait shows. A launch t
 vain is undone and tried again, since the host or other work may yet set it.
 """
 
+import contextvars
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from refcheck.emulator.streams import Clock, Work
+from refcheck.errors import UnsupportedError
 
 # What other host threads get to set a flag in.
 PATIENCE_SECONDS = 5.0
 # A host that makes no wait for this long may be waiting in a way of its own. One that does so
 # often gets its turn sooner.
 _FIRST_DELAY, _LEAST_DELAY = 0.25, 0.005
-# Returns whether the work has run. It must if this is the last try.
+# Returns whether the work has run. A launch must if this is the last try.
 Attempt = Callable[[Work, bool], bool]
 
 
 class Blocked(Exception):
     """A launch polls in vain, and has left memory as it was."""
+
+
+def in_thread(function: Callable[[], object]) -> Future[object]:
+    """A pool's thread that never ended would keep the process alive."""
+    future, context = Future[object](), contextvars.copy_context()
+
+    def work() -> None:
+        try:
+            future.set_result(context.run(function))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
 
 
 class _Entry(NamedTuple):
@@ -35,6 +53,9 @@ class Backlog:
         self._entries: list[_Entry] = []
         self._older_threads = set(threading.enumerate())
         self._looked, self._deadline, self._delay = 0.0, 0.0, _FIRST_DELAY
+        # Whether one may have come since work last ran unasked.
+        self.has_new_callback = False
+        self._is_watched = False
         # Gives the host's other threads some time, and says whether there are any.
         self.pause: Callable[[], bool] = self._pause
 
@@ -81,11 +102,17 @@ class Backlog:
                 return False
         return True
 
-    def finish(self, clock: Clock) -> None:
+    def finish(self, clock: Clock, is_wait: bool) -> None:
+        """`is_wait` says whether the host would stand still on a GPU too."""
         while not self.advance(clock):
             is_waiting = self.is_patient() and self.pause()
-            if not is_waiting and (entry := self._first_before(clock)):
-                self._try(entry, is_last=True)
+            entry = None if is_waiting else self._first_before(clock)
+            if entry and not self._try(entry, is_last=True) and not is_wait:
+                raise UnsupportedError(
+                    "a stream's callback has not returned in five seconds, and the emulator cannot "
+                    "put off the work after it; if it waits for the host, as for a lock, check "
+                    "this code on a GPU"
+                )
 
     @property
     def is_overdue(self) -> bool:
@@ -94,14 +121,20 @@ class Backlog:
     def run_unasked(self) -> None:
         if sum(map(self._try, list(self._entries))):
             self._delay = max(self._delay / 2, _LEAST_DELAY)
-        self._looked = time.monotonic()
+        self._looked, self.has_new_callback = time.monotonic(), False
 
-    def watch(self, tick: Callable[[], None]) -> None:
-        """For a host in Python, this stands for the driver's thread."""
+    def watch(self, tick: Callable[[], None], lock: AbstractContextManager[object]) -> None:
+        """For a host in Python, this stands for the driver's thread. The caller has the lock."""
 
         def work() -> None:
-            while self._entries:
+            while True:
                 time.sleep(_LEAST_DELAY)
-                tick()
+                with lock:
+                    tick()
+                    if not self._entries:
+                        self._is_watched = False
+                        return
 
-        threading.Thread(target=work, name=__name__, daemon=True).start()
+        if not self._is_watched:
+            self._is_watched = True
+            threading.Thread(target=work, name=__name__, daemon=True).start()

@@ -197,7 +197,7 @@ class Session:
         """For other work than a launch, such as a copy, which the block does."""
         with self.order.inside_cuda():
             self.order.make_ready(work.stream)
-            races = self.order.submit(work, footprints)
+            races = self.order.submit(work, footprints, is_done=False)
             yield
         self.note(races)
 

@@ -11,19 +11,21 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from refcheck.emulator.backlog import Attempt, Backlog
-from refcheck.emulator.memory import Footprint, Span, Tracked, common_runs
+from refcheck.emulator.backlog import Attempt, Backlog, in_thread
+from refcheck.emulator.memory import Footprint, Span, Tracked, bytes_at, common_runs
 from refcheck.emulator.page_watch import PageWatch, Pinned
 from refcheck.emulator.places import Place, at_place
 from refcheck.emulator.streams import (
     DEFAULT_STREAM,
     Clock,
     Event,
+    Polled,
     Stream,
     Use,
     Work,
@@ -36,6 +38,10 @@ from refcheck.wording import VERBS, subscript
 
 _NO_THREAD = (0, 0, 0)
 _MOST_POSTPONED = 256
+# Of the old values of flags: how many bytes are kept, and for how many uses of them.
+_MOST_FOUND_BYTES, _MOST_FOUND = 2**16, 8
+# The seconds that a callback gets before the host may go on.
+_CALLBACK_SECONDS = 0.05
 # One count for the process, so that an event from another session orders nothing here.
 _times = itertools.count(1)
 
@@ -58,7 +64,8 @@ class _History:
     def add(self, use: Use) -> None:
         own, key = self.uses.setdefault(use.work.stream, {}), (use.action, hash(use.runs.tobytes()))
         # Whatever is unordered with the older of two equal uses is so with the newer.
-        own.pop(key, None)
+        if (older := own.pop(key, None)) and use.found:
+            use = use._replace(found=(*older.found, *use.found)[-_MOST_FOUND:])
         own[key] = use
 
     def after(self, clock: Clock) -> Iterator[Use]:
@@ -111,14 +118,29 @@ def _recycling_race(use: Use, other: Use, address: int) -> Finding | None:
     return _race(text, None, address, (use.action, place), (other.action, other_place))
 
 
-def _is_unchecked(footprint: Footprint, other: Use) -> bool:
+def _with_found(use: Use, footprint: Footprint, is_done: bool) -> Use:
+    low, high = (int(use.runs[0, 0]), int(use.runs[-1, 1])) if len(use.runs) else (0, 0)
+    if not (0 < high - low <= _MOST_FOUND_BYTES and use.may_be_flag):
+        return use
+    if not is_done:
+        values = bytes_at(low, high - low)
+    elif use.action == "atomic" and footprint.other_values:
+        start, before = footprint.other_values
+        values = before[low - start : high - start]
+    else:
+        return use
+    return use._replace(found=((use.work.time, values.copy()),))
+
+
+def _is_unchecked(footprint: Footprint, other: Use, polled: Collection[Polled]) -> bool:
     """The engine takes a copy of one word for a flag, and so lets atomics change it."""
     if other.work.hang or other.is_of_freed:
         return True
     if footprint.action != "atomic" or other.action != "write" or not other.may_be_flag:
         return False
     common = common_runs(footprint.runs, other.runs)
-    return len(common) > 0 and footprint.first_change(common) is not None
+    is_needless = Polled(other.work, is_awaited=False) in polled
+    return len(common) > 0 and (is_needless or footprint.first_change(common) is not None)
 
 
 def _polling(work: Work, setter: str) -> UnsupportedError:
@@ -180,14 +202,14 @@ class Order:
         with self._lock:
             self.submit(place := Work("", stream, lambda: (None, None)), ())
             self.backlog.add(place, attempt)
-        if is_of_python:
-            self.backlog.watch(self.run_unasked)
+            if is_of_python:
+                self.backlog.watch(self.run_unasked, self._lock)
 
-    def run_unasked(self) -> None:
+    def run_unasked(self, is_due: bool = False) -> None:
         """The driver's thread calls this, now and then."""
         with self._lock:
             try:
-                if self.backlog.is_overdue:
+                if is_due or self.backlog.is_overdue:
                     with self.inside_cuda():
                         self.backlog.run_unasked()
             except Exception as error:
@@ -195,21 +217,32 @@ class Order:
                 self._refusal = error
 
     def call_back(self, stream: Stream, function: Callable[[], object], is_of_python: bool) -> None:
+        """One of Python's gets a thread, since it may want a lock that the host holds."""
+        running: list[Future[object]] = []
+
         def attempt(place: Work, is_last: bool) -> bool:
             # It may tell the host that the stream has come so far.
-            (event := Event()).clock = place.after | {place.stream: place.time}
+            (event := Event()).clock = place.after
             self.synchronize(event)
             with self.outside_cuda():
-                function()
+                if is_of_python:
+                    running[:] = running or [in_thread(function)]
+                    if not wait(running, _CALLBACK_SECONDS).done:
+                        return False
+                    running[0].result()
+                else:
+                    function()
+            _join(self._host, {place.stream: place.time})
             return True
 
         self.defer(stream, attempt, is_of_python)
+        self.backlog.has_new_callback = True
 
     def make_ready(self, stream: Stream) -> None:
         """Before work is done on a stream."""
         if self.backlog:
             with self.inside_cuda():
-                self.backlog.finish(self._clock_of(stream))
+                self.backlog.finish(self._clock_of(stream), is_wait=False)
 
     def soon(self, work: Work, submit: Callable[[], None]) -> None:
         """For work that is costly to submit, and can race only once there is a second stream."""
@@ -266,7 +299,7 @@ class Order:
             clock = dict(self._host)
             for each in list(self._clocks) if what is None else [what]:
                 _join(clock, each.clock if isinstance(each, Event) else self._clock_of(each))
-            self.backlog.finish(clock)
+            self.backlog.finish(clock, is_wait=True)
             while self._spins(clock) and self.backlog.is_patient() and self.backlog.pause():
                 continue
             _join(self._host, clock)
@@ -307,7 +340,11 @@ class Order:
             )
 
     def submit(
-        self, work: Work, footprints: Iterable[Footprint], polled: Collection[Work] = ()
+        self,
+        work: Work,
+        footprints: Iterable[Footprint],
+        polled: Collection[Polled] = (),
+        is_done: bool = True,
     ) -> list[Finding]:
         """Puts work on its stream, and returns its races with earlier work.
 
@@ -324,12 +361,13 @@ class Order:
         for footprint in footprints:
             span = footprint.span
             use = Use(work, footprint.action, footprint.runs, False, *footprint[-2:])
+            use = _with_found(use, footprint, is_done)
             histories = [self._histories.setdefault(key, _History()) for key in span.identities]
             for history in histories:
                 history.keep_after(self._host)
             unordered = (other for history in histories for other in history.after(clock))
             if polled:
-                unordered = (o for o in unordered if _is_unchecked(footprint, o))
+                unordered = (o for o in unordered if _is_unchecked(footprint, o, polled))
             races += itertools.islice(
                 filter(None, (self._conflict(footprint, use, other) for other in unordered)), 1
             )
@@ -337,8 +375,8 @@ class Order:
             for pinned, history in list(self._pinned.items()):
                 if pinned.start < span.end and span.start < pinned.end:
                     history.add(use)
-        for other in polled:
-            self._follow_flag(work, other)
+        for awaited in (each.work for each in polled if each.is_awaited):
+            self._follow_flag(work, awaited)
         return races
 
     def _follow_flag(self, work: Work, other: Work) -> None:
@@ -355,7 +393,10 @@ class Order:
         """The uses that may overlap a launch: other streams', and its own if it is dependent."""
         if is_dependent:
             self.catch_up()
-        uses = self._uses_of(span, self._clock_of(stream))
+        clock, uses = self._clock_of(stream), list[Use]()
+        for use in self._uses_of(span, clock):
+            found = (each for each in use.found if each[0] > clock.get(use.work.stream, 0))
+            uses.append(use._replace(found=tuple(found)))
         running = self._running.get(resolved(stream), []) * is_dependent
         for use in self._uses_of(span, self._host) if running else ():
             runs = use.after_trigger if use.action == "read" else use.runs

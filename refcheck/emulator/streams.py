@@ -95,6 +95,14 @@ class Work:
         return cls(name, stream, python_line())
 
 
+class Polled(NamedTuple):
+    """Another stream's work whose flag a launch read in a loop."""
+
+    work: Work
+    # Whether the loop needs that work to end, as one for a lock or a compare-and-swap does not.
+    is_awaited: bool
+
+
 class Use(NamedTuple):
     work: Work
     action: Literal["read", "write", "atomic"]
@@ -104,6 +112,9 @@ class Use(NamedTuple):
     # As in `Footprint`.
     released: np.ndarray | None = None
     after_trigger: np.ndarray | None = None
+    # Where there may be a flag: for this work and some before it that used the same runs, its time
+    # and the bytes that it found, from the first of them to the last.
+    found: tuple[tuple[int, np.ndarray], ...] = ()
 
     @property
     def flags(self) -> np.ndarray:

@@ -1,11 +1,13 @@
 import threading
+import time
 
 import numpy as np
 import pytest
 from numba import cuda
 
 import refcheck
-from refcheck.emulator import Session
+from refcheck.emulator import Session, backlog
+from refcheck.emulator.engine import launch
 from refcheck.emulator.memory import common_runs, runs_of
 
 
@@ -229,6 +231,81 @@ def test_a_flag_that_a_copy_sets_orders_the_work_before_that_copy(is_after_flag)
     assert [f.kind for f in hosted(code).findings] == ["race"] * is_after_flag
 
 
+@cuda.jit
+def multiply_by_cas(word):
+    old, found = -1, cuda.atomic.add(word, 0, 0)
+    while found != old:
+        old = found
+        found = cuda.atomic.cas(word, 0, old, 3 * old + 1)
+
+
+@cuda.jit
+def count_under_lock(word):
+    while cuda.atomic.cas(word, 0, 0, 1):
+        pass
+    cuda.threadfence()
+    word[1] += 1
+    cuda.threadfence()
+    cuda.atomic.exch(word, 0, 0)
+
+
+@pytest.mark.parametrize("kernel", [multiply_by_cas, count_under_lock])
+@pytest.mark.parametrize("fault", [None, "data", "fill"])
+def test_a_loop_that_ends_in_either_order_is_no_wait_for_another_stream(kernel, fault):
+    def code():
+        x, y, first, second = cuda.to_device(X), cuda.to_device(X), cuda.stream(), cuda.stream()
+        word = cuda.to_device(np.zeros(2, "int32"))
+        double[1, 64, first](x, y)
+        if fault == "fill":
+            word[:1].copy_to_device(np.zeros(1, "int32"), first)
+        else:
+            kernel[1, 1, first](word)
+        kernel[1, 1, second](word)
+        if fault == "data":
+            double[1, 64, second](y, y)
+
+    session = hosted(code)
+    assert [f.kind for f in session.findings] == ["race"] * bool(fault) and not session.warnings
+
+
+def test_a_flag_that_is_set_twice_is_still_waited_for():
+    def code():
+        x, y, first, second = cuda.to_device(X), cuda.to_device(X), cuda.stream(), cuda.stream()
+        flag = cuda.to_device(np.zeros(1, "int32"))
+        double[1, 64, first](x, y)
+        release[1, 1, first](flag), release[1, 1, first](flag)
+        wait_for[1, 1, second](flag)
+        double[1, 64, second](y, y)
+
+    assert not hosted(code).findings
+
+
+def test_an_undone_launch_keeps_what_the_host_wrote_meanwhile(monkeypatch):
+    @cuda.jit
+    def mailbox(box):
+        box[1] += 1
+        while cuda.atomic.add(box, 0, 0) == 0:
+            pass
+        cuda.threadfence_system()
+        box[3] = box[2]
+
+    def code():
+        (box := cuda.mapped_array(4, "int32"))[:] = 0
+        undo = launch._Attempt.undo
+
+        def post_and_undo(attempt):
+            box[2], box[0] = 7, 1
+            monkeypatch.undo()
+            undo(attempt)
+
+        monkeypatch.setattr(launch._Attempt, "undo", post_and_undo)
+        mailbox[1, 1, cuda.stream()](box)
+        cuda.synchronize()
+        assert box.tolist() == [1, 1, 7, 7]
+
+    assert not hosted(code).findings
+
+
 def polling(setter):
     flag, stream = cuda.mapped_array(2, "int32"), cuda.stream()
     flag[:] = 0
@@ -293,6 +370,35 @@ def test_a_callback_is_no_wait_unless_the_host_waits_for_it(wait):
         assert host[0] == 1 and done.is_set() == bool(wait)
 
     assert [f.kind for f in hosted(code).findings] == ["race"] * (not wait)
+
+
+@pytest.mark.parametrize("is_behind_it", [False, True])
+def test_a_callback_that_wants_the_hosts_lock_hangs_nothing(is_behind_it, monkeypatch):
+    def code():
+        stream, lock, x = cuda.stream(), threading.Lock(), cuda.to_device(X)
+        stream.add_callback(lambda *_: lock.acquire())
+        with lock:
+            time.sleep(0.4)
+            double[1, 64, stream if is_behind_it else cuda.stream()](x, x)
+        stream.synchronize()
+        assert lock.locked()
+
+    monkeypatch.setattr(backlog, "PATIENCE_SECONDS", 0.1)
+    if is_behind_it:
+        with pytest.raises(refcheck.UnsupportedError, match="callback has not returned"):
+            hosted(code)
+    else:
+        assert not hosted(code).findings
+
+
+def test_many_callbacks_run_in_order_with_one_thread_to_watch_them():
+    calls, before = [], threading.active_count()
+    with Session().hosting():
+        stream = cuda.stream()
+        for number in range(100):
+            stream.add_callback(lambda _, __, each: calls.append(each), number)
+        assert threading.active_count() <= before + 2
+    assert calls == list(range(100))
 
 
 def test_common_runs_are_those_of_both_masks():

@@ -15,6 +15,7 @@ PRELUDE = """#include <cuda_runtime.h>
 #include <cooperative_groups.h>
 #include <atomic>
 #include <cassert>
+#include <mutex>
 #include <thread>
 #include <cstdlib>
 #include <cstring>
@@ -459,6 +460,16 @@ CASES = [
   for (int i = 0; i < n; i++) host[i] *= 4;
   cudaMemcpy(y, host, bytes, cudaMemcpyHostToDevice);""",
         (Fault("while (!is_done) {}", "", "race", "host[i] *= 4"),),
+    ),
+    Case(
+        "a callback that shares a mutex with the launcher",
+        """
+  static std::mutex guard;
+  cudaLaunchHostFunc(0, [](void*) { std::lock_guard<std::mutex> held(guard); }, nullptr);
+  int* go = (int*)scratch();
+  std::lock_guard<std::mutex> held(guard);
+  cudaMemset(go, 1, 4);
+  gated<<<4, 128>>>(go, x, y);""",
     ),
     Case(
         "a flag that another host thread sets",

@@ -139,10 +139,10 @@ class _Saved:
         same = span.original
         self.data = same if same is not None and np.array_equal(same, data) else data.copy()
 
-    def restore(self, is_changed: bool) -> None:
-        # The host may have set a flag that the launch only polled.
-        if is_changed:
-            self._span.bytes()[:] = self.data
+    def restore(self, runs: Iterable[tuple[int, int]]) -> None:
+        start, data = self._span.start, self._span.bytes()
+        for low, high in runs:
+            data[low - start : high - start] = self.data[low - start : high - start]
         if self._span.marks is not None:
             self._span.marks[:] = UNWRITTEN if self._marks is None else self._marks
 
@@ -241,9 +241,20 @@ class _Attempt:
 
     def undo(self) -> None:
         for span, saved in self._saved.items():
-            number = self._space.number_of(span)
-            saved.restore(any(worker.region(number).is_changed for worker in self.workers))
+            saved.restore(self._changes_to(span))
         self._space.heap, self._space.heap_bytes = self._heap
+
+    def _changes_to(self, span: Span) -> list[tuple[int, int]]:
+        """While a launch polls, the host may set a flag or write data beside what that writes."""
+        number, (first, *others) = self._space.number_of(span), self.workers
+        if not any(worker.region(number).is_changed for worker in self.workers):
+            return []
+        is_known = self._plan.executable.polls and first.launch.depends_on_order and not others
+        if not (is_known and (shadow := first.shadowed(number))):
+            return [(span.start, span.end)]
+        is_strong = shadow.roles & _STRONG_WRITES * bool(first.launch.has_signalled) != 0
+        runs = runs_of(shadow.is_written | is_strong, shadow.start, shadow.step)
+        return [(low, high) for low, high in runs.clip(span.start, span.end).tolist()]
 
     def run(self) -> Result:
         plan, result, first = self._plan, self._result, self._add_worker()

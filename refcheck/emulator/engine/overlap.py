@@ -12,14 +12,16 @@ import numpy as np
 from refcheck.emulator.engine import launch, state
 from refcheck.emulator.engine.diagnostics import Diagnosis
 from refcheck.emulator.engine.sanitizer.clocks import MAX_PREDECESSORS
-from refcheck.emulator.memory import Span, common_runs, other_runs
-from refcheck.emulator.streams import Stream, Use, Work
+from refcheck.emulator.memory import Span, bytes_at, common_runs, other_runs
+from refcheck.emulator.streams import Polled, Stream, Use
 from refcheck.findings import Finding
 
 # For a span: its uses by work that may still be running.
 Unfinished = Callable[[Span], Sequence[Use]]
 Diagnosed = Callable[[launch.Plan], tuple[launch.Result, Diagnosis]]
 _FLAG = state.WRITES | state.GPU_SCOPE << state.SCOPE_SHIFT | state.VOLATILE
+# A launch that takes more pauses than this with its flags unset is taken to wait for them.
+_MOST_PAUSES = 256
 
 
 def _accesses(
@@ -52,9 +54,27 @@ def _within(runs: np.ndarray, start: int, end: int) -> np.ndarray:
     return common_runs(runs, np.array([[start, end]]))
 
 
+def _needs(plan: launch.Plan, flags: list[Use], diagnosed: Diagnosed) -> bool:
+    """Whether the launch would not end if it came before these writes."""
+    if not all(use.found for use in flags):
+        return True
+    changed = []
+    try:
+        for use in sorted(flags, key=lambda use: -use.found[0][0]):
+            for low, high in use.runs.tolist():
+                changed.append((memory := bytes_at(low, high - low), memory.copy()))
+                memory[:] = use.found[0][1][low - use.runs[0, 0] :][: high - low]
+        sample = [range(plan.shape.blocks)], _MOST_PAUSES
+        result, _ = diagnosed(replace(plan, sample=sample, is_failure=bool))
+    finally:
+        for memory, values in reversed(changed):
+            memory[:] = values
+    return len(result.finished) < plan.shape.blocks
+
+
 def early_accesses(
     plan: launch.Plan, stream: Stream, unfinished: Unfinished, diagnosed: Diagnosed
-) -> tuple[list[Finding], list[Work]]:
+) -> tuple[list[Finding], list[Polled]]:
     """And the work of other streams that it polls. If there is none, those are left unchecked."""
     spans = (*plan.spans, *(owned.span for owned in plan.space.variables.values()))
     uses = [(span, use) for span in spans for use in unfinished(span) if len(use.runs)]
@@ -73,7 +93,9 @@ def early_accesses(
         return [use for _, use in uses[::-1] if len(_within(use.runs, address, address + 1))]
 
     flags = [use for address in result.polled for use in uses_at(address) if use.may_be_flag]
-    polled = [use.work for use in flags if use.work.stream != stream]
+    flags = [use for use in flags if use.work.stream != stream]
+    is_awaited = bool(flags) and _needs(plan, flags, diagnosed)
+    polled = [Polled(use.work, is_awaited) for use in flags]
     found = []
     for fault in result.faults:
         if fault.kind == state.RACE and fault.other_site is None:

@@ -20,7 +20,7 @@ from refcheck.emulator.engine.overlap import Unfinished, early_accesses
 from refcheck.emulator.engine.worker import FaultRecord, Shape, Three
 from refcheck.emulator.memory import Footprint, Memory, Span, Tracked
 from refcheck.emulator.places import Place
-from refcheck.emulator.streams import DEFAULT_STREAM, Stream, Work, resolved
+from refcheck.emulator.streams import DEFAULT_STREAM, Polled, Stream, resolved
 from refcheck.findings import Cause, Finding
 
 # A debug build is slow, so it runs only the first threads and the last block, and only so long.
@@ -75,8 +75,7 @@ class Outcome:
     footprints: list[Footprint] = field(default_factory=list)
     was_abandoned: bool = False
     waits_first: bool = False
-    # The work of other streams whose flags it waited for.
-    polled: list[Work] = field(default_factory=list)
+    polled: list[Polled] = field(default_factory=list)
 
 
 def _required_cluster(program: Program) -> Three | None:
@@ -182,7 +181,7 @@ def execute(
         names = Names(plan.executable.program, shape, space, spans, arguments)
         return result, given.diagnosis(plan.executable, names, result)
 
-    early, polled = list[Finding](), list[Work]()
+    early, polled = list[Finding](), list[Polled]()
     if given.is_dependent or given.executable.polls:
         early, polled = early_accesses(plan, resolved(given.stream), unfinished, diagnosed)
     samples: list[tuple[launch.Result, Diagnosis]] = []

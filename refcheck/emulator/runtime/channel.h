@@ -54,8 +54,9 @@ const int CRASH_COUNT = sizeof CRASHES / sizeof *CRASHES;
 int channel = -1, shared_memory = -1;
 void (*callback)(const Request*, Reply*);
 std::recursive_mutex turn;
-// Whether the emulator has work that it has put off.
-std::atomic<bool> has_backlog;
+// Whether the emulator has work that it has put off, and whether a callback is new there.
+std::atomic<bool> has_backlog, has_new_callback;
+thread_local int held_mutexes;
 thread_local sigjmp_buf* escape;
 
 void send_all(const void* data, size_t size) {
@@ -110,7 +111,7 @@ Reply converse(const Request& request) {
         if (!held) held.lock();
         fflush(stdout);
         break;
-      default: has_backlog = c; return reply;
+      default: has_backlog = c, has_new_callback = d; return reply;
     }
     send_all(&result, sizeof result);
   }
@@ -208,6 +209,17 @@ __attribute__((constructor(101))) void connect_to_emulator() {
 }  // namespace
 
 extern "C" {
+
+// A callback that ran late and wanted this mutex would hold up the call that waits for it.
+int __real_pthread_mutex_lock(pthread_mutex_t*), __real_pthread_mutex_unlock(pthread_mutex_t*);
+int __wrap_pthread_mutex_lock(pthread_mutex_t* mutex) {
+  if (!held_mutexes++ && has_new_callback && mutex != turn.native_handle()) ask("", "lock", {});
+  return __real_pthread_mutex_lock(mutex);
+}
+int __wrap_pthread_mutex_unlock(pthread_mutex_t* mutex) {
+  held_mutexes -= held_mutexes > 0;
+  return __real_pthread_mutex_unlock(mutex);
+}
 
 [[noreturn]] void __real_exit(int code);
 

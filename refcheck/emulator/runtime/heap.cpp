@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <mutex>
+#include <shared_mutex>
 
 extern "C" {
 void* __libc_malloc(size_t);
@@ -25,7 +26,8 @@ struct Unrecorded {
 
 using Entry = std::pair<const uintptr_t, size_t>;
 using Blocks = std::map<uintptr_t, size_t, std::less<>, Unrecorded<Entry>>;
-std::mutex turn;
+// No plain mutex, since callbacks run before the host takes one of those.
+std::shared_mutex turn;
 
 // It is used before constructors run, and after destructors.
 Blocks& blocks() {
@@ -35,13 +37,13 @@ Blocks& blocks() {
 }
 
 void* recorded(void* block, size_t size) {
-  std::lock_guard<std::mutex> held(turn);
+  std::lock_guard held(turn);
   if (block) blocks()[(uintptr_t)block] = size;
   return block;
 }
 
 void* forgotten(void* block) {
-  std::lock_guard<std::mutex> held(turn);
+  std::lock_guard held(turn);
   blocks().erase((uintptr_t)block);
   return block;
 }
@@ -63,7 +65,7 @@ WEAK void free(void* block) noexcept { __libc_free(forgotten(block)); }
 
 // The bytes from an address to the end of its block; all there can be if it is in none.
 size_t refcheck_room_at(const void* pointer) {
-  std::lock_guard<std::mutex> held(turn);
+  std::lock_guard held(turn);
   auto address = (uintptr_t)pointer;
   auto found = blocks().upper_bound(address);
   if (found == blocks().begin()) return SIZE_MAX;

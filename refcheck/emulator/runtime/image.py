@@ -27,7 +27,7 @@ _LIMITS = (
     *("MAX_THREADS", "PORTABLE_SHARED_BYTES", "MAX_SHARED_BYTES", "MAX_CONSTANT_BYTES"),
     *("MULTIPROCESSORS", "THREADS_PER_MULTIPROCESSOR"),
 )
-_WRAPPED = "exit", "__assert_fail", "dlopen", "dlsym"
+_WRAPPED = "exit", "__assert_fail", "dlopen", "dlsym", "pthread_mutex_lock", "pthread_mutex_unlock"
 _OF_CUDA = re.compile(
     r"_*(cu[A-Z]|cuda|cu(blas|fft|rand|sparse|solver|dnn|tensor)|nccl|npp|nv[a-z])"
     # The CUDA parts of PyTorch's libraries.

@@ -133,15 +133,15 @@ class HostProcess:
             if (call := Call.of(data, self._image.place_of)).request == request:
                 return call.words
             order, reply = self._session.order, (calls.DONE, 0, 0)
-            if call.request == "idle":
-                order.run_unasked()
+            if call.request in ("idle", "lock"):
+                order.run_unasked(is_due=call.request == "lock")
             else:
                 try:
                     with patched([(order.backlog, "pause", self._pause)]):
                         reply = calls.DONE, *self.server.serve(data)
                 except _Again:
                     reply = calls.AGAIN, 0, 0
-            self._send(*reply, bool(order.backlog))
+            self._send(*reply, bool(order.backlog), order.backlog.has_new_callback)
 
     def _pause(self) -> bool:
         """While one thread's request is served, no other's can be."""

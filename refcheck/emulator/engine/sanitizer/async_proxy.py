@@ -211,6 +211,7 @@ def own_range(warp: Warp, op: Op, lane: int, own: int, address: int, size: int, 
         stop(warp, CRASHED)
         return 0
     region.is_changed |= role & WRITES
+    launch.has_signalled |= role & WRITES and role != WRITES and not region.is_shared
     if region.marks:
         size = _room(warp, lane, site, offset, size, unit)
         if not size:
