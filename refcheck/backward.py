@@ -151,11 +151,11 @@ def _with_variant(
         known = plain.outputs or {}
         if not outcome.graphed:
             _add_missing(outcome, variant, job.names)
-        doubted = {k: view for k, view in outcome.outputs.items() if not _agree(view, known.get(k))}
-        goals = expect(replace(job, arguments=variant.arguments)) if doubted else []
-        for wanted in (goal.under(report._run) for goal in goals if goal.key in doubted):
+        changed = {k: view for k, view in outcome.outputs.items() if not _agree(view, known.get(k))}
+        goals = expect(replace(job, arguments=variant.arguments)) if changed else []
+        for wanted in (goal.under(report._run) for goal in goals if goal.key in changed):
             is_missing = wanted.key in outcome.missing
-            judged = judge_output(wanted, doubted[wanted.key], is_missing=is_missing)
+            judged = judge_output(wanted, changed[wanted.key], is_missing=is_missing)
             if judged.findings:
                 findings += judged.findings
                 outputs[wanted.name] = judged.output

@@ -132,20 +132,20 @@ def prime_baseline(stage: Stage, goals: Sequence[ExpectedOutput], report: Report
     A form may run and yet be wrong, as when an `out` lands in the place of an optional bias.
     """
     failures: list[RunFailed] = []
-    doubtful: list[tuple[Arguments, list[str]]] = []
+    failing: list[tuple[Arguments, list[str]]] = []
     for form in _forms(stage.job.arguments):
         stage.passed = form
         try:
-            doubts = list(_doubts(stage, stage.prime(), goals, report))
+            discrepancies = list(_discrepancies(stage, stage.prime(), goals, report))
         except RunFailed as failure:
             failures.append(failure)
             continue
-        if not doubts:
+        if not discrepancies:
             return []
-        doubtful.append((form, doubts))
-    if doubtful:
-        stage.passed, doubts = doubtful[0]
-        return doubts
+        failing.append((form, discrepancies))
+    if failing:
+        stage.passed, discrepancies = failing[0]
+        return discrepancies
     # A form that does not fit the parameters says least about what is wrong.
     telling = next((f for f in failures if not isinstance(f.__cause__, TypeError)), failures[-1])
     raise BaselineError(
@@ -170,7 +170,7 @@ def _outputs(stage: Stage, result: Any, goals: Sequence[ExpectedOutput]) -> list
     return [stage.views[number] for number in marked]
 
 
-def _doubts(
+def _discrepancies(
     stage: Stage, result: Any, goals: Sequence[ExpectedOutput], report: Report
 ) -> Iterator[str]:
     outputs = _outputs(stage, result, [goal for goal in goals if not goal.is_gradient])
