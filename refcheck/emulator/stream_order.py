@@ -275,16 +275,25 @@ class Order:
         _join(clock, self._host)
         for other in self._clocks if stream == DEFAULT_STREAM else [DEFAULT_STREAM]:
             if is_blocking(stream) and is_blocking(other) and other != stream:
-                _join(clock, self._clocks.get(other, {}))
+                self._follow(stream, self._clocks.get(other, {}))
         return clock
+
+    def _follow(self, stream: Stream, other: Clock) -> None:
+        """A kernel of its own that the other clock has is over, even for a dependent launch."""
+        _join(self._clocks.setdefault(stream, {}), other)
+        if running := self._running.get(stream):
+            running[:] = [work for work in running if work.time > other.get(stream, 0)]
 
     def record(self, event: Event, stream: Stream) -> Event:
         self.catch_up()
         event.clock, event.seconds = dict(self._clock_of(stream)), time.perf_counter()
+        event.stream = resolved(stream)
         return event
 
     def wait(self, stream: Stream, event: Event) -> None:
-        _join(self._clock_of(stream), event.clock)
+        self.catch_up()
+        if event.stream != resolved(stream):
+            self._follow(resolved(stream), event.clock)
 
     def merge(self, stream: Stream, branches: Iterable[Stream]) -> None:
         """A stream waits for others, which get no more work."""

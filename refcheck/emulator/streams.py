@@ -52,6 +52,7 @@ class Event:
     def __init__(self) -> None:
         self.clock: Clock = {}
         self.seconds: float | None = None
+        self.stream: Stream | None = None
 
 
 def waitable(value: Any) -> Stream | Event | None:

@@ -142,6 +142,21 @@ def test_a_dependent_launch_overlaps_an_operator_of_pytorchs(steps, races):
     assert len(races_in(lambda x, y, *_: launch(x.sin(), y, steps))) == races
 
 
+@pytest.mark.parametrize("is_joined", [False, True])
+def test_a_kernel_is_over_once_a_stream_that_waited_for_it_is_joined(is_joined):
+    def code(x, y, z, _):
+        own, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        launch(x, y, "read write")
+        side.wait_stream(own)
+        with torch.cuda.stream(side):
+            x.sin()
+        if is_joined:
+            own.wait_stream(side)
+        launch(y, z, "read wait write")
+
+    assert len(races_in(code)) == (not is_joined)
+
+
 def test_the_launches_of_an_autotuner_do_not_overlap():
     tuned = triton.autotune([triton.Config({"B": 64}), triton.Config({"B": 128})], [])(scale)
     with refcheck.simulate():
