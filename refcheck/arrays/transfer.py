@@ -9,7 +9,7 @@ from refcheck.arrays.view import Array, LoopAxis, View, axis_table, dense_stride
 from refcheck.dtypes import DType, native
 from refcheck.gpu import driver
 from refcheck.gpu.programs import GpuProgram, loaded
-from refcheck.gpu.recycling import Block
+from refcheck.gpu.recycling import RecycledMemory
 
 # What `cudaMalloc` promises.
 ALIGNMENT = 256
@@ -24,7 +24,7 @@ def allocate(size: int, device: int | None) -> View:
         owner = np.empty(size + ALIGNMENT, np.uint8)
         address = owner.ctypes.data + -owner.ctypes.data % ALIGNMENT
         return View(address, (size,), (1,), owner.dtype, None, owner)
-    memory = Block(device, size)
+    memory = RecycledMemory(device, size)
     return View(memory.address, (size,), (1,), np.dtype(np.uint8), device, memory)
 
 

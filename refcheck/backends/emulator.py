@@ -16,7 +16,7 @@ from refcheck.backends.poison import SECOND, FillPatterns
 from refcheck.backends.redzones import Buffer
 from refcheck.emulator import streams
 from refcheck.findings import Cause
-from refcheck.gpu.numba_target import Launch
+from refcheck.gpu.numba_target import NumbaLaunch
 from refcheck.kernels.base import Inputs, Pausable
 from refcheck.kernels.callable import Launcher
 from refcheck.kernels.gpu_code import named_by
@@ -48,7 +48,7 @@ class _TimedSession(emulator.Session):
             optimised_runtime()
         return super().run_ptx(launch, text)
 
-    def _prepared(self, launch: Launch, args: Inputs) -> Any:
+    def _prepared(self, launch: NumbaLaunch, args: Inputs) -> Any:
         with self.compiling():
             return super()._prepared(launch, args)
 
@@ -75,7 +75,7 @@ def _memory_of(returned: Any) -> Iterator[tuple[str, np.ndarray]]:
                 yield label("result", path), storages.view_of(leaf)
 
 
-def _handed_over(values: Iterable[Any]) -> Iterator[streams.Stream | streams.Event]:
+def _handed_over(values: Iterable[Any]) -> Iterator[streams.Stream | streams.StreamEvent]:
     """The streams and events that the caller gives, and so can wait for."""
     for value in values:
         if isinstance(value, list | tuple | dict):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from refcheck.api import compare
-from refcheck.arrays.files import ArrayFile, Side, knows_type, open_file, read_pair
+from refcheck.arrays.files import ArrayFile, LoadedArray, knows_type, open_file, read_pair
 from refcheck.arrays.files.binary import NamedArrays
 from refcheck.arrays.files.requests import FileOrigin, Shape, requested_dtype, requested_shape
 from refcheck.cli.common import Subparsers, add_output_arguments, require_writable, write_report
@@ -88,7 +88,7 @@ def _only_array(file: ArrayFile | NamedArrays, argument: str) -> ArrayFile:
     return file[first]()
 
 
-def _lost_to_digits(sides: tuple[Side, Side], fewest: int) -> tuple[float, float]:
+def _lost_to_digits(sides: tuple[LoadedArray, LoadedArray], fewest: int) -> tuple[float, float]:
     """The rtol and atol of half a unit in the last digit of each text file."""
     rtol = atol = 0.0
     for significant, decimals in (side.table.numerals.digits() for side in sides if side.table):
@@ -98,7 +98,9 @@ def _lost_to_digits(sides: tuple[Side, Side], fewest: int) -> tuple[float, float
     return rtol, atol
 
 
-def _default_strategy(sides: tuple[Side, Side], dtype: DType | None) -> tuple[Pointwise, str]:
+def _default_strategy(
+    sides: tuple[LoadedArray, LoadedArray], dtype: DType | None
+) -> tuple[Pointwise, str]:
     """With a note on where it comes from, if that is not just the type of `actual`."""
     actual, expected = sides
     computed = actual.array.dtype
@@ -114,7 +116,7 @@ def _default_strategy(sides: tuple[Side, Side], dtype: DType | None) -> tuple[Po
     return replace(base, rtol=rtol, atol=atol), note
 
 
-def _advice_on_digits(sides: tuple[Side, Side], strategy: Pointwise) -> list[str]:
+def _advice_on_digits(sides: tuple[LoadedArray, LoadedArray], strategy: Pointwise) -> list[str]:
     """For a failure that nothing but short numbers may have caused."""
     actual, expected = sides
     texts = [side.file.origin.name for side in sides if side.table]
@@ -150,7 +152,7 @@ def _unmatched(
 
 def _read(
     files: dict[str | None, tuple[ArrayFile, ArrayFile]], dtype: DType | None, shape: Shape | None
-) -> dict[str | None, tuple[Side, Side]]:
+) -> dict[str | None, tuple[LoadedArray, LoadedArray]]:
     pairs = {name: read_pair(*pair, dtype, shape) for name, pair in files.items()}
     if dtype is None or not all(knows_type(file) for pair in files.values() for file in pair):
         return pairs
@@ -162,7 +164,9 @@ def _read(
 
 
 def _report(
-    pairs: dict[str | None, tuple[Side, Side]], dtype: DType | None, options: argparse.Namespace
+    pairs: dict[str | None, tuple[LoadedArray, LoadedArray]],
+    dtype: DType | None,
+    options: argparse.Namespace,
 ) -> Report:
     strategies, notes = {}, []
     for name, sides in pairs.items():

@@ -22,7 +22,7 @@ from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding, FindingError
 from refcheck.toolchain import compiler, logs, toolkit
 from refcheck.toolchain.compiler import Build, NameRefused
-from refcheck.toolchain.source import Source
+from refcheck.toolchain.source import ModuleSource
 
 _MOST_LISTED = 30
 _TEMPLATE_KERNEL = re.compile(r"template\s*<[^;{}]*?__global__[^;{}]*?(\w+)\s*\([^;{}]*\)\s*\{")
@@ -31,7 +31,9 @@ _TEMPLATE_KERNEL = re.compile(r"template\s*<[^;{}]*?__global__[^;{}]*?(\w+)\s*\(
 class Compiled:
     """Raises FindingError for broken source, and UsageError for a name that is no kernel's."""
 
-    def __init__(self, source: Source, name: str, architecture: str, linkage: Linkage) -> None:
+    def __init__(
+        self, source: ModuleSource, name: str, architecture: str, linkage: Linkage
+    ) -> None:
         self._source, self.name = source, name
         self._architecture, self._linkage = architecture, linkage
         self._optimised = Build(source.text, None, "")
@@ -149,5 +151,5 @@ class Compiled:
             programs = [each.program for each in self.for_emulator[:2] if each]
             describe_shared_arrays(self._source, programs, self._debug_ptx)
 
-    def _debug_ptx(self, source: Source) -> str:
+    def _debug_ptx(self, source: ModuleSource) -> str:
         return compiler.build(source, self._asked, self._architecture, compiler.DEBUG).ptx

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from refcheck.errors import UsageError
-from refcheck.toolchain.source import NO_HEADERS, Source
+from refcheck.toolchain.source import NO_HEADERS, ModuleSource
 
 _NOT_CODE = re.compile(r"""//.*|/\*(?s:.*?)\*/|"(?:\\.|[^"\\\n])*"|^\s*#(?:.*\\\n)*.*""", re.M)
 _DEFINITION = re.compile(r"\b(\w+)\s*\(((?:[^()]|\([^()]*\))*)\)\s*(?:noexcept\s*|->[^()]*)?$")
@@ -13,31 +13,31 @@ _NESTED = re.compile(r"<[^<>]*>|\([^()]*\)|\[[^\]]*\]")
 _STATEMENTS = "if", "for", "while", "switch", "catch", "constexpr"
 
 
-class Function(NamedTuple):
+class DeclaredFunction(NamedTuple):
     name: str
     is_kernel: bool
     parameters: str
 
 
 @lru_cache(maxsize=16)
-def functions_in(source: Source) -> list[Function]:
+def functions_in(source: ModuleSource) -> list[DeclaredFunction]:
     found = []
     for part in _NOT_CODE.sub(" ", source.text).split("{")[:-1]:
         match = _DEFINITION.search(head := re.split("[;}]", part)[-1])
         is_device = "__device__" in head and "__host__" not in head
         if match and match[1] not in _STATEMENTS and not is_device:
-            found.append(Function(match[1], "__global__" in head, match[2]))
+            found.append(DeclaredFunction(match[1], "__global__" in head, match[2]))
     return found
 
 
-def _named(source: Source, name: str) -> list[Function]:
+def _named(source: ModuleSource, name: str) -> list[DeclaredFunction]:
     if name.startswith("_Z"):
         return [each for each in functions_in(source) if f"{len(each.name)}{each.name}" in name]
     last = re.split(r"[<(]", name)[0].strip().rpartition("::")[2]
     return [each for each in functions_in(source) if each.name == last]
 
 
-def require_host_function(source: Source, name: str) -> None:
+def require_host_function(source: ModuleSource, name: str) -> None:
     """Raises UsageError where the text leaves no doubt that it is none."""
     if source.is_ptx or ((named := _named(source, name)) and all(f.is_kernel for f in named)):
         raise no_launch_shape(name)
@@ -45,7 +45,7 @@ def require_host_function(source: Source, name: str) -> None:
         raise no_such_function(source, name)
 
 
-def parameter_names(source: Source, name: str, count: int) -> list[str]:
+def parameter_names(source: ModuleSource, name: str, count: int) -> list[str]:
     for function in _named(source, name):
         text = function.parameters
         while (flat := _NESTED.sub("", text)) != text:
@@ -61,7 +61,7 @@ def no_launch_shape(name: str) -> UsageError:
     return UsageError(f'kernel {name} has no launch shape; give module["{name}"][grid, block]')
 
 
-def no_such_function(source: Source, name: str, why: str = "") -> UsageError:
+def no_such_function(source: ModuleSource, name: str, why: str = "") -> UsageError:
     if len(_named(source, name)) > 1:
         example = f"{name}(const float*, int)"
         return UsageError(f'{name!r} names several functions; add the types of one, as "{example}"')

@@ -13,7 +13,7 @@ from refcheck.arrays.view import View
 from refcheck.cpp.building import Compiled
 from refcheck.cpp.signature import Packed
 from refcheck.emulator.engine.limits import LaunchError, check_shape
-from refcheck.emulator.engine.worker import Shape
+from refcheck.emulator.engine.worker import LaunchShape
 from refcheck.findings import Finding, FindingError
 from refcheck.gpu import driver
 from refcheck.gpu.driver import PrimaryContext, api, checked
@@ -93,7 +93,7 @@ def on_device(packed: Packed, context: PrimaryContext) -> Iterator[bytes]:
 def launch(
     owner: object,
     compiled: Compiled,
-    shape: Shape,
+    shape: LaunchShape,
     stream: int,
     packed: Packed,
     context: PrimaryContext,
@@ -120,7 +120,9 @@ def launch(
                 ) from None
 
 
-def _launch(loaded: _Loaded, compiled: Compiled, shape: Shape, stream: int, pointers: Any) -> None:
+def _launch(
+    loaded: _Loaded, compiled: Compiled, shape: LaunchShape, stream: int, pointers: Any
+) -> None:
     check_shape(shape.grid, shape.block)
     if not 0 <= shape.dynamic_bytes < 2**31:
         raise LaunchError("no block has that much shared memory")

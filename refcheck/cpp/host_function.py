@@ -15,7 +15,7 @@ from refcheck.cpp import device
 from refcheck.cpp.declarations import no_launch_shape, no_such_function, parameter_names
 from refcheck.cpp.signature import Packed, Signature
 from refcheck.emulator import Session
-from refcheck.emulator.memory import Span, Tracked
+from refcheck.emulator.memory import ArrayExtent, Tracked
 from refcheck.emulator.page_watch import Ended
 from refcheck.emulator.ptx.module import PtxModule
 from refcheck.emulator.ptx.variables import Linkage
@@ -26,7 +26,7 @@ from refcheck.findings import Finding
 from refcheck.gpu.driver import PrimaryContext
 from refcheck.toolchain import host_code
 from refcheck.toolchain.compiler import NAME_FILE, NameRefused
-from refcheck.toolchain.source import Source
+from refcheck.toolchain.source import ModuleSource
 
 # The table of addresses comes first in the room for arguments, and the result last in the table's.
 _TABLE_BYTES = 2**12
@@ -46,7 +46,7 @@ class HostFunction:
     """For the emulator, or with `architecture` for a GPU. Raises FindingError for broken source."""
 
     def __init__(
-        self, source: Source, name: str, linkage: Linkage, architecture: str | None
+        self, source: ModuleSource, name: str, linkage: Linkage, architecture: str | None
     ) -> None:
         self.name = name
         added = f'#line 1 "{NAME_FILE}"\nREFCHECK_HOST_FUNCTION({_expression(name)})\n'
@@ -77,7 +77,7 @@ class HostFunction:
         kind = result.parameters[0].type if result else None
         self.result_type = np.dtype(f"{_CODES[kind.kind]}{kind.size}") if kind else None
 
-    def _load(self, source: Source, architecture: str) -> str:
+    def _load(self, source: ModuleSource, architecture: str) -> str:
         """Returns the PTX of its debug build."""
         sources = [with_own_headers(source)]
         with host_code.Tools() as tools:
@@ -161,7 +161,7 @@ class _Caller:
     def address_of(self, name: str, array: np.ndarray) -> int:
         memory, address = self._session.memory, array.ctypes.data
         if not array.size:
-            span = Span(address, address, arrays=[Tracked.of(name, array)])
+            span = ArrayExtent(address, address, arrays=[Tracked.of(name, array)])
         elif (span := memory.span_of(array)) is None:  # type: ignore[assignment]
             span = memory.add(name, array, written=True)
             self.closing.callback(memory.forget, address)

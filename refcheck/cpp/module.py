@@ -17,7 +17,7 @@ from refcheck.cpp.declarations import require_host_function
 from refcheck.errors import NoGpuError, UnsupportedError, UsageError
 from refcheck.findings import Finding, FindingError
 from refcheck.gpu import driver
-from refcheck.toolchain.source import Source, source_of
+from refcheck.toolchain.source import ModuleSource, source_of
 
 if TYPE_CHECKING:
     from refcheck.cpp.building import Compiled
@@ -51,7 +51,7 @@ def is_from_cupy(value: object) -> bool:
     return cupy is not None and isinstance(value, cupy.RawKernel | cupy.RawModule)
 
 
-def _cupy_source(raw: Any, options: Sequence[str]) -> Source:
+def _cupy_source(raw: Any, options: Sequence[str]) -> ModuleSource:
     if not raw.code:
         raise UnsupportedError("this CuPy kernel was loaded from a file; give that file's Path")
     headers = os.path.join(os.path.dirname(str(sys.modules["cupy"].__file__)), "_core", "include")
@@ -60,7 +60,7 @@ def _cupy_source(raw: Any, options: Sequence[str]) -> Source:
 
 
 @lru_cache(maxsize=64)
-def _module_of(source: Source) -> "CudaModule":
+def _module_of(source: ModuleSource) -> "CudaModule":
     """So a sweep that makes its module in each case still compiles once."""
     return CudaModule(source)
 
@@ -86,7 +86,7 @@ def _read(path: Path) -> str:
         raise UsageError(f"{path} cannot be read: {error.strerror}") from None
 
 
-def read_source(given: object, options: Sequence[str]) -> Source:
+def read_source(given: object, options: Sequence[str]) -> ModuleSource:
     path = None
     if isinstance(given, os.PathLike):
         path = os.path.abspath(given)
@@ -103,7 +103,7 @@ def read_source(given: object, options: Sequence[str]) -> Source:
 
 
 class CudaModule:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModuleSource) -> None:
         self.source = source
         self._compiled: dict[tuple[object, ...], Any] = {}
         self._linkage: Any = None
@@ -285,7 +285,7 @@ class CudaLaunch:
         module = self.kernel.module
         try:
             with module.compiling():
-                from refcheck.emulator.engine.worker import Shape
+                from refcheck.emulator.engine.worker import LaunchShape
                 from refcheck.emulator.ptx.execution import PtxLaunch
 
                 compiled = self.compiled(None)
@@ -294,7 +294,7 @@ class CudaLaunch:
             session.note_launch([error.finding])
             return
         parameters, pointers = _on_host(compiled.signature.pack(arguments))
-        shape = Shape(self.grid, self.block, self.shared_bytes)
+        shape = LaunchShape(self.grid, self.block, self.shared_bytes)
         arrays = [(place, name, view.numpy()) for place, name, view in pointers]
         launch = PtxLaunch(
             executable,
@@ -314,13 +314,13 @@ class CudaLaunch:
 
     def _launch_on_gpu(self, arguments: Sequence[Any]) -> None:
         from refcheck.cpp import device
-        from refcheck.emulator.engine.worker import Shape
+        from refcheck.emulator.engine.worker import LaunchShape
 
         ordinal = driver.current_device()
         packed = (compiled := self.compiled(ordinal)).signature.pack(arguments)
         with self.kernel.module.compiling():
             _ = compiled.machine_code
-        shape = Shape(self.grid, self.block, self.shared_bytes)
+        shape = LaunchShape(self.grid, self.block, self.shared_bytes)
         device.launch(
             self.kernel.module, compiled, shape, self.stream, packed, driver.context(ordinal)
         )

@@ -79,7 +79,7 @@ class Tracked:
 
 
 @dataclass(eq=False)
-class Span:
+class ArrayExtent:
     """The bytes from the first to the last of some overlapping arrays."""
 
     start: int
@@ -129,7 +129,7 @@ def _is_dense(array: np.ndarray) -> bool:
 class Footprint(NamedTuple):
     """The bytes of one span that a launch or a copy uses in one way."""
 
-    span: Span
+    span: ArrayExtent
     action: Literal["read", "write", "atomic"]
     runs: np.ndarray
     # Of a write: where it starts, and the values on its other side. Before a copy these are the
@@ -141,7 +141,9 @@ class Footprint(NamedTuple):
     after_trigger: np.ndarray | None = None
 
     @classmethod
-    def of(cls, span: Span, action: Literal["read", "write"], array: np.ndarray) -> "Footprint":
+    def of(
+        cls, span: ArrayExtent, action: Literal["read", "write"], array: np.ndarray
+    ) -> "Footprint":
         low, high = byte_bounds(array)
         if _is_dense(array):
             return cls(span, action, np.array([[low, high]]))
@@ -165,15 +167,17 @@ class Footprint(NamedTuple):
 
 class Memory:
     def __init__(self) -> None:
-        self.spans: list[Span] = []
+        self.spans: list[ArrayExtent] = []
         self.empty: list[Tracked] = []
 
-    def add(self, name: str | None, array: np.ndarray, written: bool, watch: bool = False) -> Span:
+    def add(
+        self, name: str | None, array: np.ndarray, written: bool, watch: bool = False
+    ) -> ArrayExtent:
         """With `watch`, a byte whose value changes counts as written, whoever changed it."""
         tracked = Tracked.of(name, array)
         if not array.nbytes:
             self.empty.append(tracked)
-            return Span(tracked.address, tracked.address)
+            return ArrayExtent(tracked.address, tracked.address)
         low, high = byte_bounds(array)
         overlapping = [span for span in self.spans if span.start < high and low < span.end]
         span = _joined(low, high, overlapping)
@@ -202,7 +206,7 @@ class Memory:
     def forget(self, address: int) -> None:
         self.spans = [span for span in self.spans if not span.start <= address < span.end]
 
-    def span_of(self, array: np.ndarray) -> Span | None:
+    def span_of(self, array: np.ndarray) -> ArrayExtent | None:
         low, high = byte_bounds(array)
         spans = (span for span in self.spans if span.start <= low and high <= span.end)
         return next(spans, None) if array.nbytes else None
@@ -272,8 +276,8 @@ def _forget(memory: "weakref.ref[Memory]", start: int) -> None:
         alive.forget(start)
 
 
-def _joined(low: int, high: int, spans: list[Span]) -> Span:
-    return Span(
+def _joined(low: int, high: int, spans: list[ArrayExtent]) -> ArrayExtent:
+    return ArrayExtent(
         min([low, *(span.start for span in spans)]),
         max([high, *(span.end for span in spans)]),
         arrays=[array for span in spans for array in span.arrays],
@@ -281,7 +285,7 @@ def _joined(low: int, high: int, spans: list[Span]) -> Span:
     )
 
 
-def _joined_marks(span: Span, parts: list[Span]) -> np.ndarray:
+def _joined_marks(span: ArrayExtent, parts: list[ArrayExtent]) -> np.ndarray:
     marks = np.full(span.end - span.start, GAP, np.uint8)
     for part in parts:
         marks[part.start - span.start : part.end - span.start] = (

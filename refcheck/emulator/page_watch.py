@@ -17,7 +17,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from refcheck.emulator.memory import Span, bytes_at, common_runs, runs_of
+from refcheck.emulator.memory import ArrayExtent, bytes_at, common_runs, runs_of
 from refcheck.emulator.places import Place, calling_line
 
 PAGE = mmap.PAGESIZE
@@ -53,7 +53,7 @@ class Host(Protocol):
 class Pinned:
     """Memory that the host and the device both reach. `start` and `end` are the emulator's."""
 
-    span: Span
+    span: ArrayExtent
     start: int
     end: int
     host: Host

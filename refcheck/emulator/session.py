@@ -15,13 +15,13 @@ from refcheck.compiling import without_collections
 from refcheck.coverage import Coverage, SourceText, add_coverage
 from refcheck.emulator.backlog import Blocked
 from refcheck.emulator.hosting import hosted
-from refcheck.emulator.memory import Footprint, Memory, Span, Tracked
+from refcheck.emulator.memory import ArrayExtent, Footprint, Memory, Tracked
 from refcheck.emulator.places import python_line
 from refcheck.emulator.stream_order import Order
-from refcheck.emulator.streams import Event, Stream, Work, resolved
+from refcheck.emulator.streams import Stream, StreamEvent, Work, resolved
 from refcheck.emulator.triton.run import TritonRun
 from refcheck.findings import Cause, Finding
-from refcheck.gpu.numba_target import Launch
+from refcheck.gpu.numba_target import NumbaLaunch
 from refcheck.wording import first_true, subscript
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Session:
         self._on_fault = on_fault
         # Of the last launch, if it is of host code's.
         self._work: Work | None = None
-        self._written: weakref.WeakSet[Span] = weakref.WeakSet()
+        self._written: weakref.WeakSet[ArrayExtent] = weakref.WeakSet()
         self._tracked: list[np.ndarray] = []
         self._inputs: dict[str, np.ndarray] = {}
         self._topics: set[object] = set()
@@ -113,7 +113,7 @@ class Session:
                     ),
                 )
 
-    def launch(self, launch: Launch, args: tuple[Any, ...]) -> None:
+    def launch(self, launch: NumbaLaunch, args: tuple[Any, ...]) -> None:
         """Runs a kernel in place. Its faults become findings; they are never raised."""
         ready = self._prepared(launch, args)
         self.kernels.add(launch.full_name)
@@ -140,7 +140,7 @@ class Session:
             if not attempt(None, is_last=not self._has_host_code):
                 self.order.defer(launch.stream, attempt, is_of_python)
 
-    def _prepared(self, launch: Launch, args: tuple[Any, ...]) -> "PtxLaunch | Finding":
+    def _prepared(self, launch: NumbaLaunch, args: tuple[Any, ...]) -> "PtxLaunch | Finding":
         is_first = "refcheck.emulator.numba.execution" not in sys.modules
         with without_collections() if is_first else contextlib.nullcontext():
             from refcheck.emulator.numba.execution import prepared
@@ -210,7 +210,9 @@ class Session:
             diagnostics = [each for each in diagnostics if each is not hang]
         self.note(diagnostics)
 
-    def note_return(self, waits: Iterable[Stream | Event], results: dict[str, np.ndarray]) -> None:
+    def note_return(
+        self, waits: Iterable[Stream | StreamEvent], results: dict[str, np.ndarray]
+    ) -> None:
         """Host code has returned to a caller, who goes on once it has waited for `waits`."""
         spans = filter(None, map(self.memory.span_of, (*self._tracked, *results.values())))
         named = [Tracked.of(*each) for each in results.items()]

@@ -18,15 +18,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from refcheck.emulator.backlog import Attempt, Backlog, in_thread
-from refcheck.emulator.memory import Footprint, Span, Tracked, bytes_at, common_runs
+from refcheck.emulator.memory import ArrayExtent, Footprint, Tracked, bytes_at, common_runs
 from refcheck.emulator.page_watch import PageWatch, Pinned
 from refcheck.emulator.places import Place, at_place
 from refcheck.emulator.streams import (
     DEFAULT_STREAM,
     Clock,
-    Event,
     Polled,
     Stream,
+    StreamEvent,
     Use,
     Work,
     is_blocking,
@@ -85,7 +85,9 @@ def _join(clock: Clock, other: Clock) -> None:
     clock.update({stream: n for stream, n in other.items() if n > clock.get(stream, 0)})
 
 
-def _element(span: Span, named: Iterable[Tracked], address: int) -> tuple[str, Tracked | None]:
+def _element(
+    span: ArrayExtent, named: Iterable[Tracked], address: int
+) -> tuple[str, Tracked | None]:
     for array in (*span.arrays, *named):
         if array.name and (index := array.index_of(address)) is not None:
             return subscript(array.name, index) if index else array.name, array
@@ -188,7 +190,7 @@ class Order:
         self._pinned: dict[Pinned, _History] = {}
         self._found: list[Finding] = []
         self._depth = 0
-        self._queried: set[Stream | Event] = set()
+        self._queried: set[Stream | StreamEvent] = set()
         self._postponed: deque[Callable[[], None]] = deque()
         self._spinning: list[Work] = []
         self._refusal: Exception | None = None
@@ -222,7 +224,7 @@ class Order:
 
         def attempt(place: Work, is_last: bool) -> bool:
             # It may tell the host that the stream has come so far.
-            (event := Event()).clock = place.after
+            (event := StreamEvent()).clock = place.after
             self.synchronize(event)
             with self.outside_cuda():
                 if is_of_python:
@@ -284,13 +286,13 @@ class Order:
         if running := self._running.get(stream):
             running[:] = [work for work in running if work.time > other.get(stream, 0)]
 
-    def record(self, event: Event, stream: Stream) -> Event:
+    def record(self, event: StreamEvent, stream: Stream) -> StreamEvent:
         self.catch_up()
         event.clock, event.seconds = dict(self._clock_of(stream)), time.perf_counter()
         event.stream = resolved(stream)
         return event
 
-    def wait(self, stream: Stream, event: Event) -> None:
+    def wait(self, stream: Stream, event: StreamEvent) -> None:
         self.catch_up()
         if event.stream != resolved(stream):
             self._follow(resolved(stream), event.clock)
@@ -300,14 +302,14 @@ class Order:
         for branch in branches:
             _join(self._clock_of(stream), self._clocks.pop(branch, {}))
 
-    def synchronize(self, what: Stream | Event | None = None) -> None:
+    def synchronize(self, what: Stream | StreamEvent | None = None) -> None:
         """The host waits for a stream, an event, or the whole device."""
         if what in (None, DEFAULT_STREAM):
             self._postponed.clear()
         with self.inside_cuda():
             clock = dict(self._host)
             for each in list(self._clocks) if what is None else [what]:
-                _join(clock, each.clock if isinstance(each, Event) else self._clock_of(each))
+                _join(clock, each.clock if isinstance(each, StreamEvent) else self._clock_of(each))
             self.backlog.finish(clock, is_wait=True)
             while self._spins(clock) and self.backlog.is_patient() and self.backlog.pause():
                 continue
@@ -324,10 +326,10 @@ class Order:
     def _is_complete(self, clock: Clock) -> bool:
         return all(time <= self._host.get(stream, 0) for stream, time in clock.items())
 
-    def query(self, what: Stream | Event) -> bool:
+    def query(self, what: Stream | StreamEvent) -> bool:
         """Work is still running at the first look, so that only a loop of them is a wait."""
         self.catch_up()
-        clock = what.clock if isinstance(what, Event) else self._clock_of(what)
+        clock = what.clock if isinstance(what, StreamEvent) else self._clock_of(what)
         if what in self._queried and self.backlog:
             with self.inside_cuda():
                 if not self.backlog.advance(clock) and self.backlog.is_patient():
@@ -339,7 +341,7 @@ class Order:
         self._queried.add(what)
         return False
 
-    def require_complete(self, event: Event, name: str, place: Callable[[], Place]) -> None:
+    def require_complete(self, event: StreamEvent, name: str, place: Callable[[], Place]) -> None:
         """For a call that reads an event's time. It is no wait."""
         if not self._is_complete(event.clock):
             self._warn(
@@ -398,7 +400,7 @@ class Order:
             "not promise to run the two at once, so it may hang; an event cannot.",
         )
 
-    def unfinished(self, stream: Stream, is_dependent: bool, span: Span) -> list[Use]:
+    def unfinished(self, stream: Stream, is_dependent: bool, span: ArrayExtent) -> list[Use]:
         """The uses that may overlap a launch: other streams', and its own if it is dependent."""
         if is_dependent:
             self.catch_up()
@@ -414,12 +416,15 @@ class Order:
         return [use for use in uses if not use.is_of_freed]
 
     def unjoined(
-        self, waits: Iterable[Stream | Event], spans: Iterable[Span], results: Collection[Tracked]
+        self,
+        waits: Iterable[Stream | StreamEvent],
+        spans: Iterable[ArrayExtent],
+        results: Collection[Tracked],
     ) -> Finding | None:
         """Of work on this memory that is not done for a caller who waits for all of these."""
         clock = dict(self._host)
         for each in waits:
-            _join(clock, each.clock if isinstance(each, Event) else self._clock_of(each))
+            _join(clock, each.clock if isinstance(each, StreamEvent) else self._clock_of(each))
         uses = [(span, use) for span in spans for use in self._uses_of(span, clock)]
         if not uses:
             return None
@@ -434,11 +439,11 @@ class Order:
         )
         return _race(text, array, address, (use.action, place))
 
-    def _uses_of(self, span: Span, after: Clock) -> list[Use]:
+    def _uses_of(self, span: ArrayExtent, after: Clock) -> list[Use]:
         histories = filter(None, map(self._histories.get, span.identities))
         return [use for history in histories for use in history.after(after)]
 
-    def free(self, span: Span, stream: Stream, recorded: Collection[Stream]) -> None:
+    def free(self, span: ArrayExtent, stream: Stream, recorded: Collection[Stream]) -> None:
         """Of a tensor that was made on `stream`, and had `record_stream` called with others."""
         uses = self._uses_of(span, self._host)
         if uses := [use for use in uses if use.work.stream not in (stream, *recorded)]:
@@ -457,7 +462,7 @@ class Order:
             found += uses * (each.stream == stream and size <= each.size)
         return found
 
-    def inherit(self, span: Span, uses: Iterable[Use]) -> None:
+    def inherit(self, span: ArrayExtent, uses: Iterable[Use]) -> None:
         history = self._histories.setdefault(span.identities[0], _History())
         for use in sorted(uses, key=lambda use: use.work.time):
             history.add(use._replace(runs=np.array([[span.start, span.end]]), is_of_freed=True))

@@ -48,19 +48,19 @@ def resolved(stream: Stream) -> Stream:
     return DEFAULT_STREAM if stream == _LEGACY else stream
 
 
-class Event:
+class StreamEvent:
     def __init__(self) -> None:
         self.clock: Clock = {}
         self.seconds: float | None = None
         self.stream: Stream | None = None
 
 
-def waitable(value: Any) -> Stream | Event | None:
+def waitable(value: Any) -> Stream | StreamEvent | None:
     """What a stream or an event of PyTorch's, or a plain handle, is here."""
     if type(value) is int:
         return value if value > _PER_THREAD and exists(value) else None
     if type(value).__module__.startswith("refcheck.emulator."):
-        return value if isinstance(value, Event) else getattr(value, "cuda_stream", None)
+        return value if isinstance(value, StreamEvent) else getattr(value, "cuda_stream", None)
     return None
 
 

@@ -85,7 +85,7 @@ def allowing_small_grids() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Launch:
+class NumbaLaunch:
     """A configured kernel, `k[grid, block]` or `k.forall(n)`, taken apart."""
 
     dispatcher: Any
@@ -121,15 +121,15 @@ def is_unconfigured(kernel: object) -> bool:
     return _is_dispatcher_type(kernel, "CUDADispatcher")
 
 
-def launch_of(kernel: Any) -> Launch | None:
+def launch_of(kernel: Any) -> NumbaLaunch | None:
     """The parts of a configured Numba kernel; None for any other callable."""
     if _is_dispatcher_type(kernel, "_LaunchConfiguration"):
         grid, block = tuple(kernel.griddim), tuple(kernel.blockdim)
-        return Launch(kernel.dispatcher, grid, block, kernel.sharedmem)
+        return NumbaLaunch(kernel.dispatcher, grid, block, kernel.sharedmem)
     if _is_dispatcher_type(kernel, "ForAll"):
         threads = kernel.thread_per_block or most_threads(kernel.dispatcher)
         blocks = -(-kernel.ntasks // threads)
-        return Launch(
+        return NumbaLaunch(
             kernel.dispatcher, (blocks, 1, 1), (threads, 1, 1), kernel.sharedmem, not blocks
         )
     return None
@@ -209,7 +209,7 @@ def is_device_array(value: object) -> bool:
     return isinstance(value, getattr(module, "DeviceNDArrayBase", ()))
 
 
-_watchers: list[list[Launch | None]] = []
+_watchers: list[list[NumbaLaunch | None]] = []
 _watching = contextlib.ExitStack()
 _watching_lock = threading.Lock()
 
@@ -224,12 +224,12 @@ def _watched(launch: Any) -> Any:
 
 
 @contextlib.contextmanager
-def watching_launches() -> Iterator[list[Launch | None]]:
+def watching_launches() -> Iterator[list[NumbaLaunch | None]]:
     """Collects the Numba kernels that are launched on the GPU during the block.
 
     None stands for those that cannot be seen, of code that loads the target in the block.
     """
-    seen: list[Launch | None] = []
+    seen: list[NumbaLaunch | None] = []
     owner = getattr(sys.modules.get("numba.cuda.dispatcher"), "_LaunchConfiguration", None)
     # Blocks in several threads share one patch, since they may end in any order.
     with _watching_lock:

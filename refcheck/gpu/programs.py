@@ -26,7 +26,7 @@ from refcheck.gpu.driver import PrimaryContext, api, checked
 from refcheck.gpu.numba_target import compile_ptx
 
 
-class Program(Protocol):
+class Compilable(Protocol):
     """One kernel. Its repr is its key on disk."""
 
     def ptx(self, capability: tuple[int, int]) -> str: ...
@@ -103,7 +103,7 @@ def _cached(key: object, build: Callable[[], bytes]) -> bytes:
     return entry
 
 
-def machine_code(program: Program, capability: tuple[int, int]) -> tuple[bytes, bytes]:
+def machine_code(program: Compilable, capability: tuple[int, int]) -> tuple[bytes, bytes]:
     """The kernel's symbol and its code."""
 
     def build() -> bytes:
@@ -119,7 +119,7 @@ def machine_code(program: Program, capability: tuple[int, int]) -> tuple[bytes, 
 class LoadedProgram:
     """A program in the current context. Each of its parameters is an int64 or a float64."""
 
-    def __init__(self, program: Program, context: PrimaryContext) -> None:
+    def __init__(self, program: Compilable, context: PrimaryContext) -> None:
         name, code = machine_code(program, context.capability)
         self._module = checked(api().cuModuleLoadData(code))
         self._function = checked(api().cuModuleGetFunction(self._module, name))
@@ -150,7 +150,7 @@ class LoadedProgram:
         checked(api().cuLaunchKernel(self._function, *shape, 0, stream, parameters, 0))
 
 
-def loaded(program: Program, context: PrimaryContext) -> LoadedProgram:
+def loaded(program: Compilable, context: PrimaryContext) -> LoadedProgram:
     kernel: Any = context.resources.get(program)
     if kernel is None:
         kernel = context.resources[program] = LoadedProgram(program, context)

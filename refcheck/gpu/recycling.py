@@ -60,7 +60,7 @@ def recycling() -> Iterator[None]:
         shelf.close()
 
 
-class Block:
+class RecycledMemory:
     """Device memory with any contents. Wait for the device before the first write to it."""
 
     def __init__(self, ordinal: int, size: int) -> None:

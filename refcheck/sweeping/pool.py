@@ -30,7 +30,7 @@ _PATIENCE_SECONDS = 60.0
 _loading = threading.Lock()
 
 
-class Work(Protocol[_In, _Out]):
+class Runner(Protocol[_In, _Out]):
     def run(self, item: _In, /, *, isolate: bool, is_remote: bool) -> _Out:
         """`is_remote` says that the result will leave this process."""
 
@@ -39,12 +39,12 @@ class Work(Protocol[_In, _Out]):
 
 
 @lru_cache(8)
-def _unpickled(pickles: tuple[bytes, ...]) -> Work:
+def _unpickled(pickles: tuple[bytes, ...]) -> Runner:
     """A worker keeps the work, so that its kernels stay compiled from one task to the next."""
     errors = []
     for pickled in pickles:
         try:
-            work: Work = pickle.loads(pickled)
+            work: Runner = pickle.loads(pickled)
             return work
         except Exception as error:
             errors.append(f"{type(error).__name__}: {error}")
@@ -54,7 +54,7 @@ def _unpickled(pickles: tuple[bytes, ...]) -> Work:
 class _Shipment:
     """The work, pickled only if the executor pickles its tasks, and then once."""
 
-    def __init__(self, work: Work | None, pickles: tuple[bytes, ...] = ()) -> None:
+    def __init__(self, work: Runner | None, pickles: tuple[bytes, ...] = ()) -> None:
         self._work, self._arrived = work, pickles
         self.error: UsageError | None = None
 
@@ -126,7 +126,7 @@ class Pool(Generic[_Item, _Result]):
     """
 
     def __init__(
-        self, executor: Executor | None, work: Work[_Item, _Result], ahead: int = 0
+        self, executor: Executor | None, work: Runner[_Item, _Result], ahead: int = 0
     ) -> None:
         self._executor, self._work, self._ahead = executor, work, ahead
         self._shipment = _Shipment(work)

@@ -18,7 +18,7 @@ from refcheck.backends.redzones import Placement, find_corruption
 from refcheck.errors import UnsupportedError
 from refcheck.findings import Finding
 from refcheck.gpu import driver
-from refcheck.gpu.numba_target import Launch, watching_launches
+from refcheck.gpu.numba_target import NumbaLaunch, watching_launches
 from refcheck.kernels import needs_gpu
 from refcheck.plan.arguments import Arguments
 from refcheck.timing import timers
@@ -43,7 +43,7 @@ class EmulatorHasNoTime(UnsupportedError):
 
 
 class _NoLaunches(emulator.Session):
-    def launch(self, launch: Launch, args: tuple[Any, ...]) -> None:
+    def launch(self, launch: NumbaLaunch, args: tuple[Any, ...]) -> None:
         raise EmulatorHasNoTime
 
     def run_ptx(self, launch: object, text: str = "") -> NoReturn:

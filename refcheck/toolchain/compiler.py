@@ -18,7 +18,7 @@ from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import FindingError
 from refcheck.gpu.programs import AssemblyError, assembled
 from refcheck.toolchain import logs, toolkit
-from refcheck.toolchain.source import Source
+from refcheck.toolchain.source import ModuleSource
 from refcheck.toolchain.toolkit import INSTALL_HINT, UNNAMED
 from refcheck.version import __version__
 
@@ -60,7 +60,7 @@ class _Refused(Exception):
     """A log."""
 
 
-def architecture_for(source: Source, capability: tuple[int, int] | None) -> str:
+def architecture_for(source: ModuleSource, capability: tuple[int, int] | None) -> str:
     """A GPU gets code for itself. For the emulator an option may choose."""
     if capability is not None:
         return "{}{}".format(*capability) + "a" * (capability >= (9, 0))
@@ -68,14 +68,14 @@ def architecture_for(source: Source, capability: tuple[int, int] | None) -> str:
     return chosen[-1] if chosen else _EMULATED_ARCHITECTURE
 
 
-def _options(source: Source, mode: Sequence[str]) -> list[str]:
+def _options(source: ModuleSource, mode: Sequence[str]) -> list[str]:
     own = [o for o in source.options if not (_ARCHITECTURE.fullmatch(o) or _IGNORED.fullmatch(o))]
     standard = [] if any(re.match("--?std=", option) for option in own) else ["-std=c++17"]
     folders = (f"-I{folder}" for folder in (*source.folders, *toolkit.include_folders()))
     return [*mode, *standard, *own, *folders]
 
 
-def _with_nvrtc(source: Source, name: str | None, target: str, options: list[str]) -> Build:
+def _with_nvrtc(source: ModuleSource, name: str | None, target: str, options: list[str]) -> Build:
     from cuda.bindings import nvrtc
 
     def got(what: str) -> bytes:
@@ -108,7 +108,7 @@ def _with_nvrtc(source: Source, name: str | None, target: str, options: list[str
 
 
 def _with_nvcc(
-    nvcc: Path, source: Source, name: str | None, target: str, options: list[str]
+    nvcc: Path, source: ModuleSource, name: str | None, target: str, options: list[str]
 ) -> Build:
     text = f"#line 1 {json.dumps(source.path or UNNAMED, ensure_ascii=False)}\n{source.text}\n"
     if name is not None:
@@ -137,7 +137,7 @@ def _with_nvcc(
         return Build(text, wanted and wanted[1], log, cubin.read_bytes() if is_real else b"")
 
 
-def _compile(source: Source, name: str | None, target: str, options: list[str]) -> Build:
+def _compile(source: ModuleSource, name: str | None, target: str, options: list[str]) -> Build:
     try:
         return _with_nvrtc(source, name, target, options)
     except _Refused as refusal:
@@ -158,7 +158,7 @@ def _compile(source: Source, name: str | None, target: str, options: list[str]) 
         raise
 
 
-def build(source: Source, name: str | None, architecture: str, mode: Sequence[str]) -> Build:
+def build(source: ModuleSource, name: str | None, architecture: str, mode: Sequence[str]) -> Build:
     """Raises FindingError for broken source, and NameRefused."""
     if (version := toolkit.nvrtc_version()) is None:
         raise UnsupportedError(f"CUDA C++ needs NVRTC, which is not installed; {INSTALL_HINT}")
@@ -185,7 +185,7 @@ def build(source: Source, name: str | None, architecture: str, mode: Sequence[st
     raise failure_of(log, source, ptx)
 
 
-def failure_of(log: str, source: Source, ptx: str = "") -> Exception:
+def failure_of(log: str, source: ModuleSource, ptx: str = "") -> Exception:
     file, error = logs.first_error(log)
     if NAME_FILE in file:
         return NameRefused(error)
@@ -202,7 +202,7 @@ def failure_of(log: str, source: Source, ptx: str = "") -> Exception:
     return FindingError(logs.compiler_finding(log, source))
 
 
-def assemble(source: Source, architecture: str) -> bytes:
+def assemble(source: ModuleSource, architecture: str) -> bytes:
     """For source that is PTX already."""
     try:
         return assembled(source.text, f"sm_{architecture}")

@@ -20,7 +20,7 @@ from refcheck.errors import UnsupportedError
 from refcheck.findings import FindingError
 from refcheck.toolchain import logs, toolkit
 from refcheck.toolchain.compiler import failure_of
-from refcheck.toolchain.source import Source, source_of
+from refcheck.toolchain.source import ModuleSource, source_of
 from refcheck.version import __version__
 
 _Result = TypeVar("_Result")
@@ -39,10 +39,10 @@ CUDA_LIBRARY = re.compile(
 )
 
 
-class Unit(NamedTuple):
+class TranslationUnit(NamedTuple):
     """One source, compiled."""
 
-    source: Source
+    source: ModuleSource
     key: str
     code: bytes
     ptx: str = ""
@@ -114,11 +114,11 @@ def _versions() -> tuple[object, ...]:
     return __version__, gcc, toolkit.nvrtc_version(), os.stat(toolkit.nvcc() or "").st_size
 
 
-def is_cuda(source: Source) -> bool:
+def is_cuda(source: ModuleSource) -> bool:
     return not (source.path or "").endswith((".c", ".cc", ".cpp", ".cxx"))
 
 
-def _flags(source: Source, common: Sequence[str]) -> list[str]:
+def _flags(source: ModuleSource, common: Sequence[str]) -> list[str]:
     own = [option for option in source.options if not _REPLACED.fullmatch(option)]
     if not is_cuda(source):
         own = [re.sub("^--pre-include=", "-include", option) for option in own]
@@ -131,7 +131,7 @@ def _flags(source: Source, common: Sequence[str]) -> list[str]:
     return [flag for flag in flags if not (is_c and flag.startswith("-std=c++"))]
 
 
-def _written(tools: Tools, source: Source, name: str) -> Path:
+def _written(tools: Tools, source: ModuleSource, name: str) -> Path:
     path = tools.new_folder() / (
         name + (".cu" if is_cuda(source) else Path(str(source.path)).suffix)
     )
@@ -140,13 +140,13 @@ def _written(tools: Tools, source: Source, name: str) -> Path:
     return path
 
 
-def _key_of(source: Source, architecture: str, common: Sequence[str]) -> str:
+def _key_of(source: ModuleSource, architecture: str, common: Sequence[str]) -> str:
     key = source, architecture, _flags(source, common), _versions()
     return "unit" + hashlib.sha256(repr(key).encode()).hexdigest()[:24]
 
 
 def _nvcc(
-    tools: Tools, source: Source, key: str, common: Sequence[str], *more: str
+    tools: Tools, source: ModuleSource, key: str, common: Sequence[str], *more: str
 ) -> tuple[Path, str]:
     """The name of a static kernel or variable must be the same in each build of a source."""
     path = _written(tools, source, key)
@@ -155,8 +155,8 @@ def _nvcc(
 
 
 def _compiled(
-    tools: Tools, source: Source, architecture: str, common: Sequence[str], is_emulated: bool
-) -> Unit:
+    tools: Tools, source: ModuleSource, architecture: str, common: Sequence[str], is_emulated: bool
+) -> TranslationUnit:
     key = _key_of(source, architecture, common)
 
     def build() -> bytes:
@@ -181,14 +181,14 @@ def _compiled(
         texts, _, code = cached_object((key, is_emulated, _HOST_FLAGS), build).partition(b"\0")
     except Refused as refusal:
         if _NEEDS_DEVICE_LINK.search(log := str(refusal)):
-            return Unit(source, key, b"", log=log)
+            return TranslationUnit(source, key, b"", log=log)
         if "requires separate compilation mode" in log:
             raise UnsupportedError("a kernel that launches kernels is not supported") from None
         raise failure_of(log, source) from None
-    return Unit(source, key, code, *json.loads(texts))
+    return TranslationUnit(source, key, code, *json.loads(texts))
 
 
-def debug_ptx(tools: Tools, source: Source, architecture: str, common: Sequence[str]) -> str:
+def debug_ptx(tools: Tools, source: ModuleSource, architecture: str, common: Sequence[str]) -> str:
     """Empty where there is none. Inline PTX may need a constant that only the optimiser folds."""
     key = _key_of(source, architecture, common)
 
@@ -202,7 +202,7 @@ def debug_ptx(tools: Tools, source: Source, architecture: str, common: Sequence[
         return ""
 
 
-def _as_one(sources: Sequence[Source]) -> Source:
+def _as_one(sources: Sequence[ModuleSource]) -> ModuleSource:
     text = "".join(f'#include "{source.path}"\n' for source in sources)
     options = [*sources[0].options, *(f"-I{f}" for source in sources for f in source.folders)]
     return source_of(text, None, options)
@@ -210,21 +210,25 @@ def _as_one(sources: Sequence[Source]) -> Source:
 
 def compile_units(
     tools: Tools,
-    sources: Sequence[Source],
+    sources: Sequence[ModuleSource],
     architecture: str,
     common: Sequence[str],
     *,
     is_emulated: bool = True,
-) -> list[Unit]:
+) -> list[TranslationUnit]:
     """`common` are flags that both compilers take. Raises FindingError for broken source."""
     in_cuda = list(filter(is_cuda, sources))
-    jobs: list[Callable[[], Unit | str]] = [
+    jobs: list[Callable[[], TranslationUnit | str]] = [
         *(partial(_compiled, tools, each, architecture, common, is_emulated) for each in sources),
         *(partial(debug_ptx, tools, each, architecture, common) for each in in_cuda),
     ]
     results = tools.all_of(jobs)
     debug = dict(zip(in_cuda, map(str, results[len(sources) :]), strict=True))
-    units = [u._replace(debug_ptx=debug.get(u.source, "")) for u in results if isinstance(u, Unit)]
+    units = [
+        u._replace(debug_ptx=debug.get(u.source, ""))
+        for u in results
+        if isinstance(u, TranslationUnit)
+    ]
     unlinked = [unit for unit in units if _NEEDS_DEVICE_LINK.search(unit.log)]
     if unlinked and len(in_cuda) > 1:
         # Device code that crosses files is compiled as one file, in place of a device link.
@@ -235,7 +239,7 @@ def compile_units(
     return units
 
 
-def library_options(sources: Sequence[Source], *, keeps_cuda: bool) -> Iterator[str]:
+def library_options(sources: Sequence[ModuleSource], *, keeps_cuda: bool) -> Iterator[str]:
     for option in dict.fromkeys(option for source in sources for option in source.options):
         if option.startswith(("-l", "-L")) and option != "-lineinfo":
             yield from [option] * (keeps_cuda or not CUDA_LIBRARY.fullmatch(option))

@@ -3,7 +3,7 @@
 import re
 
 from refcheck.findings import Finding
-from refcheck.toolchain.source import Source
+from refcheck.toolchain.source import ModuleSource
 from refcheck.toolchain.toolkit import UNNAMED, file_of, unescaped
 
 _ERROR = re.compile(
@@ -37,7 +37,7 @@ def registers_of(symbol: str, log: str) -> int:
     return int(dict(_REGISTERS.findall(log)).get(symbol, 1))
 
 
-def warnings_in(log: str, source: Source) -> list[str]:
+def warnings_in(log: str, source: ModuleSource) -> list[str]:
     """Only of a variable that is used before it is set, which even a debug build may fold away."""
     found = ((*file_of(path, source), n, text) for path, n, text in _USED_BEFORE_SET.findall(log))
     return [
@@ -47,7 +47,7 @@ def warnings_in(log: str, source: Source) -> list[str]:
     ]
 
 
-def compiler_finding(log: str, source: Source) -> Finding:
+def compiler_finding(log: str, source: ModuleSource) -> Finding:
     if not (errors := list(_ERROR.finditer(log))):
         return Finding(
             "compile", f"the compiler refused the source: {log.strip()}", file=source.path
@@ -73,7 +73,7 @@ def linker_finding(log: str) -> Finding:
     return Finding("compile", f"the linker refused it: {log.strip()}")
 
 
-def assembler_finding(log: str, source: Source, ptx: str) -> Finding:
+def assembler_finding(log: str, source: ModuleSource, ptx: str) -> Finding:
     error = _ASSEMBLER_ERROR.search(log)
     file, line = source.path, int(error[1]) if error and error[1] else None
     if line and not source.is_ptx:

@@ -23,7 +23,7 @@ _TAKES_A_VALUE = (
 
 
 @dataclass(frozen=True)
-class Source:
+class ModuleSource:
     text: str
     path: str | None
     is_ptx: bool
@@ -62,7 +62,7 @@ def _headers_digest(text: str, folders: list[str], first: list[str]) -> str:
     return digest.hexdigest()
 
 
-def source_of(text: str, path: str | None, options: Sequence[str]) -> Source:
+def source_of(text: str, path: str | None, options: Sequence[str]) -> ModuleSource:
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         raise UsageError(f"{path or 'the source'} holds a zero byte, so it is no source text")
@@ -78,4 +78,4 @@ def source_of(text: str, path: str | None, options: Sequence[str]) -> Source:
             others.append(option)
     is_ptx = bool(_PTX_START.match(text)) or (path or "").lower().endswith(".ptx")
     digest = "" if is_ptx else _headers_digest(text, folders, first)
-    return Source(text, path, is_ptx, tuple(others), tuple(folders), digest)
+    return ModuleSource(text, path, is_ptx, tuple(others), tuple(folders), digest)

@@ -9,7 +9,7 @@ import sysconfig
 from functools import cache
 from pathlib import Path
 
-from refcheck.toolchain.source import Source
+from refcheck.toolchain.source import ModuleSource
 
 INSTALL_HINT = "install refcheck with its extra 'cpp'"
 # What the compiler calls source that is no file.
@@ -98,7 +98,7 @@ def why_no_extensions() -> str | None:
     return "needs Python's headers; on Debian or Ubuntu, apt install python3-dev"
 
 
-def file_of(path: str, source: Source) -> tuple[str | None, bool]:
+def file_of(path: str, source: ModuleSource) -> tuple[str | None, bool]:
     """What findings call a file that the compiler names, and whether it is a library's."""
     if path == (source.path or UNNAMED):
         return source.path, False

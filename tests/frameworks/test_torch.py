@@ -5,7 +5,7 @@ from numba import cuda
 import refcheck
 from refcheck import Exact, UsageError, check, compare, inout, out, validate
 from refcheck.gpu import driver
-from refcheck.gpu.recycling import Block, recycling
+from refcheck.gpu.recycling import RecycledMemory, recycling
 from tests.support import OnlyDLPack, finding, kinds
 from tests.validating.kernels import double, twice
 
@@ -289,10 +289,10 @@ def test_the_last_bit_of_a_dense_input_is_watched(size, device):
 @pytest.mark.gpu
 def test_memory_is_reused_within_a_check_and_no_longer():
     with recycling():
-        first = Block(0, 2**25)
-        address, other = first.address, Block(0, 2**25)
+        first = RecycledMemory(0, 2**25)
+        address, other = first.address, RecycledMemory(0, 2**25)
         del first
-        assert Block(0, 2**25).address == address != other.address
+        assert RecycledMemory(0, 2**25).address == address != other.address
         assert driver.device_of(address) == 0
     with pytest.raises(driver.DriverError):
         driver.device_of(address)

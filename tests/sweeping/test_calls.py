@@ -96,13 +96,13 @@ def test_a_test_runner_hears_of_one_report():
 @pytest.fixture
 def compiled(monkeypatch):
     """The argument types of each kernel that the executor compiles."""
-    types, compile_program = [], program.Program
+    types, compile_program = [], program.NumbaProgram
 
     def counting(dispatcher, argument_types):
         types.append(argument_types)
         return compile_program(dispatcher, argument_types)
 
-    monkeypatch.setattr(program, "Program", counting)
+    monkeypatch.setattr(program, "NumbaProgram", counting)
     return types
 
 

@@ -67,8 +67,10 @@ def test_no_array_travels_and_few_tasks_are_sent_ahead():
 
 
 def test_a_worker_compiles_once(monkeypatch):
-    compiled, compile_program = [], program.Program
-    monkeypatch.setattr(program, "Program", lambda *a: compiled.append(a) or compile_program(*a))
+    compiled, compile_program = [], program.NumbaProgram
+    monkeypatch.setattr(
+        program, "NumbaProgram", lambda *a: compiled.append(a) or compile_program(*a)
+    )
     refcheck.sweep(kernels.right_rows, {"m": (1, 4), "k": [3]}, executor=Pickling(), device="cpu")
     assert len(compiled) == 1
 

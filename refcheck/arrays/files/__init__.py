@@ -144,7 +144,7 @@ def load(
 
 
 @dataclass(frozen=True)
-class Side:
+class LoadedArray:
     """One file's array, and what a report should say of how it was read."""
 
     file: ArrayFile
@@ -159,15 +159,15 @@ def knows_type(file: ArrayFile) -> bool:
 
 def _read_binary(
     file: StoredArray | RawBytes, partner: ArrayFile, dtype: DType | None, shape: Shape | None
-) -> Side:
+) -> LoadedArray:
     if knows_type(file):
-        return Side(file, file.read(None, shape))
+        return LoadedArray(file, file.read(None, shape))
     if dtype is not None or not isinstance(partner, StoredArray) or partner.dtype is None:
-        return Side(file, file.read(dtype, shape))
+        return LoadedArray(file, file.read(dtype, shape))
     lent, lender = partner.dtype, partner.origin.name
     if isinstance(file, StoredArray):
         if file.stored.itemsize != lent.itemsize or kind_of(lent) != "floating":
-            return Side(file, file.read(None, shape))
+            return LoadedArray(file, file.read(None, shape))
     elif shape is None and file.data.size != partner.stored.nbytes:
         raise file.origin.error(
             f"holds {count_of(file.data.size, 'byte')}, but {lender} is {name_of(lent)} of shape "
@@ -176,19 +176,19 @@ def _read_binary(
         )
     note = f"{file.origin.name} is read as {name_of(lent)}, like {lender}"
     # The partner's byte order is a matter of its own header.
-    return Side(file, file.read(native(lent), shape), (note,))
+    return LoadedArray(file, file.read(native(lent), shape), (note,))
 
 
 def _read_text(
-    file: TextFile, partner: Side | None, dtype: DType | None, shape: Shape | None
-) -> Side:
+    file: TextFile, partner: LoadedArray | None, dtype: DType | None, shape: Shape | None
+) -> LoadedArray:
     likely = dtype if dtype is not None or partner is None else partner.array.dtype
     size = None if partner is None or partner.table else partner.array.size
     table = file.table(likely, shape, size)
-    return Side(file, table.array(dtype), table.notes, table)
+    return LoadedArray(file, table.array(dtype), table.notes, table)
 
 
-def _in_kind_of(side: Side, partner: Side) -> Side:
+def _in_kind_of(side: LoadedArray, partner: LoadedArray) -> LoadedArray:
     """Text has no type: it prints the float 2 as "2", and the integer 2 as "2.0e+00"."""
     ours, theirs = side.array.dtype, partner.array.dtype
     if side.table is None or kind_of(ours) == kind_of(theirs):
@@ -199,7 +199,7 @@ def _in_kind_of(side: Side, partner: Side) -> Side:
     return side
 
 
-def _in_shape_of(side: Side, partner: Side) -> Side:
+def _in_shape_of(side: LoadedArray, partner: LoadedArray) -> LoadedArray:
     """A list of values takes any shape. A table takes one that leaves its rows whole."""
     ours, theirs = side.array.shape, partner.array.shape
     if isinstance(side.file, StoredArray) or side.array.size != partner.array.size:
@@ -222,10 +222,10 @@ def _require_same_order(actual: Table, expected: Table) -> None:
 
 def read_pair(
     actual: ArrayFile, expected: ArrayFile, dtype: DType | None, shape: Shape | None
-) -> tuple[Side, Side]:
+) -> tuple[LoadedArray, LoadedArray]:
     """What one file does not state, it may take from the other. `dtype` is for those with none."""
     files = actual, expected
-    sides: dict[int, Side] = {}
+    sides: dict[int, LoadedArray] = {}
     for index, file in enumerate(files):
         if not isinstance(file, TextFile):
             sides[index] = _read_binary(file, files[1 - index], dtype, shape)

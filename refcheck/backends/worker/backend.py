@@ -10,7 +10,7 @@ from refcheck.backends.base import BackendChoice, Job, Outcome
 from refcheck.backends.passes import in_pass
 from refcheck.backends.poison import FillPatterns
 from refcheck.backends.worker.pickling import dumps, fingerprint, pack_arguments, unpack
-from refcheck.backends.worker.process import Worker, WorkerLost, return_worker, take_worker
+from refcheck.backends.worker.process import WorkerLost, WorkerProcess, return_worker, take_worker
 from refcheck.backends.worker.state import ProcessState
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.findings import Finding
@@ -41,7 +41,7 @@ class WorkerBackend:
 
     def __init__(self, job: Job, choice: BackendChoice) -> None:
         self._job, self._choice, self._timeout = job, choice, job.timeout
-        self._worker: Worker | None = None
+        self._worker: WorkerProcess | None = None
         self._message: _Message | None = None
 
     def __enter__(self) -> "WorkerBackend":
@@ -80,7 +80,7 @@ class WorkerBackend:
         packed = replace(job, arguments=pack_arguments(job.arguments))
         return _Message(key, state, dumps(packed, by_value=by_value))
 
-    def _load(self, message: _Message) -> Worker:
+    def _load(self, message: _Message) -> WorkerProcess:
         """Raises UsageError if the kernel cannot be loaded."""
         request = "load", message.state, message.job, self._choice
         while True:
@@ -97,7 +97,7 @@ class WorkerBackend:
             worker.kill()
             raise content if kind == "raised" else UsageError(content[0])
 
-    def _loaded_worker(self) -> Worker:
+    def _loaded_worker(self) -> WorkerProcess:
         if self._message is not None:
             return self._load(self._message)
         errors = []

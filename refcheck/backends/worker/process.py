@@ -75,7 +75,7 @@ class _Server:
         self.connection.close()
 
 
-class Worker:
+class WorkerProcess:
     """`key` stands for all that it may be asked to run: no other kernel meets what is left."""
 
     def __init__(self, server: _Server, key: object) -> None:
@@ -168,8 +168,8 @@ class _WorkerPool:
         self.lock = threading.RLock()
         self.server: _Server | None = None
         self.can_warm = True
-        self.living: set[Worker] = set()
-        self.idle: list[Worker] = []
+        self.living: set[WorkerProcess] = set()
+        self.idle: list[WorkerProcess] = []
 
     def warm_server(self, environment: Environment, emulator: bool) -> _Server:
         while True:
@@ -188,7 +188,7 @@ class _WorkerPool:
 _pool = _WorkerPool()
 
 
-def take_worker(key: bytes = b"", *, emulator: bool = False) -> Worker:
+def take_worker(key: bytes = b"", *, emulator: bool = False) -> WorkerProcess:
     """A clean worker, or one that has served only this `key` and still has its code compiled."""
     if os.name != "posix":
         raise UnsupportedError("isolate, timeout and guard pages need Linux or macOS")
@@ -203,12 +203,12 @@ def take_worker(key: bytes = b"", *, emulator: bool = False) -> Worker:
                 return worker
             worker.kill()
         try:
-            return Worker(_pool.warm_server(environment, emulator), (key, environment))
+            return WorkerProcess(_pool.warm_server(environment, emulator), (key, environment))
         except (EOFError, ConnectionError) as error:
             raise UnsupportedError("the process that starts refcheck's workers died") from error
 
 
-def return_worker(worker: Worker) -> None:
+def return_worker(worker: WorkerProcess) -> None:
     with contextlib.suppress(WorkerLost):
         worker.note_sources(worker.ask("forget")[1])
         _pool.idle.append(worker)

@@ -8,7 +8,7 @@ import numpy as np
 
 from refcheck.emulator.engine.form import Allocation, Space
 from refcheck.emulator.engine.state import CENTRE, FIRST_GLOBAL_TAG, MAX_REGIONS, TAG_SHIFT
-from refcheck.emulator.memory import UNWRITTEN, Span, Tracked
+from refcheck.emulator.memory import UNWRITTEN, ArrayExtent, Tracked
 from refcheck.errors import UnsupportedError
 
 ALIGNMENT = 256
@@ -18,7 +18,7 @@ ALIGNMENT = 256
 class Owned:
     """Memory of the emulator's own: a variable, the parameters, or what `malloc` gave."""
 
-    span: Span
+    span: ArrayExtent
     space: Space
     storage: np.ndarray
 
@@ -27,7 +27,7 @@ def allocate(allocation: Allocation, is_written: bool = True) -> Owned:
     storage = np.zeros(allocation.size + ALIGNMENT, np.uint8)
     data = storage[-storage.ctypes.data % ALIGNMENT :][: allocation.size]
     start = storage.ctypes.data + -storage.ctypes.data % ALIGNMENT
-    span = Span(start, start + allocation.size, arrays=[layout_of(allocation, start)])
+    span = ArrayExtent(start, start + allocation.size, arrays=[layout_of(allocation, start)])
     if allocation.initial is not None:
         data[: allocation.initial.size] = allocation.initial
     if not is_written:
@@ -52,11 +52,11 @@ class AddressSpace:
         self.heap_bytes, self.heap_limit = 0, 8 * 2**20
         # So that a use after `free` can be named.
         self._freed: deque[Owned] = deque(maxlen=1024)
-        self._spans: weakref.WeakValueDictionary[int, Span] = weakref.WeakValueDictionary()
-        self._numbers: weakref.WeakKeyDictionary[Span, int] = weakref.WeakKeyDictionary()
+        self._spans: weakref.WeakValueDictionary[int, ArrayExtent] = weakref.WeakValueDictionary()
+        self._numbers: weakref.WeakKeyDictionary[ArrayExtent, int] = weakref.WeakKeyDictionary()
         self._next = 0
 
-    def number_of(self, span: Span) -> int:
+    def number_of(self, span: ArrayExtent) -> int:
         """Of its region. One that is given up is used again as late as can be."""
         if span not in self._numbers:
             if len(self._spans) >= MAX_REGIONS:
@@ -67,12 +67,12 @@ class AddressSpace:
             self._next = (self._next + 1) % MAX_REGIONS
         return self._numbers[span]
 
-    def start_of(self, span: Span) -> int:
+    def start_of(self, span: ArrayExtent) -> int:
         return (
             FIRST_GLOBAL_TAG + self.number_of(span) << TAG_SHIFT | CENTRE | span.start % ALIGNMENT
         )
 
-    def span_at(self, address: int) -> Span | None:
+    def span_at(self, address: int) -> ArrayExtent | None:
         """The one whose range holds a device address, though the address may be far outside it."""
         return self._spans.get((address >> TAG_SHIFT) - FIRST_GLOBAL_TAG)
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from refcheck.emulator.engine import dataflow
 from refcheck.emulator.engine.assignment import check_assignment, check_marked
-from refcheck.emulator.engine.flow import Block, arrange, reachable
+from refcheck.emulator.engine.flow import BasicBlock, arrange, reachable
 from refcheck.emulator.engine.form import (
     Constant,
     Label,
+    LineMark,
     Location,
-    Mark,
     Op,
     Program,
     Register,
@@ -65,7 +65,7 @@ class Executable:
         self.used_registers = {key for key in program.presets if isinstance(key, str)}
         for name in (*THREAD_REGISTERS, *BLOCK_REGISTERS):
             program.presets.setdefault(name, Register(32))
-        named: dict[Label, Block] = {}
+        named: dict[Label, BasicBlock] = {}
         flows = [arrange(routine, named) for routine in program.routines]
         dataflow.classify_loads(flows)
         if program.checks_assignment:
@@ -99,7 +99,7 @@ class Executable:
 
     def _allocate(self) -> None:
         """A register that lives within one block gives its slot back after its last use."""
-        homes: dict[Register, Block | None] = dict.fromkeys(self.program.presets.values())
+        homes: dict[Register, BasicBlock | None] = dict.fromkeys(self.program.presets.values())
         last_use: dict[Register, Op] = {}
         constants = {_TRUE: None}
         for block in self._blocks:
@@ -144,7 +144,7 @@ class Executable:
         bits = max(register.width, 32)
         lanes.view(f"u{bits // 8}")[:] = values % 2**bits if isinstance(values, int) else values
 
-    def _address_of(self, block: Block | None) -> int:
+    def _address_of(self, block: BasicBlock | None) -> int:
         while block is not None and not block.ops:
             block = block.next
         return 0 if block is None else self.addresses[block.ops[0]]
@@ -191,7 +191,7 @@ class Executable:
 
     def _word(self, word: Word, numbers: dict[Site, int]) -> int:
         if isinstance(word, Label):
-            assert isinstance(word, Block)
+            assert isinstance(word, BasicBlock)
             return self._address_of(word)
         if isinstance(word, Site):
             return _site_word(word, numbers.setdefault(word, len(numbers) + 1))
@@ -224,7 +224,7 @@ class Executable:
         steering = dataflow.sources(tests, ops)
         return {op.site for op in ops if steering.intersection(op.writes)}
 
-    def telling_site(self, loop: list[Block]) -> Site | None:
+    def telling_site(self, loop: list[BasicBlock]) -> Site | None:
         """What a loop polls; or else its test, or anything in it that has a line."""
         ops = sorted(dataflow.ops_of(loop), key=self.addresses.__getitem__)
         ranked = sorted(
@@ -235,7 +235,7 @@ class Executable:
 
     def lines_run(self, counts: np.ndarray) -> dict[tuple[str | None, int], int]:
         """From the threads that ran each of the `counted` blocks."""
-        by_mark, by_copy = Counter[Mark](), Counter[tuple[str | None, int, Hashable]]()
+        by_mark, by_copy = Counter[LineMark](), Counter[tuple[str | None, int, Hashable]]()
         for block, count in zip(self.counted, counts.tolist(), strict=True):
             for mark in block.marks:
                 by_mark[mark] += count
@@ -261,7 +261,7 @@ class Executable:
             for n, op in enumerate(block.ops)
             if op.site == late
         ]
-        seen: set[Block] = set()
+        seen: set[BasicBlock] = set()
         while todo:
             block, start = todo.pop()
             ops = list(takewhile(lambda op: op.handler is not barriers.barrier, block.ops[start:]))

@@ -14,8 +14,7 @@ from refcheck.emulator.engine.flow import Flow
 from refcheck.emulator.engine.form import Constant, Op, Register, Site, Value
 from refcheck.emulator.engine.lanes import Lanewise
 from refcheck.emulator.engine.runtime import collectives, control, language, loads, stores
-from refcheck.emulator.engine.state import CARRIES_FLAGS
-from refcheck.emulator.engine.state import Op as NativeOp
+from refcheck.emulator.engine.state import CARRIES_FLAGS, NativeOp
 
 _SHUFFLED = (collectives.CollectiveOp.OFFSETS["value"] - NativeOp.BYTES) // 8
 _TRUE = Constant(1, 1)

@@ -5,14 +5,14 @@ from itertools import combinations
 
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.launch import Result
-from refcheck.emulator.engine.worker import Shape
+from refcheck.emulator.engine.worker import LaunchShape
 from refcheck.findings import Cause
 
 # A register's name, what the source calls it, and what it counts.
 _POSITIONS = ("%ctaid", "blockIdx", "blocks"), ("%tid", "threadIdx", "threads")
 
 
-def _of_the_shape(executable: Executable, shape: Shape) -> Iterator[str]:
+def _of_the_shape(executable: Executable, shape: LaunchShape) -> Iterator[str]:
     used, name = executable.used_registers, executable.program.name
     # An atomic can hand out the work.
     takes_tickets = any(site and site.observes for site in executable.sites)
@@ -46,6 +46,6 @@ def _of_dynamic_arrays(executable: Executable, result: Result) -> Iterator[str]:
             )
 
 
-def causes(executable: Executable, shape: Shape, result: Result) -> list[Cause]:
+def causes(executable: Executable, shape: LaunchShape, result: Result) -> list[Cause]:
     found = [Cause("launch", message) for message in _of_the_shape(executable, shape)]
     return found + [Cause("aliased", message) for message in _of_dynamic_arrays(executable, result)]

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from refcheck.emulator.engine.flow import Block, Flow
+from refcheck.emulator.engine.flow import BasicBlock, Flow
 from refcheck.emulator.engine.form import Op, Register
 from refcheck.emulator.engine.lanes import Lanewise
 from refcheck.emulator.engine.runtime import barriers, control, loads, stores
-from refcheck.emulator.engine.state import GPU_SCOPE, NO_RACES, POLLS, MemoryOp
-from refcheck.emulator.engine.state import Op as NativeOp
+from refcheck.emulator.engine.state import GPU_SCOPE, NO_RACES, POLLS, MemoryOp, NativeOp
 
 # The places of fields among a memory operation's words.
 _DISPLACEMENT, _SIZE, ELEMENT_BYTES, _COUNT, _LANE_BYTES, _CHECKED, VALUES = (
@@ -28,7 +27,7 @@ _DISPLACEMENT, _SIZE, ELEMENT_BYTES, _COUNT, _LANE_BYTES, _CHECKED, VALUES = (
 STEERING = (control.branch, control.switch, barriers.exit_, control.come_back)
 
 
-def ops_of(blocks: Iterable[Block]) -> Iterator[Op]:
+def ops_of(blocks: Iterable[BasicBlock]) -> Iterator[Op]:
     return (op for block in blocks for op in block.ops)
 
 

@@ -12,12 +12,12 @@ import numpy as np
 
 from refcheck.emulator.engine import launch, state
 from refcheck.emulator.engine.worker import FaultRecord
-from refcheck.emulator.memory import UNWRITTEN, Span
+from refcheck.emulator.memory import UNWRITTEN, ArrayExtent
 
 # In every type these bytes make zero and both signs of a large number; the last a NaN or -1.
 _FILLS = 0x00, 0x7B, 0xF0, 0xFF
 # The bytes and the marks of each span that a launch wrote.
-_Results = dict[Span, tuple[np.ndarray, np.ndarray | None]]
+_Results = dict[ArrayExtent, tuple[np.ndarray, np.ndarray | None]]
 
 
 def _is_shared(fault: FaultRecord) -> bool:
@@ -49,7 +49,7 @@ def _gives(plan: launch.Plan, results: _Results) -> bool:
     return is_same
 
 
-def _is_dropped(plan: launch.Plan, span: Span | None, results: _Results) -> bool:
+def _is_dropped(plan: launch.Plan, span: ArrayExtent | None, results: _Results) -> bool:
     """Of all that is unwritten in a span, or with None in shared memory."""
     if span is None:
         return all(_gives(replace(plan, shared_fill=fill), results) for fill in _FILLS)
@@ -69,7 +69,7 @@ def _is_dropped(plan: launch.Plan, span: Span | None, results: _Results) -> bool
 
 def discarded(plan: launch.Plan, result: launch.Result) -> Iterable[FaultRecord]:
     """Those faults of a finished launch that are such reads. Memory is left as it was."""
-    reads: dict[Span | None, list[FaultRecord]] = {}
+    reads: dict[ArrayExtent | None, list[FaultRecord]] = {}
     for fault in result.faults:
         if may_be_discarded(fault, plan):
             reads.setdefault(plan.space.span_at(fault.address_or_value), []).append(fault)

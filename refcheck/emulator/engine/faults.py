@@ -6,7 +6,7 @@ from refcheck.emulator.engine.state import (
     SITE_SHIFT,
     Fault,
     Launch,
-    Op,
+    NativeOp,
     Subscript,
     Warp,
 )
@@ -37,7 +37,7 @@ def record(launch: Launch, kind: int, site: int, other_site: int, key: int) -> F
 
 
 @rare
-def report(warp: Warp, op: Op, lane: int, kind: int, value: int) -> None:
+def report(warp: Warp, op: NativeOp, lane: int, kind: int, value: int) -> None:
     """A fault of one thread."""
     report_at(warp, op.site, lane, kind, value)
 
@@ -50,7 +50,7 @@ def report_at(warp: Warp, site: int, lane: int, kind: int, value: int) -> None:
 
 
 @rare
-def report_subscript(warp: Warp, op: Op, lane: int, kind: int, subscript: Subscript) -> None:
+def report_subscript(warp: Warp, op: NativeOp, lane: int, kind: int, subscript: Subscript) -> None:
     fault = record(warp.launch, kind, op.site, 0, 1)
     if fault.count == 1:
         fault.thread, fault.address_or_value = thread_of(warp, lane), subscript.data
@@ -76,6 +76,6 @@ def stop(warp: Warp, reason: int) -> None:
 
 
 @rare
-def crash(warp: Warp, op: Op, lane: int, kind: int, value: int) -> None:
+def crash(warp: Warp, op: NativeOp, lane: int, kind: int, value: int) -> None:
     report(warp, op, lane, kind, value)
     stop(warp, CRASHED)

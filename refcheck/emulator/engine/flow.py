@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from refcheck.emulator.engine.form import Label, Mark, Op, Routine
+from refcheck.emulator.engine.form import Label, LineMark, Op, Routine
 from refcheck.emulator.engine.runtime import barriers, control
 
 _JUMPS = (control.branch, control.switch, control.latch)
@@ -16,20 +16,20 @@ _ENDS = (*_JUMPS, control.come_back, control.trap, barriers.exit_)
 
 
 @dataclass(eq=False)
-class Block(Label):
+class BasicBlock(Label):
     """In the operands of its last operation, blocks take the place of labels."""
 
     ops: list[Op] = field(default_factory=list)
     # Where the lanes go that neither jump nor end.
-    next: "Block | None" = None
-    marks: list[Mark] = field(default_factory=list)
+    next: "BasicBlock | None" = None
+    marks: list[LineMark] = field(default_factory=list)
 
     @property
-    def successors(self) -> "list[Block]":
+    def successors(self) -> "list[BasicBlock]":
         jumps = self.ops[-1].labels if self.ops and self.ops[-1].handler in _JUMPS else []
-        return [block for block in (*jumps, self.next) if isinstance(block, Block)]
+        return [block for block in (*jumps, self.next) if isinstance(block, BasicBlock)]
 
-    def redirect(self, old: "Block", new: "Block") -> None:
+    def redirect(self, old: "BasicBlock", new: "BasicBlock") -> None:
         self.next = new if self.next is old else self.next
         if self.ops and self.ops[-1].handler in _JUMPS:
             self.ops[-1].operands = [new if word is old else word for word in self.ops[-1].operands]
@@ -37,35 +37,35 @@ class Block(Label):
 
 @dataclass(eq=False)
 class Flow:
-    blocks: list[Block]
+    blocks: list[BasicBlock]
     # The blocks of each loop, by its latch.
-    loops: dict[Op, list[Block]]
+    loops: dict[Op, list[BasicBlock]]
 
 
-def _split(routine: Routine, named: dict[Label, Block]) -> Block:
-    first = block = Block()
+def _split(routine: Routine, named: dict[Label, BasicBlock]) -> BasicBlock:
+    first = block = BasicBlock()
     for item in routine:
         if isinstance(item, Label):
-            block.next = named.setdefault(item, Block())
+            block.next = named.setdefault(item, BasicBlock())
             block = block.next
-        elif isinstance(item, Mark):
+        elif isinstance(item, LineMark):
             block.marks.append(item)
         elif item.handler is control.branch and item.guard is None:
-            block.next, block = named.setdefault(item.labels[0], Block()), Block()
+            block.next, block = named.setdefault(item.labels[0], BasicBlock()), BasicBlock()
         else:
             item.operands = [
-                named.setdefault(word, Block()) if isinstance(word, Label) else word
+                named.setdefault(word, BasicBlock()) if isinstance(word, Label) else word
                 for word in item.operands
             ]
             block.ops.append(item)
             if item.handler in _ENDS or item.handler is control.call:
                 goes_on = item.guard is not None or item.handler is control.call
-                following = Block()
+                following = BasicBlock()
                 block.next, block = following if goes_on else None, following
     return first
 
 
-def _reverse_postorder(first: Block) -> list[Block]:
+def _reverse_postorder(first: BasicBlock) -> list[BasicBlock]:
     order, seen, stack = [], {first}, [(first, iter(first.successors))]
     while stack:
         block = next((block for block in stack[-1][1] if block not in seen), None)
@@ -77,23 +77,23 @@ def _reverse_postorder(first: Block) -> list[Block]:
     return order[::-1]
 
 
-def _latch(head: Block, sources: Iterable[Block]) -> Block:
-    latch = Block([Op(control.latch, [head, 0])])
+def _latch(head: BasicBlock, sources: Iterable[BasicBlock]) -> BasicBlock:
+    latch = BasicBlock([Op(control.latch, [head, 0])])
     for source in sources:
         source.redirect(head, latch)
     return latch
 
 
-def arrange(routine: Routine, named: dict[Label, Block]) -> Flow:
+def arrange(routine: Routine, named: dict[Label, BasicBlock]) -> Flow:
     """`named` is shared by the routines of a program, whose calls name each other's labels."""
     order = _reverse_postorder(_split(routine, named))
     rank = {block: n for n, block in enumerate(order)}
-    predecessors: dict[Block, list[Block]] = {block: [] for block in order}
+    predecessors: dict[BasicBlock, list[BasicBlock]] = {block: [] for block in order}
     for block in order:
         for successor in block.successors:
             predecessors[successor].append(block)
     # The ranks of the heads of the loops around a block, from the outermost in.
-    heads: dict[Block, list[float]] = {block: [] for block in order}
+    heads: dict[BasicBlock, list[float]] = {block: [] for block in order}
     places, loops = {}, {}
     for head in order:
         if tails := [block for block in predecessors[head] if rank[block] >= rank[head]]:
@@ -107,8 +107,8 @@ def arrange(routine: Routine, named: dict[Label, Block]) -> Flow:
             latch = _latch(head, tails)
             places[latch], loops[latch.ops[0]] = [*heads[head], math.inf], [*body, latch]
     places.update({block: [*heads[block], rank[block]] for block in order})
-    blocks: list[Block] = []
-    placed: set[Block] = set()
+    blocks: list[BasicBlock] = []
+    placed: set[BasicBlock] = set()
     for block in sorted(places, key=places.__getitem__):
         blocks.append(block)
         placed.add(block)
@@ -119,9 +119,9 @@ def arrange(routine: Routine, named: dict[Label, Block]) -> Flow:
     return Flow(blocks, loops)
 
 
-def reachable(start: Block) -> set[Block]:
+def reachable(start: BasicBlock) -> set[BasicBlock]:
     """Those that can come after it."""
-    seen: set[Block] = set()
+    seen: set[BasicBlock] = set()
     todo = start.successors
     while todo:
         if (block := todo.pop()) not in seen:

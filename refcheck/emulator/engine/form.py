@@ -103,7 +103,7 @@ class Op:
         return [word for word in self.operands if isinstance(word, Label)]
 
 
-class Mark(NamedTuple):
+class LineMark(NamedTuple):
     """Says that a line has code here. Of its marks in one copy, the one most run counts."""
 
     file: str | None
@@ -112,7 +112,7 @@ class Mark(NamedTuple):
     place: Hashable
 
 
-Routine = list[Op | Label | Mark]
+Routine = list[Op | Label | LineMark]
 
 
 @dataclass(eq=False)
@@ -134,7 +134,7 @@ class Allocation:
     pointers: "list[tuple[int, Allocation, int, int | None]]" = field(default_factory=list)
 
 
-class Parameter(NamedTuple):
+class ParameterSlot(NamedTuple):
     offset: int
     size: int
 
@@ -147,7 +147,7 @@ class Program:
     # Registers that are set before the kernel starts: by a special register's name, or by the
     # allocation whose address they hold.
     presets: dict[str | Allocation, Register] = field(default_factory=dict)
-    parameters: list[Parameter] = field(default_factory=list)
+    parameters: list[ParameterSlot] = field(default_factory=list)
     parameter_memory: Allocation = field(default_factory=lambda: Allocation(None, "parameter", 0))
     # By the number in their addresses. First come the names of dynamic memory, and all the stack.
     shared: list[Allocation] = field(default_factory=list)

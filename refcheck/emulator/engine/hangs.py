@@ -12,7 +12,7 @@ from refcheck.emulator.engine.assembler import bytes_of
 from refcheck.emulator.engine.form import Op
 from refcheck.emulator.engine.state import LANES, Block, PlainOp, Warp
 from refcheck.emulator.engine.worker import Worker
-from refcheck.emulator.memory import Span
+from refcheck.emulator.memory import ArrayExtent
 
 _HAS_RUN = PlainOp.OFFSETS["operands"] + 8
 _PLACES = Warp.OFFSETS["pcs"], 8 * LANES
@@ -31,7 +31,7 @@ class HangWatch:
         self.latches: set[Op] = set()
         self._state_of = cache(self._executable.loop_state)
 
-    def look(self, written: Iterable[Span]) -> bool:
+    def look(self, written: Iterable[ArrayExtent]) -> bool:
         launch = self._worker.launch
         self._pauses += 1
         if launch.exits != self._exits:
@@ -57,7 +57,7 @@ class HangWatch:
                 self.latches.add(latch)
                 has_run.value = 0
 
-    def _suspect(self, blocks: list[Block], written: Iterable[Span]) -> None:
+    def _suspect(self, blocks: list[Block], written: Iterable[ArrayExtent]) -> None:
         sample = self._hash(self._warps(blocks[:1] + blocks[-1:]))
         period = self._pauses - self._seen.get(sample, self._pauses)
         self._seen[sample] = self._pauses
@@ -81,7 +81,7 @@ class HangWatch:
         parts += [_PLACES, *((Warp.OFFSETS[name], 8) for name in ("fuel", "ready", "waiting"))]
         return hash(tuple(data[at : at + size] for data in warps.values() for at, size in parts))
 
-    def _memory(self, blocks: list[Block], written: Iterable[Span]) -> int:
+    def _memory(self, blocks: list[Block], written: Iterable[ArrayExtent]) -> int:
         launch, digests = self._worker.launch, [zlib.crc32(span.bytes().data) for span in written]
         for block in blocks:
             digests.append(hash(ctypes.string_at(block.shared.host, launch.shared_bytes)))

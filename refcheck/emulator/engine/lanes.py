@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from refcheck.emulator.engine.state import LANES, Op, PlainOp, Warp
+from refcheck.emulator.engine.state import LANES, NativeOp, PlainOp, Warp
 
 # As `llvm.set.rounding` numbers them.
 _ROUNDINGS = {"rz": 0, "rn": 1, "rp": 2, "rm": 3}
@@ -202,11 +202,11 @@ class Lanewise:
     @cached_property
     def definition(self) -> str:
         """LLVM IR, once all is stored."""
-        guard = self._field("%op", Op.OFFSETS["guard"], "i32")
+        guard = self._field("%op", NativeOp.OFFSETS["guard"], "i32")
         lanes = self._field("%warp", self.emit(f"zext i32 {guard} to i64", "u64").text, "i32")
-        negation = self._field("%op", Op.OFFSETS["negation"], "i32")
+        negation = self._field("%op", NativeOp.OFFSETS["negation"], "i32")
         active = self._field("%warp", Warp.OFFSETS["active"], "i32")
-        following = self._field("%op", Op.OFFSETS["next"], "i64")
+        following = self._field("%op", NativeOp.OFFSETS["next"], "i64")
         whole, blended = [], []
         for n, (pointer, value) in enumerate(self._results):
             if value.type == "pred":

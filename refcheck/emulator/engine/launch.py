@@ -28,8 +28,15 @@ from refcheck.emulator.engine.sanitizer import heap
 from refcheck.emulator.engine.services import ThreadMemory, formatted
 from refcheck.emulator.engine.special_registers import special_value
 from refcheck.emulator.engine.vectors import thread_of
-from refcheck.emulator.engine.worker import FaultRecord, Shape, Worker, lazy_zeros
-from refcheck.emulator.memory import UNWRITTEN, Footprint, Span, common_runs, other_runs, runs_of
+from refcheck.emulator.engine.worker import FaultRecord, LaunchShape, Worker, lazy_zeros
+from refcheck.emulator.memory import (
+    UNWRITTEN,
+    ArrayExtent,
+    Footprint,
+    common_runs,
+    other_runs,
+    runs_of,
+)
 from refcheck.emulator.native.dialect import set_bits
 from refcheck.errors import UnsupportedError
 
@@ -91,7 +98,7 @@ class Result:
     polled: list[int] = field(default_factory=list)
     # Whether the launch before must end before one that depends on this can start.
     waits_first: bool = False
-    written: list[Span] = field(default_factory=list)
+    written: list[ArrayExtent] = field(default_factory=list)
     # Puts memory back as it was before the launch.
     undo: Callable[[], None] = lambda: None
 
@@ -99,16 +106,16 @@ class Result:
 @dataclass(eq=False)
 class Plan:
     executable: Executable
-    shape: Shape
+    shape: LaunchShape
     parameters: bytes
     space: AddressSpace
-    spans: list[Span]
+    spans: list[ArrayExtent]
     resident_limit: int
     is_reordered: bool = False
     # For a sample: the ranges of blocks to run, and the most pauses. It leaves memory as it was.
     sample: tuple[list[range], int | None] | None = None
     # Of a sample: the runs that earlier work may still be using, and an `Earlier` for each.
-    unfinished: list[tuple[Span, np.ndarray, list[int]]] = field(default_factory=list)
+    unfinished: list[tuple[ArrayExtent, np.ndarray, list[int]]] = field(default_factory=list)
     registers: int = 1
     shared_fill: int = state.POISON_BYTE
     cores: int | None = None
@@ -133,7 +140,7 @@ class _StartAgain(Exception):
 class _Saved:
     """A span as it was before the launch wrote to it."""
 
-    def __init__(self, span: Span) -> None:
+    def __init__(self, span: ArrayExtent) -> None:
         self._span, marks, data = span, span.marks, span.bytes()
         self._marks = marks.copy() if marks is not None and marks.any() else None
         same = span.original
@@ -147,7 +154,7 @@ class _Saved:
             self._span.marks[:] = UNWRITTEN if self._marks is None else self._marks
 
 
-def _unit_shift(span: Span) -> int:
+def _unit_shift(span: ArrayExtent) -> int:
     return math.gcd(4, *(array.itemsize for array in span.arrays)).bit_length() - 1
 
 
@@ -174,7 +181,7 @@ def run(plan: Plan) -> Result:
 
 
 class _Attempt:
-    def __init__(self, plan: Plan, tracked: set[Span], cores: int) -> None:
+    def __init__(self, plan: Plan, tracked: set[ArrayExtent], cores: int) -> None:
         self._plan, self._space, self._tracked, self._cores = plan, plan.space, tracked, cores
         self.workers: list[Worker] = []
         self.may_stay_parallel = False
@@ -191,7 +198,7 @@ class _Attempt:
         lasting = [*plan.space.variables.values(), *plan.space.heap.values()]
         self._owned += lasting
         # For each span, which units this launch read, and log2 of a unit's bytes.
-        self._reads: dict[Span, tuple[np.ndarray, int]] = {}
+        self._reads: dict[ArrayExtent, tuple[np.ndarray, int]] = {}
         if plan.needs_footprints and not plan.sample:
             for span in (*plan.spans, *(owned.span for owned in lasting)):
                 shift = span.read_shift if span.reads is not None else _unit_shift(span)
@@ -215,7 +222,7 @@ class _Attempt:
             executable.put(template, register, value)
         return template
 
-    def _map(self, worker: Worker, span: Span, is_constant: bool = False) -> None:
+    def _map(self, worker: Worker, span: ArrayExtent, is_constant: bool = False) -> None:
         status = state.TRACKED if span in self._saved else state.UNTOUCHED
         number, start = self._space.number_of(span), self._space.start_of(span)
         worker.map(number, start, span, state.CONSTANT if is_constant else status)
@@ -244,7 +251,7 @@ class _Attempt:
             saved.restore(self._changes_to(span))
         self._space.heap, self._space.heap_bytes = self._heap
 
-    def _changes_to(self, span: Span) -> list[tuple[int, int]]:
+    def _changes_to(self, span: ArrayExtent) -> list[tuple[int, int]]:
         """While a launch polls, the host may set a flag or write data beside what that writes."""
         number, (first, *others) = self._space.number_of(span), self.workers
         if not any(worker.region(number).is_changed for worker in self.workers):
@@ -293,7 +300,7 @@ class _Attempt:
         ]
         return result
 
-    def _footprints(self, span: Span) -> Iterator[Footprint]:
+    def _footprints(self, span: ArrayExtent) -> Iterator[Footprint]:
         number, (reads, shift) = self._space.number_of(span), self._reads[span]
         if all(worker.region(number).status == state.UNTOUCHED for worker in self.workers):
             return
@@ -346,7 +353,7 @@ class _Attempt:
         if any(runtime().call(heap.overlap, *pair) for pair in combinations(addresses, 2)):
             raise _StartAgain
 
-    def _track_from_the_start(self, span: Span) -> None:
+    def _track_from_the_start(self, span: ArrayExtent) -> None:
         self._tracked.add(span)
         self.may_stay_parallel = True
         raise _StartAgain
@@ -388,7 +395,7 @@ class _Attempt:
                     result.stuck = self._stuck(worker, watch.latches if result.is_hang else ())
                 return
 
-    def _written(self) -> Iterator[Span]:
+    def _written(self) -> Iterator[ArrayExtent]:
         yield from list(self._saved)
         yield from (owned.span for owned in self._space.heap.values())
 

@@ -9,8 +9,8 @@ import numpy as np
 from refcheck.emulator.engine import state
 from refcheck.emulator.engine.address_space import AddressSpace, layout_of
 from refcheck.emulator.engine.form import Allocation, Program, Site
-from refcheck.emulator.engine.worker import Shape, Three
-from refcheck.emulator.memory import Span, Tracked
+from refcheck.emulator.engine.worker import LaunchShape, Three
+from refcheck.emulator.memory import ArrayExtent, Tracked
 from refcheck.findings import Access
 
 _LARGEST_NULL_OFFSET, _LONGEST_OVERRUN = 2**32, 2**12
@@ -86,7 +86,7 @@ def _unravel(number: int, shape: Three) -> Three:
     return number % shape[0], number // shape[0] % shape[1], number // (shape[0] * shape[1])
 
 
-def _is_beside(address: int, span: Span) -> bool:
+def _is_beside(address: int, span: ArrayExtent) -> bool:
     """Pinned and managed memory has the host's addresses, and a free page on each side."""
     return bool(span.origin) and span.start - mmap.PAGESIZE <= address < span.end + mmap.PAGESIZE
 
@@ -97,9 +97,9 @@ class Names:
     def __init__(
         self,
         program: Program,
-        shape: Shape,
+        shape: LaunchShape,
         space: AddressSpace,
-        spans: list[Span],
+        spans: list[ArrayExtent],
         arguments: list[Tracked],
     ) -> None:
         self.program, self.shape = program, shape
@@ -159,7 +159,9 @@ class Names:
         facts = array.has_padding, is_dynamic, array.shape is None and array.itemsize == 1
         return Target(address, space, layout_of(array, 0), offset, *facts)
 
-    def _in_span(self, address: int, span: Span, host: int, lengths: tuple[int, ...]) -> Target:
+    def _in_span(
+        self, address: int, span: ArrayExtent, host: int, lengths: tuple[int, ...]
+    ) -> Target:
         passed = [array for array in self._arguments if span.start <= array.address <= span.end]
         arrays = [array for array in span.arrays if array.name] + passed + span.arrays
 

@@ -12,12 +12,12 @@ import numpy as np
 from refcheck.emulator.engine import launch, state
 from refcheck.emulator.engine.diagnostics import Diagnosis
 from refcheck.emulator.engine.sanitizer.clocks import MAX_PREDECESSORS
-from refcheck.emulator.memory import Span, bytes_at, common_runs, other_runs
+from refcheck.emulator.memory import ArrayExtent, bytes_at, common_runs, other_runs
 from refcheck.emulator.streams import Polled, Stream, Use
 from refcheck.findings import Finding
 
 # For a span: its uses by work that may still be running.
-Unfinished = Callable[[Span], Sequence[Use]]
+Unfinished = Callable[[ArrayExtent], Sequence[Use]]
 Diagnosed = Callable[[launch.Plan], tuple[launch.Result, Diagnosis]]
 _FLAG = state.WRITES | state.GPU_SCOPE << state.SCOPE_SHIFT | state.VOLATILE
 # A launch that takes more pauses than this with its flags unset is taken to wait for them.
@@ -25,8 +25,8 @@ _MOST_PAUSES = 256
 
 
 def _accesses(
-    uses: list[tuple[Span, Use]], stream: Stream
-) -> Iterator[tuple[Span, np.ndarray, list[int]]]:
+    uses: list[tuple[ArrayExtent, Use]], stream: Stream
+) -> Iterator[tuple[ArrayExtent, np.ndarray, list[int]]]:
     """Each work has two times: one for what its flags release, and the next for the rest."""
     works = list(dict.fromkeys(use.work for _, use in uses))
     streams = list(dict.fromkeys([stream, *(work.stream for work in works)]))[:MAX_PREDECESSORS]

@@ -7,10 +7,10 @@ A copy is no use: compilers move accumulators about, and the assembler gives the
 from dataclasses import dataclass, field
 
 from refcheck.emulator.engine.dataflow import is_copy, ops_of, sources
-from refcheck.emulator.engine.flow import Block, Flow
+from refcheck.emulator.engine.flow import BasicBlock, Flow
 from refcheck.emulator.engine.form import Op, Register, Site
 from refcheck.emulator.engine.runtime import loads, stores, warpgroups
-from refcheck.emulator.engine.state import Op as NativeOp
+from refcheck.emulator.engine.state import NativeOp
 
 _NEEDS_FENCE, _GROUP, _A, _COUNT = (
     (warpgroups.MultiplyOp.OFFSETS[name] - NativeOp.BYTES) // 8
@@ -93,7 +93,7 @@ def check_ownership(flow: Flow, has_local_memory: bool) -> None:
     if not (products := [op for op in ops if op.handler is warpgroups.multiply]):
         return
     operands = sources((r for op in products for r in (*op.writes, *_factors(op))), ops, is_copy)
-    states: dict[Block, _State] = {flow.blocks[0]: _State()}
+    states: dict[BasicBlock, _State] = {flow.blocks[0]: _State()}
     todo = {flow.blocks[0]}
     while todo:
         for block in (block for block in flow.blocks if block in todo):

@@ -10,7 +10,7 @@ from refcheck.emulator.engine.state import (
     RESERVED_SHARED_BYTES,
     SHARED_ARRAY_SHIFT,
 )
-from refcheck.emulator.engine.worker import Shape
+from refcheck.emulator.engine.worker import LaunchShape
 
 _LANE_IDS = np.arange(LANES, dtype=np.uint64)
 _LOWER = (1 << _LANE_IDS) - 1
@@ -24,7 +24,9 @@ _PER_LANE = {
 }
 
 
-def special_value(name: str, shape: Shape, program: Program, workspace: int) -> int | np.ndarray:
+def special_value(
+    name: str, shape: LaunchShape, program: Program, workspace: int
+) -> int | np.ndarray:
     """Zero for one that the runtime sets, or that says nothing here, as a performance counter."""
     family, _, axis = name.partition(".")
     cluster = shape.cluster or (1, 1, 1)

@@ -129,22 +129,22 @@ WidePerLane = Annotated[Array[int], LANES]
 Trailing = Annotated[Array[int], 0]
 
 
-class Op(Struct):
+class NativeOp(Struct):
     """One instruction. A register operand is an offset from the warp's record."""
 
     handler: int
-    next: "Op"
+    next: "NativeOp"
     guard: u32
     negation: u32
     site: u32
     flags: u32
 
 
-class PlainOp(Op):
+class PlainOp(NativeOp):
     operands: Trailing
 
 
-class MemoryOp(Op):
+class MemoryOp(NativeOp):
     base: int
     base_bytes: int
     displacement: int
@@ -258,7 +258,7 @@ class Barrier(Struct):
     # In warps; 0 for all that have not exited.
     expected: int
     clock: int
-    op: Op
+    op: NativeOp
     thread: int
 
 
@@ -278,7 +278,7 @@ class PhaseClocks(Struct):
 
 class Visit(Struct):
     """An access to a block's shared memory that the block could end before. It starts as an
-    `Access` does."""
+    `ShadowAccess` does."""
 
     time: u32
     block: u32
@@ -368,7 +368,7 @@ class Launch(Struct):
     memos: Annotated[Array[int], 2 * Memo.BYTES // 8]
     checked_matrices: Annotated[Array[int], CHECKED_MATRICES * CheckedMatrix.BYTES // 8]
 
-    entry: Op
+    entry: NativeOp
     # The C library's `FE_DFL_ENV`.
     default_environment: int
     grid: Annotated[Array[int], 3]
@@ -426,7 +426,7 @@ class Launch(Struct):
 
     stop: int
     stopped_warp: "Warp"
-    stopped_op: Op
+    stopped_op: NativeOp
     stopped_for: int
     resident: Block
     resident_count: int

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from refcheck.emulator.engine.state import LANES, Launch, Op, Warp
+from refcheck.emulator.engine.state import LANES, Launch, NativeOp, Warp
 from refcheck.emulator.native.dialect import (
     inline,
     instructions,
@@ -264,7 +264,7 @@ rotated = instructions(
 
 
 @inline
-def executing(warp: Warp, op: Op) -> int:
+def executing(warp: Warp, op: NativeOp) -> int:
     return warp.active & (load32(warp.address + op.guard) ^ op.negation)
 
 

@@ -17,8 +17,8 @@ from refcheck.emulator.engine.form import Allocation, Site
 from refcheck.emulator.engine.library import runtime
 from refcheck.emulator.engine.runtime import scheduler
 from refcheck.emulator.engine.sanitizer import heap, predecessor
-from refcheck.emulator.engine.state import LANES, Block, Launch, Op, Region, Subscript, Warp
-from refcheck.emulator.memory import Span, bytes_at
+from refcheck.emulator.engine.state import LANES, Block, Launch, NativeOp, Region, Subscript, Warp
+from refcheck.emulator.memory import ArrayExtent, bytes_at
 from refcheck.emulator.native.dialect import WORD, Array, set_bits
 from refcheck.errors import UnsupportedError
 
@@ -26,7 +26,7 @@ Three = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
-class Shape:
+class LaunchShape:
     grid: Three
     block: Three
     dynamic_bytes: int = 0
@@ -115,12 +115,12 @@ def _default_environment() -> int:
 
 class Worker:
     def __init__(
-        self, executable: Executable, shape: Shape, template: np.ndarray, horizons: np.ndarray
+        self, executable: Executable, shape: LaunchShape, template: np.ndarray, horizons: np.ndarray
     ) -> None:
         self.executable, self.launch = executable, Launch.new()
         self._held = [template, horizons]
         launch, program = self.launch, executable.program
-        launch.entry = Op.at(executable.entry)
+        launch.entry = NativeOp.at(executable.entry)
         launch.default_environment = _default_environment()
         words_at(launch.grid.address, 3)[:] = shape.grid
         words_at(launch.cluster.address, 3)[:] = shape.cluster or 1
@@ -173,7 +173,7 @@ class Worker:
     def region(self, number: int) -> Region:
         return Region.at(self.launch.regions.address + number * Region.BYTES)
 
-    def map(self, number: int, start: int, span: Span, status: int) -> None:
+    def map(self, number: int, start: int, span: ArrayExtent, status: int) -> None:
         region, early = self.region(number), start % 32
         region.start, region.size, region.status = start, span.end - span.start, status
         region.host = span.start - early

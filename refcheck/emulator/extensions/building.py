@@ -14,7 +14,7 @@ from refcheck.emulator.runtime.image import Image
 from refcheck.errors import UnsupportedError
 from refcheck.findings import Finding, FindingError
 from refcheck.toolchain import host_code, toolkit
-from refcheck.toolchain.source import Source, source_of
+from refcheck.toolchain.source import ModuleSource, source_of
 
 _FOLDER = Path(image.__file__).parent
 _LIBRARIES = "c10", "torch_cpu", "torch", "torch_python"
@@ -32,7 +32,7 @@ _LEAN_OPTIONS = {
 }
 
 
-def _lean(source: Source) -> Source:
+def _lean(source: ModuleSource) -> ModuleSource:
     """With only the parts of PyTorch's headers that its text names."""
     folder = Path(cpp_extension.include_paths()[0])
     headers = (f"ATen/ops/{name}.h" for name in sorted(set(_OPERATOR.findall(source.text))))
@@ -45,14 +45,14 @@ def _lean(source: Source) -> Source:
     )
 
 
-def _may_lack_header(error: Finding, source: Source) -> bool:
+def _may_lack_header(error: Finding, source: ModuleSource) -> bool:
     """No header mends a slip of syntax, too old a standard, or a variable's misspelt name."""
     if (undefined := _UNDEFINED.match(error.message)) and "using namespace" not in source.text:
         return bool(re.search(rf"\b{undefined[1]}\s*[(<]", source.text))
     return not _OWN_ERROR.match(error.message)
 
 
-def built(sources: Sequence[Source], link_flags: Sequence[str]) -> Image:
+def built(sources: Sequence[ModuleSource], link_flags: Sequence[str]) -> Image:
     """Raises FindingError for broken source."""
     if reason := toolkit.why_no_extensions():
         raise UnsupportedError(f"an extension {reason}")
@@ -69,7 +69,7 @@ def built(sources: Sequence[Source], link_flags: Sequence[str]) -> Image:
     ]
     own = source_of((path := _FOLDER / "torch_cuda.cpp").read_text(), str(path), [])
     # nvcc takes minutes over all of torch/extension.h, of which most sources use little.
-    whole: set[Source] = set()
+    whole: set[ModuleSource] = set()
     while True:
         try:
             chosen = [source if source in whole else _lean(source) for source in sources]

@@ -20,14 +20,14 @@ from torch.utils import cpp_extension
 
 from refcheck.emulator.current import hosting_session, is_hosting
 from refcheck.emulator.extensions.building import built
-from refcheck.emulator.extensions.tensors import Device
+from refcheck.emulator.extensions.tensors import OperatorServer
 from refcheck.emulator.patching import copy_of, redirected
 from refcheck.emulator.ptx.cpp_source import qualified_name
 from refcheck.emulator.runtime.library import HostLibrary
 from refcheck.errors import NoGpuError, UnsupportedError, UsageError
 from refcheck.findings import Finding, FindingError
 from refcheck.gpu import driver
-from refcheck.toolchain.source import Source, source_of
+from refcheck.toolchain.source import ModuleSource, source_of
 
 # What findings call `cpp_sources`. Those in `cuda_sources` have no file.
 _CPP_SOURCES = "/refcheck/cpp_sources.cpp"
@@ -39,7 +39,7 @@ _AUTOGRAD_KERNELS = "Autograd", "AutogradCUDA", "CompositeImplicitAutograd"
 
 class _Recipe(NamedTuple):
     name: str
-    sources: tuple[Source, ...]
+    sources: tuple[ModuleSource, ...]
     link_flags: tuple[str, ...]
     is_python_module: bool
 
@@ -69,7 +69,7 @@ class Extension:
         self._image = built(recipe.sources, recipe.link_flags)
         known = set(torch._C._dispatch_get_all_op_names())
         try:
-            self._device = Device(HostLibrary(self._image))
+            self._device = OperatorServer(HostLibrary(self._image))
         except OSError as error:
             symbol = qualified_name(str(error).rpartition(" ")[2])
             if "undefined symbol" not in str(error):
@@ -193,7 +193,9 @@ def _words(flags: Sequence[str] | None) -> list[str]:
     return shlex.split(" ".join(flags or ()))
 
 
-def _source(given: dict[str, Any], text: str, path: str | None, headers: Sequence[str]) -> Source:
+def _source(
+    given: dict[str, Any], text: str, path: str | None, headers: Sequence[str]
+) -> ModuleSource:
     options = [f"-DTORCH_EXTENSION_NAME={given['name']}", "-DTORCH_API_INCLUDE_EXTENSION_H"]
     options += [f"-I{folder}" for folder in given["extra_include_paths"] or ()]
     options += [f"--pre-include={header}" for header in headers]
@@ -208,7 +210,7 @@ def _source(given: dict[str, Any], text: str, path: str | None, headers: Sequenc
     return replace(source, options=tuple(kept))
 
 
-def _file_sources(given: dict[str, Any]) -> list[Source]:
+def _file_sources(given: dict[str, Any]) -> list[ModuleSource]:
     paths = [os.path.abspath(path) for path in _as_list(given["sources"])]
     if not given["with_cuda"] and not any(path.endswith((".cu", ".cuh")) for path in paths):
         return []
@@ -224,7 +226,7 @@ def _bindings(functions: Any, has_error_handling: bool) -> list[str]:
     return ["PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {", *lines, "}"]
 
 
-def _inline_sources(given: dict[str, Any]) -> list[Source]:
+def _inline_sources(given: dict[str, Any]) -> list[ModuleSource]:
     """Lines count from the first that the user wrote."""
     if not given["with_cuda"] and not given["cuda_sources"]:
         return []
@@ -239,7 +241,7 @@ def _inline_sources(given: dict[str, Any]) -> list[Source]:
     ]
 
 
-def _loading(real: Callable[..., Any], sources_of: Callable[..., list[Source]]) -> Any:
+def _loading(real: Callable[..., Any], sources_of: Callable[..., list[ModuleSource]]) -> Any:
     signature, real = inspect.signature(real), copy_of(real)
 
     def load(*args: Any, **kwargs: Any) -> Any:

@@ -45,7 +45,7 @@ def _note_writes(operator: Any, name: str, args: Sequence[Any], kwargs: dict[str
                     storages.note_write(tensor)
 
 
-class Device(TorchDispatchMode):
+class OperatorServer(TorchDispatchMode):
     """Serves the operators that one library's C++ calls."""
 
     def __init__(self, library: HostLibrary) -> None:

@@ -120,7 +120,7 @@ class Handle(ctypes.c_void_p):
 
 
 @dataclass(frozen=True)
-class DeviceMemory:
+class GpuData:
     """Stands in for a device array's `gpu_data`."""
 
     address: int
@@ -149,7 +149,7 @@ class SimulatedArray:
     nbytes = property(lambda self: self.host_array.nbytes)
     alloc_size = nbytes
     device_ctypes_pointer = property(lambda self: self.gpu_data.device_pointer)
-    gpu_data = property(lambda self: DeviceMemory(self.host_array.ctypes.data, self.host_array))
+    gpu_data = property(lambda self: GpuData(self.host_array.ctypes.data, self.host_array))
 
     @property
     def _numba_type_(self) -> Any:

@@ -17,10 +17,10 @@ from refcheck.emulator.engine.launch import Result, Stuck
 from refcheck.emulator.engine.naming import Names, Target
 from refcheck.emulator.engine.runtime.language import SLICED
 from refcheck.emulator.engine.worker import FaultRecord
-from refcheck.emulator.numba.compiler.layout import Layout, Place
+from refcheck.emulator.numba.compiler.layout import Layout, SourceOperation
 from refcheck.emulator.numba.internals import is_library_file
 from refcheck.findings import Access, Finding, Kind
-from refcheck.gpu.numba_target import Launch
+from refcheck.gpu.numba_target import NumbaLaunch
 from refcheck.wording import VERBS
 
 _SELF_CORRECTING = ("cas", "max", "min")
@@ -31,7 +31,12 @@ class NumbaDiagnosis(Diagnosis):
     ATOMIC, ALIGNMENT = "a cuda.atomic", "alignment={}"
 
     def __init__(
-        self, launch: Launch, layout: Layout, executable: Executable, names: Names, result: Result
+        self,
+        launch: NumbaLaunch,
+        layout: Layout,
+        executable: Executable,
+        names: Names,
+        result: Result,
     ) -> None:
         super().__init__(executable, names, result)
         self._launch, self._layout = launch, layout
@@ -45,7 +50,7 @@ class NumbaDiagnosis(Diagnosis):
         found, file = super().of(fault), self._launch.function.__code__.co_filename
         return None if isinstance(found, Caution) and is_library_file(file) else found
 
-    def _place(self, site: Site) -> Place:
+    def _place(self, site: Site) -> SourceOperation:
         number = site.location.path
         return self._layout.places[number if isinstance(number, int) else 0]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from refcheck.emulator.engine import limits
 from refcheck.emulator.engine.limits import PORTABLE_SHARED_BYTES, LaunchError
-from refcheck.emulator.engine.worker import Shape, Three
+from refcheck.emulator.engine.worker import LaunchShape, Three
 from refcheck.emulator.numba.arguments import LaunchArguments, MisreadArguments
 from refcheck.emulator.numba.compiler.layout import CompileError
 from refcheck.emulator.numba.compiler.program import program_for
@@ -14,7 +14,7 @@ from refcheck.emulator.numba.diagnostics import NumbaDiagnosis
 from refcheck.emulator.ptx.execution import PtxLaunch
 from refcheck.errors import UnsupportedError
 from refcheck.findings import Finding
-from refcheck.gpu.numba_target import Launch, most_threads
+from refcheck.gpu.numba_target import NumbaLaunch, most_threads
 
 
 def _three(shape: tuple[int, ...]) -> Three:
@@ -22,7 +22,7 @@ def _three(shape: tuple[int, ...]) -> Three:
     return x, y, z
 
 
-def _check_shape(launch: Launch) -> None:
+def _check_shape(launch: NumbaLaunch) -> None:
     limits.check_shape(launch.grid, launch.block)
     if (threads := math.prod(launch.block)) > (most := most_threads(launch.dispatcher)):
         raise LaunchError(f"a block has {threads} threads, but launch_bounds allows {most}")
@@ -39,7 +39,7 @@ def _check_dynamic_bytes(dynamic: int, static: int) -> None:
         )
 
 
-def prepared(launch: Launch, given: tuple[Any, ...]) -> PtxLaunch | Finding:
+def prepared(launch: NumbaLaunch, given: tuple[Any, ...]) -> PtxLaunch | Finding:
     """Compiles the kernel, and packs its arguments."""
     name = launch.function.__name__
     try:
@@ -63,7 +63,7 @@ def prepared(launch: Launch, given: tuple[Any, ...]) -> PtxLaunch | Finding:
         arguments.add_pointer(captured.name, captured.array)
     return PtxLaunch(
         executable,
-        Shape(_three(launch.grid), _three(launch.block), int(launch.shared_bytes)),
+        LaunchShape(_three(launch.grid), _three(launch.block), int(launch.shared_bytes)),
         bytes(arguments.words),
         arguments.pointers,
         is_cooperative=layout.is_cooperative,

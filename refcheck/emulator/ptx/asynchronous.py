@@ -7,7 +7,7 @@ from refcheck.emulator.engine import state
 from refcheck.emulator.engine.form import Constant, Label, Register, Word
 from refcheck.emulator.engine.runtime import asynchronous, control, loads, mbarriers, stores
 from refcheck.emulator.engine.runtime.mbarriers import COUNT_BITS
-from refcheck.emulator.ptx.context import WINDOWS, Context, Place, Source
+from refcheck.emulator.ptx.context import WINDOWS, LoweringContext, Place, Source
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
 from refcheck.emulator.ptx.memory import Operands, counted, literal, space_of, without_cache_hints
 from refcheck.emulator.ptx.syntax import Operand
@@ -15,7 +15,7 @@ from refcheck.emulator.ptx.syntax import Operand
 _ZERO, _ONE = Constant(0, 32), Constant(1, 32)
 
 
-def copy(c: Context, m: Modifiers, operands: Operands) -> None:
+def copy(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     """`cp.async`: a load now, and a write that stays pending."""
     m.one_of("async")
     if m.has("mbarrier") and m.has("arrive"):
@@ -48,7 +48,7 @@ def copy(c: Context, m: Modifiers, operands: Operands) -> None:
     c.access(asynchronous.copy_to_shared, c.place(target, "shared"), "b32", words, site)
 
 
-def _load_part(c: Context, origin: Place, words: list[Register], length: Source) -> None:
+def _load_part(c: LoweringContext, origin: Place, words: list[Register], length: Source) -> None:
     """The rest stays zero, and is not read."""
     size, end = 4 * len(words), Label()
     with c.only_if(c.compute("setp.ge.u32", c.compute("sub.u32", length, 1), size - 1)):
@@ -60,12 +60,12 @@ def _load_part(c: Context, origin: Place, words: list[Register], length: Source)
     c.routine.append(end)
 
 
-def _barrier(c: Context, m: Modifiers, address: Operand) -> Place:
+def _barrier(c: LoweringContext, m: Modifiers, address: Operand) -> Place:
     m.choice("cta", "cluster")
     return c.place(address, space_of(m))
 
 
-def _read(c: Context, place: Place, verb: str) -> Register:
+def _read(c: LoweringContext, place: Place, verb: str) -> Register:
     """As any other access, it must come after the barrier's `init`."""
     word = Register(64)
     site = c.site("read", scope=state.CLUSTER_SCOPE, verb=verb)
@@ -74,7 +74,7 @@ def _read(c: Context, place: Place, verb: str) -> Register:
 
 
 def _emit(
-    c: Context, handler: Callable[..., Any], place: Place, words: list[Word], flags: int
+    c: LoweringContext, handler: Callable[..., Any], place: Place, words: list[Word], flags: int
 ) -> None:
     address = [
         place.base,
@@ -93,7 +93,7 @@ def _emit(
 
 
 def _update(
-    c: Context,
+    c: LoweringContext,
     place: Place,
     result: Operand,
     arrivals: Source,
@@ -109,7 +109,7 @@ def _update(
     _emit(c, mbarriers.arrive, place, [c.result(result, "b64"), *counts], flags)
 
 
-def _test(c: Context, m: Modifiers, operands: Operands) -> None:
+def _test(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     result, address, phase = counted(operands[:3], 3)
     place = _barrier(c, m, address)
     awaited = c.compute("and.b32", phase, 1) if m.has("parity") else c.compute("shr.u64", phase, 63)
@@ -120,7 +120,7 @@ def _test(c: Context, m: Modifiers, operands: Operands) -> None:
     c.assign("mov.pred", result, has_ended)
 
 
-def _mbarrier(c: Context, m: Modifiers, operands: Operands) -> None:
+def _mbarrier(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     name = m.one_of(
         *("init", "inval", "arrive", "arrive_drop", "expect_tx", "complete_tx"),
         *("test_wait", "try_wait", "pending_count"),

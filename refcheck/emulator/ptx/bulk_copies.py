@@ -8,7 +8,7 @@ from refcheck.emulator.engine.form import Constant, Label, Op, Register, Value
 from refcheck.emulator.engine.runtime import bulk_copies, control, loads, stores
 from refcheck.emulator.engine.sanitizer import clocks
 from refcheck.emulator.ptx import asynchronous
-from refcheck.emulator.ptx.context import Context, Place
+from refcheck.emulator.ptx.context import LoweringContext, Place
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
 from refcheck.emulator.ptx.memory import (
     Operands,
@@ -46,7 +46,7 @@ class _Copy(NamedTuple):
     kind: str | None = None
 
 
-def _reduction(c: Context, name: str, kind: str, staged: list[Register]) -> Op:
+def _reduction(c: LoweringContext, name: str, kind: str, staged: list[Register]) -> Op:
     old, given = staged[2:] if kind.endswith("64") else staged[:2]
     if name in ("and", "or", "xor"):
         modifiers: tuple[str, ...] = (f"b{old.width}",)
@@ -57,7 +57,7 @@ def _reduction(c: Context, name: str, kind: str, staged: list[Register]) -> Op:
     return c.lanewise(name, modifiers, (old, old, given))
 
 
-def _emit(c: Context, copy: _Copy) -> None:
+def _emit(c: LoweringContext, copy: _Copy) -> None:
     staged = c.common.setdefault(_emit, [Register(n, is_pinned=True) for n in (32, 32, 64, 64)])
     kinds = _REDUCTIONS.get(copy.reduction or "", ())
     if copy.kind is not None:
@@ -80,7 +80,7 @@ def _emit(c: Context, copy: _Copy) -> None:
     op.reads = tuple(register for register in op.reads if not register.is_pinned)
 
 
-def _multicast(c: Context, copy: _Copy, mask: Operand) -> None:
+def _multicast(c: LoweringContext, copy: _Copy, mask: Operand) -> None:
     assert copy.barrier is not None
     rest, again = c.compute("cvt.u32.u16", mask), Label()
     c.routine.append(again)
@@ -97,7 +97,7 @@ def _element_type(m: Modifiers) -> str:
     return {"b32": "u32", "b64": "u64"}.get(m.type, m.type)
 
 
-def _bulk(c: Context, m: Modifiers, operands: Operands) -> None:
+def _bulk(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     reduction = m.one_of(*_REDUCTIONS) if m.has("reduce") else None
     m.ignore("async", "tile")
     if m.has("commit_group"):
@@ -138,11 +138,11 @@ def _bulk(c: Context, m: Modifiers, operands: Operands) -> None:
         _emit(c, copy)
 
 
-def _copy(c: Context, m: Modifiers, operands: Operands) -> None:
+def _copy(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     (_bulk if m.has("bulk") else asynchronous.copy)(c, m, operands)
 
 
-def _from_registers(c: Context, m: Modifiers, operands: Operands, name: str) -> None:
+def _from_registers(c: LoweringContext, m: Modifiers, operands: Operands, name: str) -> None:
     reduction = m.one_of(*_REDUCTIONS) if name == "red.async" else None
     m.ignore("async", "weak", "relaxed", "cluster", "v2", "v4")
     if not m.has(_BY_BARRIER):
@@ -159,7 +159,7 @@ def _from_registers(c: Context, m: Modifiers, operands: Operands, name: str) -> 
     _emit(c, _Copy(name, target, None, barrier, size, (), words, reduction, kind))
 
 
-def _replace(c: Context, m: Modifiers, operands: Operands) -> None:
+def _replace(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     m.ignore("tile", "b1024")
     field = m.one_of(*TensorMap.OFFSETS)
     address, *axis, value = counted(operands, 2 + (field in _PER_AXIS))
@@ -172,7 +172,7 @@ def _replace(c: Context, m: Modifiers, operands: Operands) -> None:
     c.access(stores.store, place, m.type, [c.exactly(value, m.type)], c.site("write"))
 
 
-def _tensor_map(c: Context, m: Modifiers, operands: Operands) -> None:
+def _tensor_map(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     if m.one_of("replace", "cp_fenceproxy") == "replace":
         _replace(c, m, operands)
         return

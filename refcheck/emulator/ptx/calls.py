@@ -18,7 +18,7 @@ from refcheck.emulator.engine.runtime.stores import store
 from refcheck.emulator.engine.services import SERVICES
 from refcheck.emulator.engine.state import LOCAL_ARRAY_SHIFT, MAX_LOCAL_ARRAYS
 from refcheck.emulator.ptx import syntax
-from refcheck.emulator.ptx.context import Context, Frame, Place, Source
+from refcheck.emulator.ptx.context import Frame, LoweringContext, Place, Source
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, slot_width
 from refcheck.emulator.ptx.memory import Operands, counted
 from refcheck.emulator.ptx.syntax import Function, Group, Instruction, Named, Symbol, Variable
@@ -55,7 +55,7 @@ def scalar_parameters(function: Function) -> set[Variable]:
     return _scalar_parameters[function]
 
 
-class Calls(Context):
+class Calls(LoweringContext):
     def __init__(
         self, program: Program, variables: Variables, shared: dict[Variable, int], reach: Reach
     ) -> None:
@@ -161,7 +161,9 @@ class Calls(Context):
 
     def _lower_call(self, m: Modifiers, operands: Operands) -> None:
         m.has("uni")
-        rest: list[Any] = [operand for operand in operands if not isinstance(operand, syntax.Label)]
+        rest: list[Any] = [
+            operand for operand in operands if not isinstance(operand, syntax.PtxLabel)
+        ]
         results = rest.pop(0).parts if rest and type(rest[0]) is Group else ()
         arguments = rest.pop().parts if rest and type(rest[-1]) is Group else ()
         (target,) = counted(tuple(rest), 1)

@@ -61,8 +61,8 @@ class Frame:
     caller: "Frame | None"
     call: Location
     end: form.Label = field(default_factory=form.Label)
-    registers: dict[syntax.Register, Any] = field(default_factory=dict)
-    labels: dict[syntax.Label, form.Label] = field(default_factory=dict)
+    registers: dict[syntax.PtxRegister, Any] = field(default_factory=dict)
+    labels: dict[syntax.PtxLabel, form.Label] = field(default_factory=dict)
     places: dict[Variable, Place] = field(default_factory=dict)
     # Parameters that are kept in registers.
     scalars: dict[Variable, form.Register] = field(default_factory=dict)
@@ -95,7 +95,7 @@ def _form(opcode: str, modifiers: tuple[str, ...], shapes: tuple[Shape, ...]) ->
     return built
 
 
-class Context:
+class LoweringContext:
     def __init__(self, program: Program, variables: Variables, shared: dict[Variable, int]) -> None:
         self.program, self.variables, self.shared = program, variables, shared
         self.routine: Routine = []
@@ -142,7 +142,7 @@ class Context:
         return Site(action, self.location, **details)
 
     def label(self, operand: Operand) -> form.Label:
-        if not isinstance(operand, syntax.Label) or len(operand.targets) != 1:
+        if not isinstance(operand, syntax.PtxLabel) or len(operand.targets) != 1:
             raise Malformed("it needs a label")
         if operand.targets[0].targets:
             raise Malformed("it needs a label, not a list of them")
@@ -150,7 +150,7 @@ class Context:
 
     def resolved(self, operand: Source) -> Any:
         """A register, a literal, or a group of them."""
-        if type(operand) is syntax.Register:
+        if type(operand) is syntax.PtxRegister:
             known = self.frame.registers.get(operand)
             if known is None:
                 known = self.frame.registers[operand] = _new_register(operand.type)
@@ -168,7 +168,7 @@ class Context:
             return self.compute("cvt.u64.u32", address) if is_narrow else address
         if type(operand) is syntax.Sum:
             return self._sum(self.value(operand.base), operand.offset)
-        if type(operand) in (syntax.Address, syntax.Label):
+        if type(operand) in (syntax.Address, syntax.PtxLabel):
             raise Malformed("it takes no address or label there")
         return operand
 
@@ -277,7 +277,7 @@ class Context:
     def result(self, operand: Source, kind: str) -> form.Register:
         if operand is None:
             return form.Register(slot_width(kind))
-        if isinstance(operand, syntax.Register | form.Register):
+        if isinstance(operand, syntax.PtxRegister | form.Register):
             found = self.exactly(operand, kind)
             assert isinstance(found, form.Register)
             return found

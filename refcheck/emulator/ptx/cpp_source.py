@@ -17,14 +17,14 @@ from refcheck.errors import UsageError
 from refcheck.findings import FindingError
 from refcheck.toolchain import toolkit
 from refcheck.toolchain.compiler import NameRefused
-from refcheck.toolchain.source import NO_HEADERS, Source
+from refcheck.toolchain.source import NO_HEADERS, ModuleSource
 
 _SHARED = r"(?:static\s+)?__shared__(?:\s+static)?(?=[^;]*\b(?:{})\b)"
 _RETURN = re.compile(r"\b(return\s*;|return\s+\w+\s*[(<][^;]*\)\s*;|goto|exit)")
 _MACRO_RETURN = re.compile(r"#\s*define(?:.*\\\n)*.*\b(return|goto)\b")
 _LENGTH = re.compile(r"L?(\d{1,4})")
 # Compiles another text as a source's debug build was.
-DebugPtx = Callable[[Source], str]
+DebugPtx = Callable[[ModuleSource], str]
 
 
 def qualified_name(symbol: str) -> str:
@@ -39,7 +39,7 @@ def qualified_name(symbol: str) -> str:
     return name + "<...>" * symbol.startswith("I", at) if parts else symbol
 
 
-def has_no_return(source: Source, program: Program) -> bool:
+def has_no_return(source: ModuleSource, program: Program) -> bool:
     """If so, a thread that misses a barrier has skipped it, and not left on purpose."""
     numbers = [line for file, line in program.lines if file == source.path]
     if source.is_ptx or not numbers or len(numbers) < len(program.lines):
@@ -55,7 +55,7 @@ def has_no_return(source: Source, program: Program) -> bool:
 
 
 def _with_shared_types(
-    source: Source, names: Iterable[str], debug_ptx: DebugPtx
+    source: ModuleSource, names: Iterable[str], debug_ptx: DebugPtx
 ) -> DebugInfo | None:
     """DWARF leaves out a function's shared variables, so they are compiled once as local ones."""
     pattern = _SHARED.format("|".join(map(re.escape, names)))
@@ -66,7 +66,7 @@ def _with_shared_types(
 
 
 def describe_shared_arrays(
-    source: Source, programs: Sequence[Program], debug_ptx: DebugPtx
+    source: ModuleSource, programs: Sequence[Program], debug_ptx: DebugPtx
 ) -> None:
     arrays = [array for p in programs for array in p.shared[1:] if array.shape is None]
     if arrays and (debug := _with_shared_types(source, (a.name or "" for a in arrays), debug_ptx)):
@@ -77,7 +77,7 @@ def describe_shared_arrays(
 
 
 def debug_executable(
-    source: Source, module: PtxModule, symbol: str, name: str, debug_ptx: DebugPtx
+    source: ModuleSource, module: PtxModule, symbol: str, name: str, debug_ptx: DebugPtx
 ) -> Executable:
     """Of a debug build, with the bounds that the source gives to parts of its variables."""
     lines, files = source.text.split("\n"), module.syntax.files

@@ -17,8 +17,8 @@ from refcheck.emulator.engine.form import Program
 from refcheck.emulator.engine.limits import LaunchError
 from refcheck.emulator.engine.naming import Names
 from refcheck.emulator.engine.overlap import Unfinished, early_accesses
-from refcheck.emulator.engine.worker import FaultRecord, Shape, Three
-from refcheck.emulator.memory import Footprint, Memory, Span, Tracked
+from refcheck.emulator.engine.worker import FaultRecord, LaunchShape, Three
+from refcheck.emulator.memory import ArrayExtent, Footprint, Memory, Tracked
 from refcheck.emulator.places import Place
 from refcheck.emulator.streams import DEFAULT_STREAM, Polled, Stream, resolved
 from refcheck.findings import Cause, Finding
@@ -40,7 +40,7 @@ LinesRun = dict[tuple[str | None, int], int]
 @dataclass(frozen=True)
 class PtxLaunch:
     executable: Executable
-    shape: Shape
+    shape: LaunchShape
     parameters: bytes
     pointers: Sequence[Pointer]
     registers: int = 1
@@ -66,7 +66,7 @@ class PtxLaunch:
 
 
 @dataclass
-class Outcome:
+class LaunchOutcome:
     diagnostics: list[Diagnostic]
     printed: str = ""
     depends_on_order: bool = False
@@ -117,7 +117,7 @@ def _with_cluster(given: PtxLaunch) -> PtxLaunch:
     return replace(given, shape=replace(given.shape, cluster=cluster))
 
 
-def checked_shape(given: PtxLaunch) -> Shape:
+def checked_shape(given: PtxLaunch) -> LaunchShape:
     """Raises LaunchError for one that a GPU would refuse."""
     _resident_blocks(given := _with_cluster(given))
     return given.shape
@@ -141,13 +141,13 @@ def execute(
     is_reordered: bool = False,
     needs_footprints: bool = False,
     unfinished: Unfinished = lambda span: (),
-) -> Outcome:
+) -> LaunchOutcome:
     given = _with_cluster(given)
     program, shape = given.executable.program, given.shape
     try:
         resident = _resident_blocks(given)
     except LaunchError as error:
-        return Outcome(
+        return LaunchOutcome(
             [Finding("launch", f"A GPU would refuse to launch {program.name}: {error}.")]
         )
     visible = memory.view_for((name, array) for _, name, array in given.pointers)
@@ -156,7 +156,9 @@ def execute(
         arguments.append(tracked := Tracked.of(name, array))
         if (span := visible.span_of(array)) is None:
             named = [each for each in memory.empty if each.address == tracked.address]
-            spans.append(span := Span(tracked.address, tracked.address, arrays=[*named, tracked]))
+            spans.append(
+                span := ArrayExtent(tracked.address, tracked.address, arrays=[*named, tracked])
+            )
         address = space.start_of(span) + tracked.address - span.start
         parameters[place : place + 8] = address.to_bytes(8, "little")
     plan = launch.Plan(
@@ -242,7 +244,7 @@ def execute(
         diagnostics.append(Caution(("abandoned", program.name), message))
     lines = _lines_run(result, samples[0][0], shape) if samples else result.lines_run
     explained = diagnosis.causes()
-    return Outcome(
+    return LaunchOutcome(
         diagnostics,
         result.printed,
         result.depends_on_order,
@@ -263,7 +265,7 @@ def _whole_clusters(ranges: list[range], size: int) -> list[range]:
     return whole[1:]
 
 
-def _lines_run(optimised: launch.Result, debug: launch.Result, shape: Shape) -> LinesRun:
+def _lines_run(optimised: launch.Result, debug: launch.Result, shape: LaunchShape) -> LinesRun:
     """A debug build counts exactly. An optimiser merges lines, and runs short branches for all."""
     if len(debug.finished) == shape.blocks:
         return debug.lines_run

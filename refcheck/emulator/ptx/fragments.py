@@ -8,7 +8,7 @@ from refcheck.emulator.engine.form import Op, Register, Value
 from refcheck.emulator.engine.lanes import Lanes, Lanewise, where
 from refcheck.emulator.engine.runtime import tensor_cores
 from refcheck.emulator.engine.state import LANES
-from refcheck.emulator.ptx.context import Context
+from refcheck.emulator.ptx.context import LoweringContext
 from refcheck.emulator.ptx.instructions.form import Malformed, packed, saturated, unpacked
 from refcheck.emulator.ptx.instructions.formats import FORMATS, narrowed, widened
 from refcheck.emulator.ptx.syntax import Operand
@@ -44,7 +44,9 @@ def _handler(recipe: Recipe, widths: tuple[int, ...], *details: Any) -> tuple[La
     return handler, [result.bits for result in results]
 
 
-def apply(c: Context, recipe: Recipe, sources: Sequence[Value], *details: Any) -> list[Register]:
+def apply(
+    c: LoweringContext, recipe: Recipe, sources: Sequence[Value], *details: Any
+) -> list[Register]:
     handler, widths = _handler(recipe, tuple(source.width for source in sources), *details)
     results = [Register(width) for width in widths]
     reads = tuple(source for source in sources if isinstance(source, Register))
@@ -52,7 +54,7 @@ def apply(c: Context, recipe: Recipe, sources: Sequence[Value], *details: Any) -
     return results
 
 
-def fragment(c: Context, operand: Operand, kind: str, count: int) -> list[Value]:
+def fragment(c: LoweringContext, operand: Operand, kind: str, count: int) -> list[Value]:
     """Literals keep the element's own type."""
     wide = kind if kind in ("f32", "f64") else "b32"
     values = [c.exactly(part, wide) for part in c.scalars(operand)]
@@ -61,7 +63,7 @@ def fragment(c: Context, operand: Operand, kind: str, count: int) -> list[Value]
     return values
 
 
-def assign(c: Context, operand: Operand, values: Sequence[Value]) -> None:
+def assign(c: LoweringContext, operand: Operand, values: Sequence[Value]) -> None:
     results = c.scalars(operand)
     if len(results) != len(values):
         raise Malformed("a fragment does not fit its shape")
@@ -123,13 +125,13 @@ def _rounded(sums: list[Lanes], kind: str, is_clamped: bool, fraction_bits: int)
 
 
 def factors_of_a(
-    c: Context, registers: Sequence[Value], kind: str, sign: int = 1
+    c: LoweringContext, registers: Sequence[Value], kind: str, sign: int = 1
 ) -> list[Register]:
     return apply(c, _factors, registers, kind, _A_ORDER, sign)
 
 
 def multiply(
-    c: Context, types: Types, a: list[Register], b: Sequence[Value], sums: Sequence[Value]
+    c: LoweringContext, types: Types, a: list[Register], b: Sequence[Value], sums: Sequence[Value]
 ) -> list[Register]:
     """`a` is from `factors_of_a`. All the products are summed at once, as one block."""
     bits, run = _FRACTION_BITS.get(types.a, 0), max(32 // BITS[types.a], 1)

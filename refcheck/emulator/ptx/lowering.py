@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from refcheck.emulator.engine import form
-from refcheck.emulator.engine.form import Allocation, Location, Parameter, Program
+from refcheck.emulator.engine.form import Allocation, Location, ParameterSlot, Program
 from refcheck.emulator.engine.runtime import barriers, control, language
 from refcheck.emulator.ptx import (
     asynchronous,
@@ -22,7 +22,7 @@ from refcheck.emulator.ptx.context import Frame
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
 from refcheck.emulator.ptx.memory import Operands, counted
 from refcheck.emulator.ptx.returns import early_returns
-from refcheck.emulator.ptx.subscripts import Bound
+from refcheck.emulator.ptx.subscripts import SubscriptBound
 from refcheck.emulator.ptx.syntax import Function, Instruction, Variable
 from refcheck.emulator.ptx.variables import Reach, Variables, lay_out_shared
 
@@ -42,14 +42,14 @@ _LOWERINGS: dict[Any, Callable[..., None]] = {
 # The path that findings give a file of the PTX, and whether it is a library's.
 FileNamer = Callable[[str], tuple[str | None, bool]]
 # Of loads and stores, by their positions.
-Bounds = Mapping[int, Sequence[Bound]]
+Bounds = Mapping[int, Sequence[SubscriptBound]]
 
 
-def parameters_of(entry: Function) -> list[Parameter]:
+def parameters_of(entry: Function) -> list[ParameterSlot]:
     parameters, end = [], 0
     for variable in entry.parameters:
         assert isinstance(variable, Variable)
-        parameters.append(Parameter(end + -end % variable.alignment, variable.size))
+        parameters.append(ParameterSlot(end + -end % variable.alignment, variable.size))
         end = sum(parameters[-1])
     return parameters
 
@@ -125,7 +125,7 @@ class Lowering(Calls):
                     position = variable.position
                     self._declare(frame, variable)
             for item in frame.function.body or ():
-                if isinstance(item, syntax.Label):
+                if isinstance(item, syntax.PtxLabel):
                     self.routine.append(frame.labels.setdefault(item, form.Label()))
                 else:
                     position = item.position
@@ -168,7 +168,7 @@ class Lowering(Calls):
         is_new_block = not isinstance(last, form.Op) or last.labels
         if (is_new_block or self._marked != (file, line)) and instruction.opcode != "ret":
             copy = self.frame, instruction.source and instruction.source.caller
-            self.routine.append(form.Mark(file, line, copy, instruction.position))
+            self.routine.append(form.LineMark(file, line, copy, instruction.position))
             self.program.lines.add((file, line))
             self._marked = file, line
 
@@ -205,7 +205,7 @@ class Lowering(Calls):
                 f"the instruction {instruction.name[:80]}", instruction
             ) from None
 
-    def _check_index(self, access: Instruction, bound: Bound) -> None:
+    def _check_index(self, access: Instruction, bound: SubscriptBound) -> None:
         is_load, (scaled, stride) = access.opcode == "ld", bound.step
         site = self.site("read" if is_load else "write", axis=(bound.what, bound.length))
         address = self.generic(self.place(access.operands[is_load], None))
@@ -225,7 +225,7 @@ class Lowering(Calls):
     def _lower_brx(self, m: Modifiers, operands: Operands) -> None:
         m.ignore("idx", "uni")
         index, table = counted(operands, 2)
-        if not isinstance(table, syntax.Label) or not table.targets[0].targets:
+        if not isinstance(table, syntax.PtxLabel) or not table.targets[0].targets:
             raise Malformed("it needs a list of targets")
         labels = [self.label(target) for target in table.targets[0].targets]
         words = [self.exactly(index, "u32"), len(labels), *labels]

@@ -7,7 +7,7 @@ from refcheck.emulator.engine.form import Constant, Register, Value
 from refcheck.emulator.engine.lanes import Lanes, where
 from refcheck.emulator.engine.runtime import loads, stores
 from refcheck.emulator.engine.state import LANES
-from refcheck.emulator.ptx.context import Context
+from refcheck.emulator.ptx.context import LoweringContext
 from refcheck.emulator.ptx.fragments import (
     BITS,
     Types,
@@ -58,7 +58,7 @@ def _to_rows(fragments: list[Lanes], transposes: bool) -> list[Lanes]:
     return [_picked(fragments, [(n // 8 % count, n % 8 * 4 + w) for n in lanes]) for w in range(4)]
 
 
-def _move_matrices(c: Context, m: Modifiers, operands: Operands, is_load: bool) -> None:
+def _move_matrices(c: LoweringContext, m: Modifiers, operands: Operands, is_load: bool) -> None:
     m.ignore("sync", "aligned", "m8n8")
     count, transposes = int(m.one_of("x1", "x2", "x4")[1]), m.has("trans")
     if m.type != "b16":
@@ -76,14 +76,14 @@ def _move_matrices(c: Context, m: Modifiers, operands: Operands, is_load: bool) 
         assign(c, operands[0], apply(c, _from_rows, rows, count, transposes))
 
 
-def _transpose(c: Context, m: Modifiers, operands: Operands) -> None:
+def _transpose(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     m.ignore("sync", "aligned", "m8n8", "trans")
     converge(c, "movmatrix")
     assign(c, operands[0], apply(c, _transposed, fragment(c, counted(operands, 2)[1], "b32", 1)))
 
 
 def _by_way_of_halves(
-    c: Context, types: Types, a: list[Value], b: list[Value], sums: list[Value]
+    c: LoweringContext, types: Types, a: list[Value], b: list[Value], sums: list[Value]
 ) -> list[Register]:
     """An H100 has no `mma` of float8. Its assembler makes two of float16, and an addition."""
     kind = types.result
@@ -100,7 +100,7 @@ def _by_way_of_halves(
     return [c.compute(addition, *pair) for pair in zip(sums, total, strict=True)]
 
 
-def _multiply(c: Context, m: Modifiers, operands: Operands) -> None:
+def _multiply(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     m.ignore("sync", "aligned")
     shape = re.fullmatch(r"m(8|16)n8k(4|8|16|32|64)", m.unread.pop(0) if m.unread else "")
     if (

@@ -6,7 +6,7 @@ from refcheck.emulator.engine import state
 from refcheck.emulator.engine.form import Constant, Op, Register, Site
 from refcheck.emulator.engine.runtime import bulk_copies, loads, stores
 from refcheck.emulator.engine.sanitizer import clocks
-from refcheck.emulator.ptx.context import WINDOWS, Context, Place, Source
+from refcheck.emulator.ptx.context import WINDOWS, LoweringContext, Place, Source
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated, slot_width
 from refcheck.emulator.ptx.syntax import TYPE_BITS, Address, Operand, Special, Symbol
 
@@ -56,7 +56,7 @@ def without_cache_hints(m: Modifiers, operands: Operands) -> Operands:
     return operands
 
 
-def _elements(c: Context, m: Modifiers, operand: Operand) -> tuple[str, list[Source]]:
+def _elements(c: LoweringContext, m: Modifiers, operand: Operand) -> tuple[str, list[Source]]:
     """A 128-bit value is two elements."""
     parts, length = c.scalars(operand), int((m.choice("v2", "v4", "v8") or "v1")[1:])
     kind, length = ("b64", 2 * length) if m.type == "b128" else (m.type, length)
@@ -65,7 +65,7 @@ def _elements(c: Context, m: Modifiers, operand: Operand) -> tuple[str, list[Sou
     return kind, parts
 
 
-def _load_or_store(c: Context, m: Modifiers, operands: Operands, is_load: bool) -> None:
+def _load_or_store(c: LoweringContext, m: Modifiers, operands: Operands, is_load: bool) -> None:
     operands = counted(without_cache_hints(m, operands), 2)
     space = space_of(m)
     address, data = operands[is_load], operands[not is_load]
@@ -94,7 +94,9 @@ def _load_or_store(c: Context, m: Modifiers, operands: Operands, is_load: bool) 
     c.access(handler, place, kind, values, site, is_checked=space != "parameter", flags=flags)
 
 
-def _update(c: Context, name: str, kind: str, flushes: bool, *groups: list[Any]) -> list[Op]:
+def _update(
+    c: LoweringContext, name: str, kind: str, flushes: bool, *groups: list[Any]
+) -> list[Op]:
     """The arithmetic of an atomic: new elements, from the old ones and the operands."""
     new, old, given, *swapped = groups
     if name == "exch":
@@ -114,7 +116,7 @@ def _update(c: Context, name: str, kind: str, flushes: bool, *groups: list[Any])
     return ops
 
 
-def _atomic(c: Context, m: Modifiers, operands: Operands, has_result: bool) -> None:
+def _atomic(c: LoweringContext, m: Modifiers, operands: Operands, has_result: bool) -> None:
     name, ordering = m.one_of(*_ATOMICS), m.choice("relaxed", "acquire", "release", "acq_rel")
     operands = counted(without_cache_hints(m, operands), 2 + has_result + (name == "cas"))
     place = c.place(operands[has_result], space_of(m))
@@ -130,7 +132,13 @@ def _atomic(c: Context, m: Modifiers, operands: Operands, has_result: bool) -> N
 
 
 def atomic(
-    c: Context, name: str, kind: str, place: Place, site: Site, flags: int, *groups: list[Source]
+    c: LoweringContext,
+    name: str,
+    kind: str,
+    place: Place,
+    site: Site,
+    flags: int,
+    *groups: list[Source],
 ) -> None:
     """`groups` are the results and the operands. "lt" and "gt" store where the old value is so."""
     results, given, *swapped = groups
@@ -154,7 +162,7 @@ def atomic(
         c.assign(f"mov.b{TYPE_BITS[kind]}", result, value)
 
 
-def _proxy_fence(c: Context, m: Modifiers, operands: Operands) -> None:
+def _proxy_fence(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     """No two addresses are aliases here."""
     kind = m.one_of("alias", "async", "async::generic", "tensormap::generic")
     m.ignore("release", "sync_restrict::", "global", "shared", *_SCOPES)
@@ -164,7 +172,7 @@ def _proxy_fence(c: Context, m: Modifiers, operands: Operands) -> None:
         c.emit(clocks.proxy_fence)
 
 
-def _fence(c: Context, m: Modifiers, operands: Operands, default: str) -> None:
+def _fence(c: LoweringContext, m: Modifiers, operands: Operands, default: str) -> None:
     if m.has("proxy"):
         _proxy_fence(c, m, operands)
         return
@@ -174,7 +182,7 @@ def _fence(c: Context, m: Modifiers, operands: Operands, default: str) -> None:
     c.emit(clocks.fence, site=c.site("fence", scope=_SCOPES[m.one_of(*_SCOPES)]), flags=flags)
 
 
-def _convert_address(c: Context, m: Modifiers, operands: Operands) -> None:
+def _convert_address(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     result, source = counted(operands, 2)
     is_inward, space = m.has("to"), space_of(m)
     window = WINDOWS.get(space or "", 0)
@@ -188,7 +196,7 @@ def _convert_address(c: Context, m: Modifiers, operands: Operands) -> None:
         c.assign("sub.u64", result, source, window)
 
 
-def in_block(c: Context, address: Register, rank: Source) -> Register:
+def in_block(c: LoweringContext, address: Register, rank: Source) -> Register:
     """The same place in the shared memory of another block of the cluster."""
     bounded = c.compute("min.u32", rank, state.MAX_CLUSTER - 1)
     distance = c.compute("xor.b32", bounded, Special("%cluster_ctarank"))
@@ -197,25 +205,25 @@ def in_block(c: Context, address: Register, rank: Source) -> Register:
     return c.compute(f"bfi.{kind}", distance, address, state.RANK_SHIFT, bits)
 
 
-def _map_address(c: Context, m: Modifiers, operands: Operands) -> None:
+def _map_address(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     result, source, rank = counted(operands, 3)
     m.has("shared::cluster")
     c.assign(f"mov.{m.type}", result, in_block(c, c.compute(f"mov.{m.type}", source), rank))
 
 
-def _rank_of(c: Context, address: Source) -> Register:
+def _rank_of(c: LoweringContext, address: Source) -> Register:
     """Xor the block's own."""
     low = c.compute("cvt.u32.u32", address)
     return c.compute("bfe.u32", low, state.RANK_SHIFT, state.MAX_CLUSTER.bit_length() - 1)
 
 
-def _get_rank(c: Context, m: Modifiers, operands: Operands) -> None:
+def _get_rank(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     result, source = counted(operands, 2)
     m.has("shared::cluster")
     c.assign("xor.b32", result, _rank_of(c, source), Special("%cluster_ctarank"))
 
 
-def _is_in_space(c: Context, m: Modifiers, operands: Operands) -> None:
+def _is_in_space(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     result, source = counted(operands, 2)
     is_own = "shared" in m.unread or "shared::cta" in m.unread
     space, tag = space_of(m), c.compute("shr.u64", source, state.TAG_SHIFT)
@@ -238,13 +246,13 @@ def _is_in_space(c: Context, m: Modifiers, operands: Operands) -> None:
         c.assign("mov.pred", result, is_constant)
 
 
-def _hint(c: Context, m: Modifiers, operands: Operands) -> None:
+def _hint(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     """It moves nothing but lines of a cache, and never faults."""
     space_of(m)
     m.ignore("L1", "L2", "tensormap")
 
 
-def _create_policy(c: Context, m: Modifiers, operands: Operands) -> None:
+def _create_policy(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     m.ignore("fractional", "range", "cvt", "global", "L2")
     c.assign("mov.b64", *counted(operands[:1], 1), 0)
 

@@ -11,12 +11,12 @@ from refcheck.emulator.ptx.syntax import (
     Function,
     Group,
     Instruction,
-    Label,
     Module,
     Named,
     Negated,
     Operand,
-    Register,
+    PtxLabel,
+    PtxRegister,
     Selected,
     SourceLine,
     Special,
@@ -65,9 +65,9 @@ class _Scope:
         self.names: dict[str, Named] = {}
         # `%r<9>` by its prefix: the count, the type and the vector's length.
         self.families: dict[str, tuple[int, str, int]] = {}
-        self.labels: dict[str, Label] = {}
+        self.labels: dict[str, PtxLabel] = {}
         # Labels may be used before they stand, so each use is a label of its own until the end.
-        self.uses: list[tuple[Label, int]] = []
+        self.uses: list[tuple[PtxLabel, int]] = []
 
     def find(self, name: str) -> Named | None:
         if name in self.names:
@@ -82,10 +82,10 @@ class _Scope:
         return self.outer.find(name) if self.outer else None
 
 
-def _register(name: str, kind: str, length: int) -> Register | Group:
+def _register(name: str, kind: str, length: int) -> PtxRegister | Group:
     if length == 1:
-        return Register(name, kind)
-    return Group("{", tuple(Register(f"{name}.{n}", kind) for n in range(length)))
+        return PtxRegister(name, kind)
+    return Group("{", tuple(PtxRegister(f"{name}.{n}", kind) for n in range(length)))
 
 
 class _Parser:
@@ -335,7 +335,7 @@ class _Parser:
                 raise self._module.error(f"{label.name} is not declared", position)
         self._scope = outer
 
-    def _block(self, function: Function, body: list[Instruction | Label]) -> None:
+    def _block(self, function: Function, body: list[Instruction | PtxLabel]) -> None:
         tokens, outer = self._tokens, self._scope
         scope = self._scope = _Scope(outer)
         while not tokens.accept("}"):
@@ -353,7 +353,7 @@ class _Parser:
                 outer.uses.append((use, position))
         self._scope = outer
 
-    def _statement(self, body: list[Instruction | Label]) -> None:
+    def _statement(self, body: list[Instruction | PtxLabel]) -> None:
         tokens = self._tokens
         guard = self._operand() if tokens.accept("@") else None
         if not tokens.is_at_name:
@@ -371,11 +371,11 @@ class _Parser:
             Instruction(opcode, tuple(modifiers), tuple(operands), guard, position, self._source)
         )
 
-    def _label(self, name: str, body: list[Instruction | Label]) -> None:
+    def _label(self, name: str, body: list[Instruction | PtxLabel]) -> None:
         tokens = self._tokens
         if name in self._scope.labels:
             raise tokens.error(f"the label {name} stands twice")
-        label = self._scope.labels[name] = Label(name)
+        label = self._scope.labels[name] = PtxLabel(name)
         if tokens.accept(".branchtargets"):
             label.targets = tuple(self._list(lambda: self._use(tokens.name())))
             tokens.expect(";")
@@ -387,9 +387,9 @@ class _Parser:
         else:
             body.append(label)
 
-    def _use(self, name: str) -> Label:
+    def _use(self, name: str) -> PtxLabel:
         """A label whose one target will be the label that it names."""
-        label = Label(name)
+        label = PtxLabel(name)
         self._scope.uses.append((label, self._tokens.last_position))
         return label
 
@@ -435,7 +435,7 @@ class _Parser:
             return Special(word) if _SPECIAL.fullmatch(word) else self._use(word)
         if not part:
             return Symbol(found) if isinstance(found, Variable | Function) else found
-        if isinstance(found, Register):
+        if isinstance(found, PtxRegister):
             return Selected(found, part)
         if isinstance(found, Group) and _COMPONENTS.get(part, 8) < len(found.parts):
             return found.parts[_COMPONENTS[part]]

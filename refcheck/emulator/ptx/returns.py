@@ -3,22 +3,24 @@
 There a function has one `ret`, to which each such statement jumps. So does its closing brace.
 """
 
-from refcheck.emulator.ptx.syntax import Function, Instruction, Label
+from refcheck.emulator.ptx.syntax import Function, Instruction, PtxLabel
 
 
 def early_returns(function: Function) -> set[int]:
     """The positions of the instructions that leave it before its end."""
     body = function.body or []
     steps = [item for item in body if isinstance(item, Instruction)]
-    ends, labels = set[Label](), list[Label]()
+    ends, labels = set[PtxLabel](), list[PtxLabel]()
     for item in body:
-        if isinstance(item, Label):
+        if isinstance(item, PtxLabel):
             labels.append(item)
         elif item.opcode != "st" or "param" not in item.modifiers:
             ends.update(labels if item.opcode == "ret" else ())
             labels = []
     plain = (step for step in steps if step.opcode == "bra" and step.guard is None)
-    targets = ((step, each) for step in plain for each in step.operands if isinstance(each, Label))
+    targets = (
+        (step, each) for step in plain for each in step.operands if isinstance(each, PtxLabel)
+    )
     jumps = [step for step, target in targets if ends.intersection(target.targets)]
     if jumps and _is_the_end(jumps[-1], steps, bool(function.results)):
         jumps.pop()

@@ -15,7 +15,7 @@ from refcheck.emulator.ptx.syntax import (
     Function,
     Instruction,
     Operand,
-    Register,
+    PtxRegister,
     SourceLine,
     Symbol,
     Variable,
@@ -29,11 +29,11 @@ _MEMBER_ARRAY = re.compile(r"\.\s*\w+\s*@")
 
 class Index(NamedTuple):
     # It holds the index times the stride.
-    scaled: Register
+    scaled: PtxRegister
     stride: int
 
 
-class Bound(NamedTuple):
+class SubscriptBound(NamedTuple):
     step: Index
     length: int
     # As in "a row of tile".
@@ -58,27 +58,27 @@ class _Addresses:
             self._variables[variable[0]].append(variable)
         writers = defaultdict(list)
         for each in instructions:
-            if len(each.operands) > 1 and isinstance(each.operands[0], Register):
+            if len(each.operands) > 1 and isinstance(each.operands[0], PtxRegister):
                 writers[each.operands[0]].append(each)
         self._writers = {register: all_[0] for register, all_ in writers.items() if len(all_) == 1}
 
-    def _index(self, scaled: Register) -> Index:
+    def _index(self, scaled: PtxRegister) -> Index:
         writer = self._writers.get(scaled)
         if writer and writer.opcode in ("shl", "mul") and isinstance(n := writer.operands[2], int):
             return Index(scaled, 1 << n if writer.opcode == "shl" else n)
         return Index(scaled, 1)
 
-    def _held_by(self, register: Register, line: SourceLine) -> list[Local]:
+    def _held_by(self, register: PtxRegister, line: SourceLine) -> list[Local]:
         match self._writers[register]:
-            case Instruction("ld", _, (_, Address(Register("%SP"), slot))) as load:
+            case Instruction("ld", _, (_, Address(PtxRegister("%SP"), slot))) as load:
                 return self._variables[slot] * (load.source == line)
         return self._variables[register.name]
 
     def steps_to(self, address: Address, line: SourceLine) -> tuple[Variable | Local, Steps] | None:
         """From a shared variable or a pointer, if this one statement makes all of them."""
         base: Operand = address.base
-        steps, seen, is_own = Steps([address.offset]), set[Register](), True
-        while isinstance(base, Register) and base in self._writers and base not in seen:
+        steps, seen, is_own = Steps([address.offset]), set[PtxRegister](), True
+        while isinstance(base, PtxRegister) and base in self._writers and base not in seen:
             if is_own and len(held := self._held_by(base, line)) == 1 and _pointee(held[0][2]):
                 return held[0], steps[::-1]
             seen.add(base)
@@ -88,7 +88,7 @@ class _Addresses:
             if (
                 writer.name == "add.s64"
                 and writer.source == line
-                and isinstance(term, int | Register)
+                and isinstance(term, int | PtxRegister)
             ):
                 steps.append(term if isinstance(term, int) else self._index(term))
             elif writer.opcode not in ("mov", "cvt", "cvta"):
@@ -126,7 +126,7 @@ def _axes(kind: CType, offset: int, name: str) -> Iterator[tuple[int, int, str]]
             yield from _axes(inner, offset - start, f"{name}.{member}")
 
 
-def _bounds(name: str, steps: Steps, kind: CType | None) -> Iterator[Bound]:
+def _bounds(name: str, steps: Steps, kind: CType | None) -> Iterator[SubscriptBound]:
     """A plain array needs no type, which is slow to get: a row is as long as its stride."""
     offset, row = 0, 0
     for step in steps:
@@ -139,13 +139,13 @@ def _bounds(name: str, steps: Steps, kind: CType | None) -> Iterator[Bound]:
             # Several are members of a union. After a constant row, an index may be a flat one.
             # An array of one element stands for one whose length only the allocation says.
             if len(axes) == 1 and axes[0][1] > 1 and (row or not axes[0][2].startswith("a row")):
-                yield Bound(step, *axes[0][1:])
+                yield SubscriptBound(step, *axes[0][1:])
         elif row > step.stride > 0 and not row % step.stride and not offset % row:
-            yield Bound(step, row // step.stride, f"a row of {name}")
+            yield SubscriptBound(step, row // step.stride, f"a row of {name}")
         row = step.stride
 
 
-def _is_spelled(bound: Bound, steps: Steps, paths: list[str]) -> bool:
+def _is_spelled(bound: SubscriptBound, steps: Steps, paths: list[str]) -> bool:
     """Whether each use of that member has a subscript for every index."""
     own = [path for path in paths if _MEMBERS.findall(path) == _MEMBERS.findall(bound.what)]
     indexes = sum(isinstance(step, Index) for step in steps)
@@ -157,7 +157,7 @@ def bounds_in(
     variables: Iterable[Local],
     statement_at: Callable[[SourceLine], str],
     type_of: TypeOf,
-) -> Iterator[tuple[int, list[Bound]]]:
+) -> Iterator[tuple[int, list[SubscriptBound]]]:
     """The position of each load and store that may have some, and its bounds."""
     instructions = [item for item in function.body or () if isinstance(item, Instruction)]
     addresses = _Addresses(instructions, variables)

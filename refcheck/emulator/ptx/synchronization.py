@@ -4,7 +4,7 @@ from refcheck.emulator.engine.form import Constant, Value
 from refcheck.emulator.engine.runtime import barriers, clusters, collectives, control, warpgroups
 from refcheck.emulator.engine.sanitizer import predecessor
 from refcheck.emulator.engine.state import ALL_LANES, RELEASES
-from refcheck.emulator.ptx.context import Context
+from refcheck.emulator.ptx.context import LoweringContext
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
 from refcheck.emulator.ptx.memory import Operands, counted, literal
 from refcheck.emulator.ptx.syntax import Group, Operand
@@ -28,7 +28,7 @@ _REDUCTIONS = {
 
 
 def _collective(
-    c: Context,
+    c: LoweringContext,
     action: str,
     mode: int,
     members: Operand | Value,
@@ -50,18 +50,18 @@ def _collective(
     c.emit(collectives.collective, words, writes, site=c.site(action))
 
 
-def converge(c: Context, action: str) -> None:
+def converge(c: LoweringContext, action: str) -> None:
     """Waits for the whole warp, as `.sync.aligned` says."""
     _collective(c, action, collectives.CONVERGE, ALL_LANES)
 
 
-def synchronize_warp(c: Context, action: str) -> None:
+def synchronize_warp(c: LoweringContext, action: str) -> None:
     """As `converge`, for an instruction whose accesses are the whole warp's."""
     _collective(c, action, collectives.SYNC, ALL_LANES)
 
 
 def _with_members(
-    c: Context, m: Modifiers, operands: Operands, count: int
+    c: LoweringContext, m: Modifiers, operands: Operands, count: int
 ) -> tuple[Operand | Value, ...]:
     """The forms from before Volta take whichever lanes are there."""
     if m.has("sync"):
@@ -71,19 +71,19 @@ def _with_members(
     return (*counted(operands, count), active)
 
 
-def _shuffle(c: Context, m: Modifiers, operands: Operands) -> None:
+def _shuffle(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     mode, members = _SHUFFLES[m.one_of(*_SHUFFLES)], _with_members(c, m, operands, 4)[-1]
     value = c.exactly(operands[1], "b32"), collectives.UNSIGNED
     _collective(c, "shuffle", mode, members, operands[0], value, operands[2:4])
 
 
-def _vote(c: Context, m: Modifiers, operands: Operands) -> None:
+def _vote(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     mode, members = _VOTES[m.one_of(*_VOTES)], _with_members(c, m, operands, 2)[-1]
     results = operands[0] if mode == collectives.BALLOT else Group("|", (None, operands[0]))
     _collective(c, "vote", mode, members, results, c.predicate(operands[1]))
 
 
-def _match(c: Context, m: Modifiers, operands: Operands) -> None:
+def _match(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     results, source, members = counted(operands, 3)
     m.one_of("sync")
     mode = collectives.MATCH_ANY if m.one_of("any", "all") == "any" else collectives.MATCH_ALL
@@ -93,7 +93,7 @@ def _match(c: Context, m: Modifiers, operands: Operands) -> None:
     _collective(c, "match", mode, members, results, (c.exactly(source, m.type), kind))
 
 
-def _reduce(c: Context, m: Modifiers, operands: Operands) -> None:
+def _reduce(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     result, source, members = counted(operands, 3)
     m.one_of("sync")
     if m.type not in ("b32", "u32", "s32"):
@@ -105,18 +105,18 @@ def _reduce(c: Context, m: Modifiers, operands: Operands) -> None:
     _collective(c, "warp reduction", _REDUCTIONS[m.one_of(*_REDUCTIONS)], members, result, value)
 
 
-def _elect(c: Context, m: Modifiers, operands: Operands) -> None:
+def _elect(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     m.one_of("sync")
     results, members = counted(operands, 2)
     _collective(c, "election", collectives.ELECT, members, results)
 
 
-def _active_mask(c: Context, m: Modifiers, operands: Operands) -> None:
+def _active_mask(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     result = c.result(counted(operands, 1)[0], "b32")
     c.emit(control.active_mask, [result], [result])
 
 
-def _cluster_barrier(c: Context, m: Modifiers) -> None:
+def _cluster_barrier(c: LoweringContext, m: Modifiers) -> None:
     m.ignore("aligned", "acquire", "release")
     converge(c, "cluster barrier")
     if m.one_of("arrive", "wait") == "wait":
@@ -126,7 +126,7 @@ def _cluster_barrier(c: Context, m: Modifiers) -> None:
         c.emit(clusters.arrive, site=c.site("cluster barrier"), flags=flags)
 
 
-def _barrier(c: Context, m: Modifiers, operands: Operands, is_aligned: bool) -> None:
+def _barrier(c: LoweringContext, m: Modifiers, operands: Operands, is_aligned: bool) -> None:
     if m.has("cluster"):
         _cluster_barrier(c, m)
         return
@@ -152,16 +152,16 @@ def _barrier(c: Context, m: Modifiers, operands: Operands, is_aligned: bool) -> 
     c.emit(barriers.barrier, words, [result], site=site)
 
 
-def _sleep(c: Context, m: Modifiers, operands: Operands) -> None:
+def _sleep(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     c.emit(control.sleep)
 
 
-def _dependency(c: Context, m: Modifiers, operands: Operands) -> None:
+def _dependency(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     is_wait = m.one_of("launch_dependents", "wait") == "wait"
     c.emit(predecessor.wait if is_wait else predecessor.trigger)
 
 
-def _set_registers(c: Context, m: Modifiers, operands: Operands) -> None:
+def _set_registers(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     m.ignore("inc", "dec", "sync", "aligned")
     c.until_done(warpgroups.try_resize, [literal(*counted(operands, 1))], "setmaxnreg")
 

@@ -40,7 +40,7 @@ class SourceLine(NamedTuple):
 
 
 @dataclass(eq=False, frozen=True)
-class Register:
+class PtxRegister:
     name: str
     type: str
 
@@ -68,10 +68,10 @@ class Variable:
 
 
 @dataclass(eq=False)
-class Label:
+class PtxLabel:
     name: str
     # Set for a `.branchtargets` list.
-    targets: "tuple[Label, ...]" = ()
+    targets: "tuple[PtxLabel, ...]" = ()
 
 
 class Special(NamedTuple):
@@ -112,7 +112,7 @@ class Address(NamedTuple):
 class Selected(NamedTuple):
     """Part of a register, as a video instruction names it: `%r1.h0`."""
 
-    register: Register
+    register: PtxRegister
     selector: str
 
 
@@ -129,12 +129,22 @@ class Group(NamedTuple):
 
 # None is the sink, `_`.
 Operand = (
-    Register | Special | int | Float | Symbol | Sum | Address | Selected | Negated | Group | Label
+    PtxRegister
+    | Special
+    | int
+    | Float
+    | Symbol
+    | Sum
+    | Address
+    | Selected
+    | Negated
+    | Group
+    | PtxLabel
 ) | None
 
 
 # A vector register is a group.
-Named = Register | Group | Variable
+Named = PtxRegister | Group | Variable
 
 
 class Instruction(NamedTuple):
@@ -161,7 +171,7 @@ class Function:
     directives: dict[str, tuple[int, ...]] = field(default_factory=dict)
     variables: list[Variable] = field(default_factory=list)
     # None if it is only declared.
-    body: list[Instruction | Label] | None = None
+    body: list[Instruction | PtxLabel] | None = None
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from refcheck.emulator.engine.form import Op, Register
 from refcheck.emulator.engine.runtime import warpgroups
-from refcheck.emulator.ptx.context import Context
+from refcheck.emulator.ptx.context import LoweringContext
 from refcheck.emulator.ptx.fragments import BITS, Types, factors_of_a, fragment, multiply
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
 from refcheck.emulator.ptx.memory import Operands, counted, literal
@@ -25,7 +25,7 @@ class _Stage(NamedTuple):
     width: int
 
 
-def _stage(c: Context, types: Types, sign: int) -> _Stage:
+def _stage(c: LoweringContext, types: Types, sign: int) -> _Stage:
     if (key := (_stage, types, sign)) not in c.common:
         width = 2 if types.result == "f16" else 4
         a, b, sums = ([Register(32) for _ in range(count)] for count in (4, 2, width))
@@ -37,7 +37,7 @@ def _stage(c: Context, types: Types, sign: int) -> _Stage:
     return stage
 
 
-def _multiply(c: Context, m: Modifiers, operands: Operands) -> None:
+def _multiply(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     shape = re.fullmatch(r"m64n(\d{1,3})k(8|16|32)", m.unread.pop(0) if m.unread else "")
     if not shape or len(m.types) != 3 or m.types[0] not in _RESULTS.get(m.types[1], ()):
         raise NotEmulated
@@ -68,7 +68,7 @@ def _multiply(c: Context, m: Modifiers, operands: Operands) -> None:
     c.add(op).inner = tuple(replace(each) for each in stage.ops)
 
 
-def _wgmma(c: Context, m: Modifiers, operands: Operands) -> None:
+def _wgmma(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     m.ignore("sync", "aligned")
     name = m.one_of("mma_async", "fence", "commit_group", "wait_group")
     converge(c, "wgmma")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from refcheck.emulator.engine.form import Register, Value
 from refcheck.emulator.engine.runtime import loads, stores
-from refcheck.emulator.ptx.context import Context, Place, Source
+from refcheck.emulator.ptx.context import LoweringContext, Place, Source
 from refcheck.emulator.ptx.fragments import BITS, Types, assign, factors_of_a, fragment, multiply
 from refcheck.emulator.ptx.instructions.form import Malformed, Modifiers, NotEmulated
 from refcheck.emulator.ptx.memory import Operands, counted, space_of
@@ -49,14 +49,16 @@ def _shape(m: Modifiers) -> _Shape:
     return _Shape(max(rows, columns), min(rows, columns), depth, rows < columns)
 
 
-def _offset(c: Context, place: Place, pitch: Register, line: Source, within: Source) -> Place:
+def _offset(
+    c: LoweringContext, place: Place, pitch: Register, line: Source, within: Source
+) -> Place:
     """`within` is in bytes."""
     c.assign("mad.wide.u32", offset := Register(64), line, pitch, c.compute("cvt.u64.u32", within))
     base = place.base if place.base.width == 64 else c.compute("cvt.u64.u32", place.base)
     return place._replace(base=c.compute("add.u64", base, offset))
 
 
-def _move(c: Context, m: Modifiers, operands: Operands, is_load: bool) -> None:
+def _move(c: LoweringContext, m: Modifiers, operands: Operands, is_load: bool) -> None:
     role = m.one_of("a", "b", "c") if is_load else m.one_of("d")
     shape, is_by_rows, kind = _shape(m), m.one_of("row", "col") == "row", m.type
     if kind not in BITS:
@@ -109,7 +111,7 @@ def _move(c: Context, m: Modifiers, operands: Operands, is_load: bool) -> None:
         assign(c, operands[0], [*values] * (8 // len(values) if is_factor and kind == "f16" else 1))
 
 
-def _multiply(c: Context, m: Modifiers, operands: Operands) -> None:
+def _multiply(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     shape, names = _shape(m), m.types
     m.ignore("row", "col", "rn")
     names = [names[0], "f16", "f16", names[1]] if len(names) == 2 else names
@@ -140,7 +142,7 @@ def _multiply(c: Context, m: Modifiers, operands: Operands) -> None:
     assign(c, result, results)
 
 
-def _wmma(c: Context, m: Modifiers, operands: Operands) -> None:
+def _wmma(c: LoweringContext, m: Modifiers, operands: Operands) -> None:
     m.ignore("sync", "aligned")
     if (name := m.one_of("load", "store", "mma")) == "mma":
         _multiply(c, m, operands)

@@ -52,7 +52,7 @@ def _order() -> Order:
     return session.order if session else _IDLE
 
 
-class Event(streams.Event):
+class Event(streams.StreamEvent):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
 

@@ -9,7 +9,7 @@ import torch
 
 from refcheck.emulator import streams
 from refcheck.emulator.current import hosting_session
-from refcheck.emulator.memory import Footprint, Span
+from refcheck.emulator.memory import ArrayExtent, Footprint
 from refcheck.emulator.places import calling_line
 from refcheck.emulator.pytorch import storages
 from refcheck.emulator.pytorch.storages import Side
@@ -54,7 +54,7 @@ class _Operand(NamedTuple):
         return cls(weakref.ref(storage), storages.view_of(tensor), action, is_there)
 
     def runs(self) -> np.ndarray:
-        return Footprint.of(Span(0, 0), self.action, self.array).runs
+        return Footprint.of(ArrayExtent(0, 0), self.action, self.array).runs
 
 
 def _stored(values: Iterable[Any]) -> Iterator[Any]:

@@ -12,7 +12,7 @@ import torch
 
 from refcheck.dtypes import as_dtype
 from refcheck.emulator.current import hosting_session
-from refcheck.emulator.memory import WRITTEN, Memory, Span
+from refcheck.emulator.memory import WRITTEN, ArrayExtent, Memory
 from refcheck.emulator.streams import Stream, Use, current_stream
 from refcheck.errors import UnsupportedError
 
@@ -113,7 +113,7 @@ def record_stream(tensor: Any, stream: Stream) -> None:
         record.recorded.add(stream)
 
 
-def _note_free(span: Span, stream: Stream, recorded: set[Stream]) -> None:
+def _note_free(span: ArrayExtent, stream: Stream, recorded: set[Stream]) -> None:
     if session := hosting_session():
         session.order.free(span, stream, recorded)
 

@@ -41,7 +41,7 @@ class BadAddress(Exception):
     """The host has no such memory."""
 
 
-class Refused(Exception):
+class CallError(Exception):
     """The call returns an error. It has no finding if right code may try it to find out."""
 
     def __init__(self, error: Error, finding: Finding | None = None) -> None:
@@ -68,9 +68,9 @@ class Call:
         file, line = place = self.place()
         return Finding(kind, text.replace("{at}", at_place(place)), argument, line, file)
 
-    def refused(self, error: Error, reason: str) -> Refused:
+    def refused(self, error: Error, reason: str) -> CallError:
         text = f"CUDA refuses the {self.name}{{at}}: {reason}."
-        return Refused(error, self.finding("launch", text))
+        return CallError(error, self.finding("launch", text))
 
 
 class NativeHost(Host, Protocol):

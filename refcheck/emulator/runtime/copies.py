@@ -8,10 +8,10 @@ from typing import Literal
 
 import numpy as np
 
-from refcheck.emulator.memory import GAP, UNWRITTEN, Footprint, Span, bytes_at
+from refcheck.emulator.memory import GAP, UNWRITTEN, ArrayExtent, Footprint, bytes_at
 from refcheck.emulator.patching import patched
-from refcheck.emulator.runtime.allocations import Allocations, Kind
-from refcheck.emulator.runtime.calls import Call, Error, NativeHost, Refused
+from refcheck.emulator.runtime.allocations import Allocations, MemoryKind
+from refcheck.emulator.runtime.calls import Call, CallError, Error, NativeHost
 from refcheck.emulator.session import Session
 from refcheck.emulator.streams import Stream, Work
 from refcheck.wording import count_of
@@ -43,9 +43,9 @@ class Copies:
     def __init__(self, allocations: Allocations, host: NativeHost) -> None:
         self._allocations, self._host = allocations, host
         # Where the last fill of each span ended.
-        self._fill_ends: weakref.WeakKeyDictionary[Span, int] = weakref.WeakKeyDictionary()
+        self._fill_ends: weakref.WeakKeyDictionary[ArrayExtent, int] = weakref.WeakKeyDictionary()
         # The blocks, and the threads in each, of the launches that had a pointer to each span.
-        self._shapes: weakref.WeakKeyDictionary[Span, set[tuple[int, int]]]
+        self._shapes: weakref.WeakKeyDictionary[ArrayExtent, set[tuple[int, int]]]
         self._shapes = weakref.WeakKeyDictionary()
 
     @property
@@ -54,7 +54,7 @@ class Copies:
 
     def _checked(
         self, call: Call, rows: Rows, action: Literal["read", "write"]
-    ) -> tuple[Span, np.ndarray] | None:
+    ) -> tuple[ArrayExtent, np.ndarray] | None:
         """Raises Refused unless the rows are all in one allocation, or are pageable."""
         kind: Literal["out-of-bounds-read", "out-of-bounds-write"]
         kind = "out-of-bounds-read" if action == "read" else "out-of-bounds-write"
@@ -65,7 +65,7 @@ class Copies:
                 f"The {call.name}{{at}} {action}s {count_of(rows.extent, 'byte')} of the host's "
                 f"heap, but its block ends after {rows.room:,}."
             )
-            raise Refused(Error.INVALID_VALUE, call.finding(kind, text))
+            raise CallError(Error.INVALID_VALUE, call.finding(kind, text))
         span, start, _ = located
         name = next((array.name for array in span.arrays if array.name), None)
         offset, size = start - span.start, span.end - span.start
@@ -84,9 +84,9 @@ class Copies:
             f"The {call.name}{{at}} {action}s bytes {offset} to {offset + rows.extent - 1} of "
             f"{name or span.origin or 'an array'}, {problem}."
         )
-        raise Refused(Error.INVALID_VALUE, call.finding(kind, text, name))
+        raise CallError(Error.INVALID_VALUE, call.finding(kind, text, name))
 
-    def _kind_at(self, address: int) -> Kind | None:
+    def _kind_at(self, address: int) -> MemoryKind | None:
         located = self._allocations.locate(address)
         return located[2] if located else None
 
@@ -95,7 +95,7 @@ class Copies:
             (source, target), ("source", "target"), _IS_ON_DEVICE.get(direction, ()), strict=False
         ):
             located = self._allocations.locate(rows.address)
-            if located is None if is_said else located and located[2] == Kind.DEVICE:
+            if located is None if is_said else located and located[2] == MemoryKind.DEVICE:
                 actual, said = ("host", "device")[:: 1 if is_said else -1]
                 reason = f"its {side} is in {actual} memory, but its cudaMemcpyKind says {said}"
                 raise call.refused(Error.INVALID_VALUE, reason)
@@ -120,8 +120,8 @@ class Copies:
             kinds = self._kind_at(source.address), self._kind_at(target.address)
             with self._mirrored(source, target):
                 self._copy(call, stream, target, source, written, read)
-            is_between_hosts = all(k in (Kind.PINNED, Kind.REGISTERED) for k in kinds)
-            is_on_device = read and written and {*kinds} <= {Kind.DEVICE, None}
+            is_between_hosts = all(k in (MemoryKind.PINNED, MemoryKind.REGISTERED) for k in kinds)
+            is_on_device = read and written and {*kinds} <= {MemoryKind.DEVICE, None}
             # The driver stages pageable memory: a source at once, and a target before it returns.
             if not written or is_between_hosts or not (is_asynchronous or is_on_device):
                 self._session.order.synchronize(stream)
@@ -147,8 +147,8 @@ class Copies:
         stream: Stream,
         target: Rows,
         source: Rows,
-        written: tuple[Span, np.ndarray] | None,
-        read: tuple[Span, np.ndarray] | None,
+        written: tuple[ArrayExtent, np.ndarray] | None,
+        read: tuple[ArrayExtent, np.ndarray] | None,
     ) -> None:
         memory, footprints = self._session.memory, []
         values = read[1] if read else source.of(self._pageable(source))
@@ -163,7 +163,10 @@ class Copies:
             footprints.append(
                 Footprint.of(written[0], "write", written[1])._replace(other_values=new)
             )
-        is_for_host = not written or self._kind_at(target.address) in (Kind.PINNED, Kind.REGISTERED)
+        is_for_host = not written or self._kind_at(target.address) in (
+            MemoryKind.PINNED,
+            MemoryKind.REGISTERED,
+        )
         blank = memory.unwritten(values) if read and is_for_host else None
         with self._session.enqueued(Work(f"the {call.name}", stream, call.place), footprints):
             if written:
@@ -176,13 +179,13 @@ class Copies:
             else:
                 for number, row in enumerate(values):
                     self._host.write(target.address + number * target.pitch, row)
-        if read and blank is not None and self._kind_at(source.address) != Kind.PINNED:
+        if read and blank is not None and self._kind_at(source.address) != MemoryKind.PINNED:
             self._note_unwritten(call, read[0], blank)
 
     def _pageable(self, rows: Rows) -> np.ndarray:
         return np.frombuffer(self._host.read(rows.address, rows.extent), np.uint8)
 
-    def _note_unwritten(self, call: Call, span: Span, blank: np.ndarray) -> None:
+    def _note_unwritten(self, call: Call, span: ArrayExtent, blank: np.ndarray) -> None:
         """Right code often copies a buffer that is only partly filled, or a struct's padding."""
         name = next((array.name for array in span.arrays if array.name), None)
         text = f"The {call.name}{{at}} copies {name or span.origin} to the host, but nothing has "
@@ -200,10 +203,10 @@ class Copies:
             finding = call.finding("uninitialized-read", text + f"first byte {flat.argmax():,}.")
             self._session.warn(("copied", finding.file, finding.line), finding.message)
 
-    def note_shape(self, span: Span, blocks: int, threads: int) -> None:
+    def note_shape(self, span: ArrayExtent, blocks: int, threads: int) -> None:
         self._shapes.setdefault(span, set()).add((blocks, threads))
 
-    def _is_rounded_down(self, span: Span, blank: np.ndarray) -> bool:
+    def _is_rounded_down(self, span: ArrayExtent, blank: np.ndarray) -> bool:
         """Whether each thread of a launch wrote its share, and less than a block's is left."""
         written = int(blank.argmax())
         return bool(written and blank[written:].all()) and any(
@@ -229,12 +232,12 @@ class Copies:
                 self._session.memory.mark(array)
                 self._fill_ends[span] = int(footprint.runs[-1, 1])
                 self._allocations.after_write(span)
-            if "Async" not in call.name and self._kind_at(rows.address) == Kind.PINNED:
+            if "Async" not in call.name and self._kind_at(rows.address) == MemoryKind.PINNED:
                 self._session.order.synchronize(stream)
 
         return run
 
-    def note_numbers(self, span: Span, start: int, size: int) -> None:
+    def note_numbers(self, span: ArrayExtent, start: int, size: int) -> None:
         """A kernel has a pointer to numbers there. One that a fill stopped inside has no value."""
         end, marks = self._fill_ends.pop(span, span.end) - span.start, span.marks
         if marks is not None and end < marks.size and marks[end] == UNWRITTEN:

@@ -19,7 +19,7 @@ from refcheck.findings import Finding
 from refcheck.toolchain import host_code, toolkit
 from refcheck.toolchain.compiler import architecture_for
 from refcheck.toolchain.host_code import Tools
-from refcheck.toolchain.source import Source, source_of
+from refcheck.toolchain.source import ModuleSource, source_of
 
 _FOLDER = Path(__file__).parent
 FLAGS = "-O1", "-std=c++17"
@@ -43,7 +43,7 @@ def _headers_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in headers)).hexdigest()
 
 
-def with_own_headers(source: Source) -> Source:
+def with_own_headers(source: ModuleSource) -> ModuleSource:
     options = *source.options, f"-DREFCHECK_HEADERS={_headers_digest()}"
     return replace(source, options=options, folders=(*source.folders, str(_FOLDER / "include")))
 
@@ -55,7 +55,7 @@ def in_memory(content: bytes) -> int:
     return descriptor
 
 
-def _own_source(name: str) -> Source:
+def _own_source(name: str) -> ModuleSource:
     path, macros = _FOLDER / name, [f"-D{n}={getattr(limits, n)}" for n in _LIMITS]
     return with_own_headers(source_of(path.read_text(), str(path), macros))
 
@@ -83,7 +83,7 @@ class Image:
 
     def __init__(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[ModuleSource],
         flags: Sequence[str] = FLAGS,
         link_flags: Sequence[str] = (),
         linkage: Linkage | None = None,
@@ -140,6 +140,6 @@ class Image:
         return replace(finding, _source=texts[0]) if texts else finding
 
 
-def _debug_ptx(source: Source, architecture: str, flags: Sequence[str]) -> str:
+def _debug_ptx(source: ModuleSource, architecture: str, flags: Sequence[str]) -> str:
     with Tools() as tools:
         return tools.all_of([partial(host_code.debug_ptx, tools, source, architecture, flags)])[0]

@@ -22,8 +22,8 @@ from refcheck.emulator.ptx.syntax import PtxError
 from refcheck.emulator.ptx.variables import Linkage
 from refcheck.errors import UnsupportedError
 from refcheck.toolchain import logs, toolkit
-from refcheck.toolchain.host_code import Unit
-from refcheck.toolchain.source import Source
+from refcheck.toolchain.host_code import TranslationUnit
+from refcheck.toolchain.source import ModuleSource
 
 # A library's inline namespace, as `cub::_V_300305_SM_900::`.
 _VERSION = re.compile(r"\b(_V_|THRUST_|CUB_)\d\w+::")
@@ -32,9 +32,11 @@ _VERSION = re.compile(r"\b(_V_|THRUST_|CUB_)\d\w+::")
 class DeviceCode:
     """`debug_ptx` compiles another text as this one was."""
 
-    def __init__(self, unit: Unit, linkage: Linkage, debug_ptx: Callable[[Source], str]) -> None:
+    def __init__(
+        self, unit: TranslationUnit, linkage: Linkage, debug_ptx: Callable[[ModuleSource], str]
+    ) -> None:
         self.unit, self.debug_ptx, self.linkage = unit, debug_ptx, linkage
-        self._kernels: dict[str, Kernel] = {}
+        self._kernels: dict[str, RegisteredKernel] = {}
 
     def _parsed(self, ptx: str, names: PtxModule | None) -> PtxModule:
         name_file = partial(toolkit.file_of, source=self.unit.source)
@@ -51,9 +53,9 @@ class DeviceCode:
         with _explained():
             return self._parsed(self.unit.ptx, self.debug)
 
-    def kernel(self, symbol: str) -> "Kernel":
+    def kernel(self, symbol: str) -> "RegisteredKernel":
         if symbol not in self._kernels:
-            self._kernels[symbol] = Kernel(self, symbol)
+            self._kernels[symbol] = RegisteredKernel(self, symbol)
         return self._kernels[symbol]
 
     def variable(self, symbol: str) -> Allocation | None:
@@ -90,7 +92,7 @@ def padding_of(kind: CType) -> np.ndarray:
     return padding
 
 
-class Kernel:
+class RegisteredKernel:
     def __init__(self, code: DeviceCode, symbol: str) -> None:
         self._code, self.symbol = code, symbol
         self.name = _VERSION.sub("", qualified_name(symbol))

@@ -12,23 +12,23 @@ from dataclasses import replace
 import numpy as np
 
 from refcheck.emulator.engine import limits
-from refcheck.emulator.engine.worker import Shape
-from refcheck.emulator.memory import Span, Tracked
+from refcheck.emulator.engine.worker import LaunchShape
+from refcheck.emulator.memory import ArrayExtent, Tracked
 from refcheck.emulator.page_watch import Ended
 from refcheck.emulator.places import at_place
 from refcheck.emulator.ptx.execution import PtxLaunch, checked_shape
 from refcheck.emulator.runtime.allocations import Allocations
 from refcheck.emulator.runtime.calls import (
     Call,
+    CallError,
     Error,
     NativeHost,
-    Refused,
     text_at,
     words_at,
 )
 from refcheck.emulator.runtime.copies import Copies
 from refcheck.emulator.runtime.image import Image
-from refcheck.emulator.runtime.kernels import Kernel, padding_of
+from refcheck.emulator.runtime.kernels import RegisteredKernel, padding_of
 from refcheck.emulator.runtime.queues import Queues
 from refcheck.emulator.session import Session
 from refcheck.emulator.streams import Stream
@@ -53,9 +53,9 @@ class Launches:
     ) -> None:
         self._image, self._host, self._queues = image, host, queues
         self._allocations, self._copies = allocations, copies
-        self._kernels: dict[tuple[int, int], Kernel] = {}
-        self._most_dynamic_bytes: dict[Kernel, int] = {}
-        self._has_large_clusters: dict[Kernel, bool] = {}
+        self._kernels: dict[tuple[int, int], RegisteredKernel] = {}
+        self._most_dynamic_bytes: dict[RegisteredKernel, int] = {}
+        self._has_large_clusters: dict[RegisteredKernel, bool] = {}
         # What the next wait returns, after a kernel has trapped.
         self.error: Error | None = None
         # A launch that would take longer is refused.
@@ -65,7 +65,7 @@ class Launches:
     def _session(self) -> Session:
         return self._allocations.session
 
-    def _kernel(self, call: Call, unit: int, name: int) -> Kernel:
+    def _kernel(self, call: Call, unit: int, name: int) -> RegisteredKernel:
         if not unit:
             raise call.refused(Error.INVALID_FUNCTION, "its function is no kernel")
         if (unit, name) not in self._kernels:
@@ -74,7 +74,7 @@ class Launches:
                 self._kernels[unit, name] = code.kernel(text_at(self._host, name))
         return self._kernels[unit, name]
 
-    def _dynamic_limit(self, kernel: Kernel) -> int:
+    def _dynamic_limit(self, kernel: RegisteredKernel) -> int:
         usual = limits.PORTABLE_SHARED_BYTES - kernel.program.static_shared_bytes
         return self._most_dynamic_bytes.get(kernel, max(usual, 0))
 
@@ -93,7 +93,7 @@ class Launches:
     def allow_shared_bytes(self, call: Call, unit: int, name: int, size: int) -> None:
         kernel = self._kernel(call, unit, name)
         if size + kernel.program.static_shared_bytes > limits.MAX_SHARED_BYTES:
-            raise Refused(Error.INVALID_VALUE)
+            raise CallError(Error.INVALID_VALUE)
         self._most_dynamic_bytes[kernel] = size
 
     def allow_large_clusters(self, call: Call, unit: int, name: int, is_allowed: int) -> None:
@@ -106,7 +106,7 @@ class Launches:
         shared = size + kernel.program.static_shared_bytes
         return limits.resident_blocks(threads, shared, kernel.registers) // limits.MULTIPROCESSORS
 
-    def _check_opt_ins(self, kernel: Kernel, shape: Shape) -> None:
+    def _check_opt_ins(self, kernel: RegisteredKernel, shape: LaunchShape) -> None:
         limit = self._dynamic_limit(kernel)
         if shape.dynamic_bytes > limit:
             raise limits.LaunchError(
@@ -127,7 +127,7 @@ class Launches:
         stream, is_cooperative, dynamic_bytes, gx, gy, gz, bx, by, bz, cx, cy, cz, is_dependent = (
             words
         )
-        shape = Shape((gx, gy, gz), (bx, by, bz), dynamic_bytes, (cx, cy, cz) if cx else None)
+        shape = LaunchShape((gx, gy, gz), (bx, by, bz), dynamic_bytes, (cx, cy, cz) if cx else None)
         places, parameters = (
             kernel.program.parameters,
             bytearray(kernel.program.parameter_memory.size),
@@ -153,7 +153,7 @@ class Launches:
         except limits.LaunchError as error:
             self._session.launches += 1
             text = f"A GPU would refuse to launch {kernel.name}{{at}}: {error}."
-            raise Refused(Error.INVALID_CONFIGURATION, call.finding("launch", text)) from None
+            raise CallError(Error.INVALID_CONFIGURATION, call.finding("launch", text)) from None
 
         def run(launch: PtxLaunch) -> None:
             with contextlib.suppress(Ended):
@@ -169,10 +169,10 @@ class Launches:
 
         self._queues.submit(call, stream, task)
 
-    def _with_arrays(self, call: Call, kernel: Kernel, launch: PtxLaunch) -> PtxLaunch:
+    def _with_arrays(self, call: Call, kernel: RegisteredKernel, launch: PtxLaunch) -> PtxLaunch:
         """Names the memory that each pointer leads to, and gives an extension's their bounds."""
         parameters, arrays = bytearray(launch.parameters), []
-        sizes: dict[Span, int] = {}
+        sizes: dict[ArrayExtent, int] = {}
         for name, offset, kind in kernel.pointers:
             if located := self._allocations.locate(struct.unpack_from("Q", parameters, offset)[0]):
                 span, address, _ = located
@@ -200,7 +200,9 @@ class Launches:
         arrays.sort(key=lambda array: -array.address)
         return replace(launch, parameters=bytes(parameters), arrays=arrays)
 
-    def _projection(self, call: Call, kernel: Kernel, shape: Shape) -> Callable[[float], None]:
+    def _projection(
+        self, call: Call, kernel: RegisteredKernel, shape: LaunchShape
+    ) -> Callable[[float], None]:
         """By this thread's own time, so that a busy machine refuses no more than an idle one."""
         thread, started = threading.get_ident(), time.thread_time()
 
@@ -215,7 +217,7 @@ class Launches:
 
         return on_progress
 
-    def _run(self, call: Call, kernel: Kernel, launch: PtxLaunch) -> None:
+    def _run(self, call: Call, kernel: RegisteredKernel, launch: PtxLaunch) -> None:
         session = self._session
         with session.compiling():
             launch = replace(launch, unoptimised=kernel.unoptimised)
@@ -230,7 +232,7 @@ class Launches:
             [self._placed(call, kernel, launch, f) if isinstance(f, Finding) else f for f in found]
         )
 
-    def _strays(self, kernel: Kernel, launch: PtxLaunch) -> str:
+    def _strays(self, kernel: RegisteredKernel, launch: PtxLaunch) -> str:
         """A sentence on a pointer among the parameters that is not the device's."""
         for name, offset, _ in kernel.pointers:
             (address,) = struct.unpack_from("Q", launch.parameters, offset)
@@ -238,7 +240,9 @@ class Launches:
                 return f" The parameter {name} is no device pointer; it may be the host's."
         return ""
 
-    def _placed(self, call: Call, kernel: Kernel, launch: PtxLaunch, finding: Finding) -> Finding:
+    def _placed(
+        self, call: Call, kernel: RegisteredKernel, launch: PtxLaunch, finding: Finding
+    ) -> Finding:
         if finding.kind == "crash":
             is_assertion = "the assertion" in finding.message
             self.error = Error.ASSERTION if is_assertion else Error.LAUNCH_FAILURE

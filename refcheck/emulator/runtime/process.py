@@ -15,7 +15,7 @@ from typing import Any
 from refcheck.emulator.page_watch import CLOSED, OPEN, PAGE, Ended, PageWatch
 from refcheck.emulator.patching import patched
 from refcheck.emulator.runtime import calls
-from refcheck.emulator.runtime.calls import REPLY, REQUEST, BadAddress, Call, Error, Refused
+from refcheck.emulator.runtime.calls import REPLY, REQUEST, BadAddress, Call, CallError, Error
 from refcheck.emulator.runtime.image import Image
 from refcheck.emulator.runtime.server import Server
 from refcheck.emulator.session import Session
@@ -112,7 +112,7 @@ class HostProcess:
         os.ftruncate(self._shared, self._shared_bytes)
         flags = mmap.MAP_SHARED | _MAP_FIXED_NOREPLACE
         if _libc.mmap(address, size, OPEN, flags, self._shared, offset) != address:
-            raise Refused(Error.OUT_OF_MEMORY)
+            raise CallError(Error.OUT_OF_MEMORY)
         self._send(calls.MAP, address, size, offset)
         if self.serve_until("returned")[0] != address:
             raise UnsupportedError("the emulator cannot share memory with the host code's process")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from refcheck.emulator import streams
 from refcheck.emulator.patching import patched
-from refcheck.emulator.runtime.calls import Call, Error, Refused
+from refcheck.emulator.runtime.calls import Call, CallError, Error
 from refcheck.emulator.stream_order import Order
 from refcheck.emulator.streams import DEFAULT_STREAM, Stream
 
@@ -31,7 +31,7 @@ class _Capture:
     last: frozenset[int] = frozenset()
 
 
-class _Event(streams.Event):
+class _Event(streams.StreamEvent):
     def __init__(self, is_timed: bool) -> None:
         super().__init__()
         self.is_timed = is_timed
@@ -102,7 +102,7 @@ class Queues:
 
     def destroy_stream(self, call: Call, stream: Stream) -> None:
         if stream == DEFAULT_STREAM:
-            raise Refused(Error.INVALID_HANDLE)
+            raise CallError(Error.INVALID_HANDLE)
         self._destroyed.add(self._stream(call, stream))
 
     def create_event(self, call: Call, is_timed: int) -> int:
@@ -163,7 +163,7 @@ class Queues:
         if len(own) != len(new) or any(
             own[same[n]].after != {same[each] for each in node.after} for n, node in new.items()
         ):
-            raise Refused(Error.GRAPH_UPDATE)
+            raise CallError(Error.GRAPH_UPDATE)
         own.update({same[n]: _Node(node.task, own[same[n]].after) for n, node in new.items()})
 
     def begin_capture(self, call: Call, stream: Stream, is_global: int) -> None:
@@ -216,8 +216,8 @@ class Queues:
         graph = dict(self._graph(call, handle))
 
         def run(stream: Stream) -> None:
-            order, start = self.order, self.order.record(streams.Event(), stream)
-            ends: dict[int, streams.Event] = {}
+            order, start = self.order, self.order.record(streams.StreamEvent(), stream)
+            ends: dict[int, streams.StreamEvent] = {}
             # A chain of nodes stays on one stream, which keeps the clocks small.
             tips: dict[int, Stream] = {}
             for number, node in graph.items():
@@ -230,7 +230,7 @@ class Queues:
                     with patched([(order.backlog, "pause", lambda: False)]):
                         order.make_ready(own)
                         node.task(own)
-                ends[number] = order.record(streams.Event(), own)
+                ends[number] = order.record(streams.StreamEvent(), own)
             order.merge(stream, tips.values())
 
         self.submit(call, stream, run)

@@ -6,16 +6,16 @@ import struct
 from refcheck.emulator import streams
 from refcheck.emulator.engine import state
 from refcheck.emulator.engine.diagnostics import Caution
-from refcheck.emulator.memory import Footprint, Span
+from refcheck.emulator.memory import ArrayExtent, Footprint
 from refcheck.emulator.page_watch import Ended
 from refcheck.emulator.ptx.cpp_source import qualified_name
-from refcheck.emulator.runtime.allocations import Allocations, Kind
+from refcheck.emulator.runtime.allocations import Allocations, MemoryKind
 from refcheck.emulator.runtime.calls import (
     BadAddress,
     Call,
+    CallError,
     Error,
     NativeHost,
-    Refused,
     text_at,
     words_at,
 )
@@ -29,8 +29,14 @@ from refcheck.emulator.tensor_maps import encode_tiled
 from refcheck.errors import UnsupportedError
 from refcheck.findings import Finding
 
-# Of `cudaMemoryType`, by `Kind`.
-_MEMORY_TYPES = {Kind.DEVICE: 2, Kind.PINNED: 1, Kind.MANAGED: 3, Kind.REGISTERED: 1, None: 2}
+# Of `cudaMemoryType`, by `MemoryKind`.
+_MEMORY_TYPES = {
+    MemoryKind.DEVICE: 2,
+    MemoryKind.PINNED: 1,
+    MemoryKind.MANAGED: 3,
+    MemoryKind.REGISTERED: 1,
+    None: 2,
+}
 # The `si_code` of a fault at an address that no x86 process can have.
 _NOT_CANONICAL = 0x80
 
@@ -70,7 +76,7 @@ class Server:
             text = f"The {call.name}{{at}} uses host memory that the process does not have."
             self._session.note([self._image.with_source(call.finding("crash", text))])
             return Error.INVALID_VALUE, 0
-        except Refused as refusal:
+        except CallError as refusal:
             if refusal.finding:
                 self._session.note([self._image.with_source(refusal.finding)])
             return refusal.error, 0
@@ -132,7 +138,7 @@ class Server:
     def _after_wait(self) -> None:
         error, self.launches.error = self.launches.error, None
         if error:
-            raise Refused(error)
+            raise CallError(error)
 
     def _synchronize(self, call: Call) -> None:
         self._queues.require_no_capture(call)
@@ -191,9 +197,9 @@ class Server:
 
     def _allocate(self, call: Call, kind: int, size: int) -> int:
         self._queues.require_safe(call)
-        return self.allocations.allocate(call, Kind(kind), size)
+        return self.allocations.allocate(call, MemoryKind(kind), size)
 
-    def _claim(self, call: Call, stream: Stream, span: Span) -> None:
+    def _claim(self, call: Call, stream: Stream, span: ArrayExtent) -> None:
         """Work that uses all of an allocation, so that other streams must wait for it."""
         work = Work(f"the {call.name}", stream, call.place)
         whole = Footprint.of(span, "write", span.bytes())
@@ -205,15 +211,15 @@ class Server:
                 self.allocations.renew(allocation)
             self._claim(call, stream, allocation.span)
 
-        if address := self.allocations.allocate(call, Kind.DEVICE, size):
-            allocation = self.allocations.freeable(call, address, Kind.DEVICE)
+        if address := self.allocations.allocate(call, MemoryKind.DEVICE, size):
+            allocation = self.allocations.freeable(call, address, MemoryKind.DEVICE)
             allocation.is_in_graph = self._queues.is_capturing(call, stream)
             self._queues.submit(call, stream, run)
         return address
 
     def _free_on_stream(self, call: Call, address: int, stream: Stream) -> None:
         def run(stream: Stream) -> None:
-            allocation = self.allocations.freeable(call, address, Kind.DEVICE)
+            allocation = self.allocations.freeable(call, address, MemoryKind.DEVICE)
             self._claim(call, stream, allocation.span)
             self.allocations.free(allocation)
 
@@ -223,7 +229,11 @@ class Server:
     def _free(self, call: Call, address: int, kind: int) -> None:
         if address:
             self._queues.require_safe(call)
-            kinds = [Kind.PINNED] if kind == Kind.PINNED else [Kind.DEVICE, Kind.MANAGED]
+            kinds = (
+                [MemoryKind.PINNED]
+                if kind == MemoryKind.PINNED
+                else [MemoryKind.DEVICE, MemoryKind.MANAGED]
+            )
             allocation = self.allocations.freeable(call, address, *kinds)
             self._session.order.synchronize()
             self.allocations.free(allocation)
@@ -233,7 +243,7 @@ class Server:
 
     def _unregister(self, call: Call, address: int) -> None:
         self._session.order.synchronize()
-        self.allocations.free(self.allocations.freeable(call, address, Kind.REGISTERED))
+        self.allocations.free(self.allocations.freeable(call, address, MemoryKind.REGISTERED))
 
     def _device_pointer(self, call: Call, address: int) -> int:
         if (located := self.allocations.locate(address)) is None:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from refcheck.emulator.engine.address_space import ALIGNMENT
-from refcheck.emulator.memory import Memory, Span, Tracked
+from refcheck.emulator.memory import ArrayExtent, Memory, Tracked
 from refcheck.errors import UnsupportedError
 
 # As floats these bits are a signalling NaN, so numbers are not taken for a pointer.
@@ -31,13 +31,13 @@ class Window:
     address: int
 
     @cached_property
-    def _freed(self) -> Span:
+    def _freed(self) -> ArrayExtent:
         whole = Tracked(None, self.start, (self.size,), (1,), 1)
-        return Span(self.start, self.start + self.size, arrays=[whole], origin=FREED_TENSOR)
+        return ArrayExtent(self.start, self.start + self.size, arrays=[whole], origin=FREED_TENSOR)
 
-    def span_for(self, own: int, memory: Memory) -> Span:
+    def span_for(self, own: int, memory: Memory) -> ArrayExtent:
         """Of the emulator's address. A storage may hold several arguments and their redzones."""
-        if isinstance(owner := self.owner(), Span):
+        if isinstance(owner := self.owner(), ArrayExtent):
             return owner
         spans = [s for s in memory.spans if s.start < self.start + self.size and self.start < s.end]
         if owner is None or not spans:

@@ -39,7 +39,7 @@ def _number(kind: str, value: Any) -> bytes:
         return np.array(value, as_dtype(f"float{kind[-2:]}")).tobytes()
 
 
-class Arguments:
+class TritonArguments:
     """`words` and `pointers` are for a `PtxLaunch`."""
 
     def __init__(self, program: Program, memory: Memory) -> None:

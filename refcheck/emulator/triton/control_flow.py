@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import reduce
 from itertools import pairwise
 
-from refcheck.emulator.ptx.syntax import Instruction, Label
+from refcheck.emulator.ptx.syntax import Instruction, PtxLabel
 
 
 def _set_bits(mask: int) -> Iterator[int]:
@@ -15,17 +15,17 @@ def _set_bits(mask: int) -> Iterator[int]:
         mask &= mask - 1
 
 
-def _destinations(label: Label) -> list[Label]:
+def _destinations(label: PtxLabel) -> list[PtxLabel]:
     """An operand names a label, or a list of such operands."""
     return [each for inner in label.targets for each in _destinations(inner)] or [label]
 
 
 class ControlFlow:
-    def __init__(self, body: Sequence[Instruction | Label]) -> None:
+    def __init__(self, body: Sequence[Instruction | PtxLabel]) -> None:
         self.steps: list[Instruction] = []
         places = {}
         for item in body:
-            if isinstance(item, Label):
+            if isinstance(item, PtxLabel):
                 places[item] = len(self.steps)
             else:
                 self.steps.append(item)
@@ -33,7 +33,7 @@ class ControlFlow:
         jumps: dict[int, list[int]] = {}
         for at, step in enumerate(self.steps):
             if step.opcode in ("bra", "brx", "ret", "exit"):
-                labels = [o for o in step.operands if isinstance(o, Label)]
+                labels = [o for o in step.operands if isinstance(o, PtxLabel)]
                 targets = [places[each] for label in labels for each in _destinations(label)]
                 jumps[at] = (targets or [end]) + [at + 1] * (step.guard is not None)
         # A basic block goes by its start.

@@ -17,7 +17,7 @@ from refcheck.emulator.engine.form import Site
 from refcheck.emulator.engine.launch import Result
 from refcheck.emulator.engine.naming import Names, Target
 from refcheck.emulator.engine.worker import FaultRecord
-from refcheck.emulator.memory import Span, Tracked
+from refcheck.emulator.memory import ArrayExtent, Tracked
 from refcheck.emulator.ptx.syntax import Function
 from refcheck.emulator.triton.replicas import only_tested
 from refcheck.emulator.triton.run import Trial
@@ -62,7 +62,7 @@ class _Names(Names):
     def thread(self, access: Access) -> str:
         return f"thread {access.thread[0]} of {self.program_of(access)}"
 
-    def _passed_in(self, span: Span, host: int) -> Tracked | None:
+    def _passed_in(self, span: ArrayExtent, host: int) -> Tracked | None:
         """Of parameters that share a storage, a stray address is the last's that starts before."""
         passed = [array for array in self._arguments if span.start <= array.address <= span.end]
         return min(
@@ -71,7 +71,9 @@ class _Names(Names):
             default=None,
         )
 
-    def _in_span(self, address: int, span: Span, host: int, lengths: tuple[int, ...]) -> Target:
+    def _in_span(
+        self, address: int, span: ArrayExtent, host: int, lengths: tuple[int, ...]
+    ) -> Target:
         target = super()._in_span(address, span, host, lengths)
         if target.name is None and (passed := self._passed_in(span, host)):
             return replace(target, array=passed, offset=host - passed.address)

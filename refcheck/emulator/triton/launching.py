@@ -18,12 +18,12 @@ from refcheck.emulator.current import hosting_session
 from refcheck.emulator.engine import limits
 from refcheck.emulator.engine.address_space import ALIGNMENT
 from refcheck.emulator.engine.assembler import Executable
-from refcheck.emulator.engine.worker import Shape, Three
+from refcheck.emulator.engine.worker import LaunchShape, Three
 from refcheck.emulator.memory import Memory
 from refcheck.emulator.ptx.execution import Pointer, PtxLaunch
 from refcheck.emulator.ptx.module import PtxModule
 from refcheck.emulator.ptx.syntax import Function
-from refcheck.emulator.triton.arguments import Arguments
+from refcheck.emulator.triton.arguments import TritonArguments
 from refcheck.emulator.triton.diagnostics import GluonDiagnosis, TritonDiagnosis, naming_trial
 from refcheck.emulator.triton.replicas import drop_unused_replicas
 from refcheck.emulator.triton.run import TF32_DOT, Trial
@@ -102,10 +102,10 @@ def _run(kernel: Any, grid: Three, stream: int, values: Sequence[Any]) -> None:
             *code, kernel.name, 32 * metadata.num_warps, metadata.num_ctas
         )
     blocks = (grid[0] * metadata.num_ctas, *grid[1:])
-    shape = Shape(
+    shape = LaunchShape(
         blocks, (32 * metadata.num_warps, 1, 1), metadata.shared, (metadata.num_ctas, 1, 1)
     )
-    arguments = Arguments(executable.program, session.memory)
+    arguments = TritonArguments(executable.program, session.memory)
     arguments.add_all(kernel, values)
     arguments.add_pointer(_SCRATCH, _scratch(metadata, shape.blocks))
     launch = PtxLaunch(

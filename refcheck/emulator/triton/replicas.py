@@ -21,9 +21,9 @@ from refcheck.emulator.ptx.syntax import (
     Function,
     Group,
     Instruction,
-    Label,
     Negated,
-    Register,
+    PtxLabel,
+    PtxRegister,
     Selected,
     SourceLine,
     Special,
@@ -56,7 +56,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 def _registers(operand: Any) -> Iterator[Any]:
-    if isinstance(operand, Register | Special):
+    if isinstance(operand, PtxRegister | Special):
         yield operand
     elif isinstance(operand, Group):
         for part in operand.parts:
@@ -71,7 +71,7 @@ def _is_load(step: Instruction) -> bool:
 
 
 class _Analysis:
-    def __init__(self, body: list[Instruction | Label], threads: int, blocks: int) -> None:
+    def __init__(self, body: list[Instruction | PtxLabel], threads: int, blocks: int) -> None:
         self._flow = ControlFlow(body)
         steps = self._flow.steps
         self._steps, self._tid = steps, np.arange(threads * blocks)
@@ -80,7 +80,7 @@ class _Analysis:
         self._writes: list[list[Any]] = []
         self._writers: dict[Any, list[int]] = defaultdict(list)
         for at, step in enumerate(steps):
-            has_result = bool(step.operands) and isinstance(step.operands[0], Register | Group)
+            has_result = bool(step.operands) and isinstance(step.operands[0], PtxRegister | Group)
             self._writes.append([*_registers(step.operands[0])] if has_result else [])
             read = (*step.operands[has_result:], step.guard)
             self._reads.append([each for operand in read for each in _registers(operand)])
@@ -131,7 +131,7 @@ class _Analysis:
             return values[0][self._tid & ~_LANE_BITS | values[1] & _LANE_BITS]
         return _ARITHMETIC[opcode](*values) if opcode in _ARITHMETIC else None
 
-    def _note_zeros(self, step: Instruction, result: Register) -> None:
+    def _note_zeros(self, step: Instruction, result: PtxRegister) -> None:
         operands = step.operands[1:]
         if step.opcode == "and":
             self._zero[result] = np.logical_or(*(self._is_sure(o, zero=True) for o in operands))
@@ -142,7 +142,7 @@ class _Analysis:
 
     def bits_that_run(self, step: Instruction) -> int:
         """Those that are set in some thread which its guard may let through."""
-        if not isinstance(step.guard, Register):
+        if not isinstance(step.guard, PtxRegister):
             return self._all
         may_run = ~np.broadcast_to(self._is_sure(step.guard, zero=True), self._tid.shape)
         return int(np.bitwise_or.reduce(self._tid[may_run]))
@@ -209,9 +209,9 @@ def _rewritten(load: Instruction, repeats: int, used: int, threads: int) -> Iter
         opcode, *modifiers = name.split(".")
         return load._replace(opcode=opcode, modifiers=(*modifiers,), operands=operands, guard=None)
 
-    word, guard = Register("%replica", "b32"), load.guard
+    word, guard = PtxRegister("%replica", "b32"), load.guard
     if dropped := repeats & ~used:
-        guard = Register("%is_first", "pred")
+        guard = PtxRegister("%is_first", "pred")
         yield step("mad.lo.u32", word, _RANK, threads, _TID)
         yield step("and.b32", word, word, dropped)
         yield step("setp.eq.b32", guard, word, 0)
@@ -231,7 +231,7 @@ def drop_unused_replicas(function: Function, threads: int, blocks: int) -> None:
             id(load): [*_rewritten(load, repeats, used, threads)]
             for load, repeats, used in analysis.loads()
         }
-        steps: Iterator[Instruction | Label]
+        steps: Iterator[Instruction | PtxLabel]
         steps = (each for step in body for each in new.get(id(step), [step]))
         function.body = list(steps)
 

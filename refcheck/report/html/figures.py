@@ -216,7 +216,7 @@ _LOWEST_RATIO, _HIGHEST_RATIO = -7, 16
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
-class Label(NamedTuple):
+class TextLabel(NamedTuple):
     x: float
     y: float
     words: str
@@ -226,7 +226,7 @@ class Label(NamedTuple):
 
 class Axes(NamedTuple):
     ticks: str
-    labels: list[Label]
+    labels: list[TextLabel]
     # The room that the labels need on the left.
     left: int
 
@@ -284,17 +284,17 @@ def _axes(grid: Grid, width: int, height: int) -> Axes:
     for column in _ticks(grid.columns, across, _DIGIT_WIDTH * len(str(grid.columns)) + 12):
         x = (column + 0.5) * across
         marks.append(f"M{x:.1f} 0v-4")
-        labels.append(Label(x, -7, str(column), name="column"))
+        labels.append(TextLabel(x, -7, str(column), name="column"))
     if grid.shape[1:]:
-        labels.append(Label(0, -22, f"axis {grid.across} →", "start"))
+        labels.append(TextLabel(0, -22, f"axis {grid.across} →", "start"))
     if grid.across:
         for row in _ticks(grid.rows, down, 18, grid.shape[1 : grid.across]):
             y, words = (row + 0.5) * down, ", ".join(map(str, grid.row_index(row)))
             marks.append(f"M0 {y:.1f}h-4")
-            labels.append(Label(-7, y + 4, words, "end", "row"))
+            labels.append(TextLabel(-7, y + 4, words, "end", "row"))
             left = max(left, _DIGIT_WIDTH * len(words) + 10)
         title = "axis 0 ↓" if grid.across == 1 else f"axes 0-{grid.across - 1} ↓"
-        labels.append(Label(-10, -22, title, "end"))
+        labels.append(TextLabel(-10, -22, title, "end"))
         left = max(left, 6 * len(title) + 10)
     return Axes("".join(marks), labels, left)
 
@@ -381,7 +381,7 @@ def histogram(errors: ErrorDistribution) -> Histogram:
     tally, base = errors.tally.tolist(), _HISTOGRAM_HEIGHT
     # The left edge, the width, the number of elements and their state.
     bins: list[tuple[float, float, int, State]] = [(10, 16, tally[EXACT], State.WELL)]
-    labels = [Label(18, base + 15, "0" if errors.has_bound else "right")]
+    labels = [TextLabel(18, base + 15, "0" if errors.has_bound else "right")]
     start, end, ticks = 48, _HISTOGRAM_WIDTH, ""
     for code, state, words in (
         (UNWRITTEN, State.UNWRITTEN, "unwritten"),
@@ -389,7 +389,7 @@ def histogram(errors: ErrorDistribution) -> Histogram:
     ):
         if tally[code]:
             bins.append((end - 34, 16, tally[code], state))
-            labels.append(Label(end - 26, base + 15, words))
+            labels.append(TextLabel(end - 26, base + 15, words))
             end -= 56
     width = (end - 14 - start) / len(counts)
     for step, count in enumerate(counts, low):
@@ -398,7 +398,7 @@ def histogram(errors: ErrorDistribution) -> Histogram:
         bins.append((right - width, width, count, state))
         if step % (2 * math.ceil(16 / width)) == 0:
             ticks += f"M{right:.1f} {base}v4"
-            labels.append(Label(right, base + 15, _power(step // 2)))
+            labels.append(TextLabel(right, base + 15, _power(step // 2)))
     bound = start + (1 - low) * width if errors.has_bound else None
 
     decades = len(str(max(count for _, _, count, _ in bins)))
@@ -406,7 +406,7 @@ def histogram(errors: ErrorDistribution) -> Histogram:
     for exponent in range(0, decades + 1, math.ceil(14 / decade_height)):
         y = base - (exponent + 1) * decade_height
         ticks += f"M0 {y:.1f}h-4"
-        labels.append(Label(-7, y + 4, _power(exponent), "end"))
+        labels.append(TextLabel(-7, y + 4, _power(exponent), "end"))
     bars = []
     for x, width, count, state in bins:
         if count:

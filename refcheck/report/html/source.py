@@ -16,7 +16,7 @@ _LONGEST_WHOLE_FUNCTION, _CONTEXT, _MOST_REMARKS = 60, 5, 4
 _CELL = re.compile(r"<ipython-input-|.*ipykernel_\d+[/\\]\d+\.py$")
 
 
-class SourceLine(NamedTuple):
+class ListingLine(NamedTuple):
     number: int
     code: str
     remarks: list[str]
@@ -78,7 +78,7 @@ def _lines_to_show(lines: list[str], faulty: Iterable[int]) -> list[int]:
     return sorted(shown)
 
 
-def listing(file: str, marks: Marks) -> list[SourceLine]:
+def listing(file: str, marks: Marks) -> list[ListingLine]:
     """Empty if the source is not available."""
     # A notebook's cells are in linecache too, and checkcache leaves those alone.
     if isinstance(file, SourceText):
@@ -89,7 +89,7 @@ def listing(file: str, marks: Marks) -> list[SourceLine]:
     shown = _lines_to_show(lines, marks) if max(marks) <= len(lines) else []
     starts = set(shown[1:]) - {number + 1 for number in shown}
     return [
-        SourceLine(
+        ListingLine(
             number,
             lines[number - 1].rstrip().expandtabs(4),
             list(dict.fromkeys(marks.get(number, ())))[:_MOST_REMARKS],
@@ -99,7 +99,7 @@ def listing(file: str, marks: Marks) -> list[SourceLine]:
     ]
 
 
-def counted_listing(file: str, counts: dict[int, int]) -> list[SourceLine]:
+def counted_listing(file: str, counts: dict[int, int]) -> list[ListingLine]:
     missed: Marks = {line: [] for line, count in counts.items() if not count}
     lines = listing(file, missed) if missed else []
     return [line._replace(count=counts.get(line.number)) for line in lines]

@@ -6,7 +6,7 @@ a wait turns it into a plain write that the waiting thread makes then.
 
 from refcheck.emulator.engine.faults import stop
 from refcheck.emulator.engine.runtime.stores import store_weakly, writable
-from refcheck.emulator.engine.sanitizer.heap import NODE_SHIFT, Access, at
+from refcheck.emulator.engine.sanitizer.heap import NODE_SHIFT, ShadowAccess, at
 from refcheck.emulator.engine.sanitizer.memcheck import claim, form_addresses
 from refcheck.emulator.engine.sanitizer.racecheck import access_node, pages_touched
 from refcheck.emulator.engine.state import (
@@ -15,7 +15,7 @@ from refcheck.emulator.engine.state import (
     OUT_OF_MEMORY,
     PENDING,
     MemoryOp,
-    Op,
+    NativeOp,
     PendingCopy,
     PlainOp,
     Warp,
@@ -36,7 +36,7 @@ def _add_pending(warp: Warp, node: int, lane: int, pages: int) -> None:
     entry.node, entry.lane, entry.group, entry.pages = node, lane, warp.groups[lane], pages
 
 
-def copy_to_shared(warp: Warp, op: MemoryOp) -> Op:
+def copy_to_shared(warp: Warp, op: MemoryOp) -> NativeOp:
     launch, rest = warp.launch, executing(warp, op)
     form_addresses(warp, op)
     while rest:
@@ -58,19 +58,19 @@ def copy_to_shared(warp: Warp, op: MemoryOp) -> Op:
     return op.next
 
 
-def commit_group(warp: Warp, op: Op) -> Op:
+def commit_group(warp: Warp, op: NativeOp) -> NativeOp:
     for lane in set_bits(executing(warp, op)):
         warp.groups[lane] += 1
     return op.next
 
 
-def wait_for_groups(warp: Warp, op: PlainOp) -> Op:
+def wait_for_groups(warp: Warp, op: PlainOp) -> NativeOp:
     """Its word is the number of a thread's latest groups that may stay pending."""
     lanes, kept = executing(warp, op), 0
     for number in range(warp.pending_count):
         entry = warp.pending[number]
         if lanes >> entry.lane & 1 and warp.groups[entry.lane] - entry.group > op.operands[0]:
-            access = Access.at(at(warp.launch, entry.node))
+            access = ShadowAccess.at(at(warp.launch, entry.node))
             access.time, access.site = warp.time, access.site & ~PENDING
         else:
             copy(warp.pending[kept].address, entry.address, PendingCopy.BYTES)

@@ -21,7 +21,7 @@ from refcheck.emulator.engine.state import (
     Barrier,
     Block,
     Launch,
-    Op,
+    NativeOp,
     Warp,
 )
 from refcheck.emulator.engine.vectors import equal32, equal64, executing, put32, thread_of
@@ -38,7 +38,7 @@ from refcheck.emulator.native.dialect import (
 WAIT, ARRIVE, COUNT, AND, OR = range(5)
 
 
-class BarrierOp(Op):
+class BarrierOp(NativeOp):
     mode: int
     # Whether all lanes of a warp must come by this one instruction.
     is_aligned: int
@@ -169,7 +169,7 @@ def _arrive(warp: Warp) -> None:
     _complete(launch, block, barrier)
 
 
-def barrier(warp: Warp, op: BarrierOp) -> Op:
+def barrier(warp: Warp, op: BarrierOp) -> NativeOp:
     lanes = executing(warp, op)
     if lanes:
         suspend(warp, lanes, op)
@@ -182,7 +182,7 @@ def barrier(warp: Warp, op: BarrierOp) -> Op:
     return op.next
 
 
-def exit_(warp: Warp, op: Op) -> Op:
+def exit_(warp: Warp, op: NativeOp) -> NativeOp:
     lanes, launch, block = executing(warp, op), warp.launch, warp.block
     if not lanes:
         return op.next

@@ -32,7 +32,7 @@ from refcheck.emulator.engine.state import (
     ONLY_READ,
     UNFENCED_HOST_MAP,
     UNFENCED_MAP,
-    Op,
+    NativeOp,
     PlainOp,
     Warp,
 )
@@ -82,7 +82,7 @@ _BOX_ALIGNMENT, _MAP_ALIGNMENT = 128, 64
 _NAN = 0x7FF7
 
 
-class BulkOp(Op):
+class BulkOp(NativeOp):
     """Its site is that of its writes. Its inner operations reduce, each in another type."""
 
     read_site: int
@@ -130,7 +130,11 @@ def _deliver(warp: Warp, op: BulkOp, target: int, source: int, size: int, kind: 
     if not scope_of(op.site):
         copy(target, source, size)
         return
-    inner, wide, active = Op.at(op.address + BulkOp.BYTES), _bytes_of(kind) // 8 * 2, warp.active
+    inner, wide, active = (
+        NativeOp.at(op.address + BulkOp.BYTES),
+        _bytes_of(kind) // 8 * 2,
+        warp.active,
+    )
     for _ in range(op.reductions[kind] - 1):
         inner = inner.next
     old, given = warp.address + op.staged[wide], warp.address + op.staged[wide + 1]
@@ -359,7 +363,7 @@ def _alike(warp: Warp, op: BulkOp, lane: int) -> int:
     return lanes if op.rank else lanes & equal32(warp.address + op.size, _word(warp, op.size, lane))
 
 
-def bulk_copy(warp: Warp, op: BulkOp) -> Op:
+def bulk_copy(warp: Warp, op: BulkOp) -> NativeOp:
     rest = executing(warp, op)
     while rest:
         lane = trailing_zeros(rest)
@@ -371,13 +375,13 @@ def bulk_copy(warp: Warp, op: BulkOp) -> Op:
     return op.next
 
 
-def commit_group(warp: Warp, op: Op) -> Op:
+def commit_group(warp: Warp, op: NativeOp) -> NativeOp:
     for lane in set_bits(executing(warp, op)):
         warp.bulk_groups[lane] += 1
     return op.next
 
 
-def wait_for_groups(warp: Warp, op: PlainOp) -> Op:
+def wait_for_groups(warp: Warp, op: PlainOp) -> NativeOp:
     """Its words: the latest groups that may go on, and whether it waits for reads alone."""
     for lane in set_bits(executing(warp, op) & warp.bulk_lanes):
         finished, thread = (
@@ -390,7 +394,7 @@ def wait_for_groups(warp: Warp, op: PlainOp) -> Op:
     return op.next
 
 
-def acquire_map(warp: Warp, op: PlainOp) -> Op:
+def acquire_map(warp: Warp, op: PlainOp) -> NativeOp:
     now = tick(warp)
     for lane in set_bits(executing(warp, op)):
         learn(warp, lane, _map_fence(_pointer(warp, op.operands[0], lane)), now)

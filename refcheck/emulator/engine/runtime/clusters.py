@@ -11,7 +11,7 @@ from refcheck.emulator.engine.state import (
     RELEASES,
     Block,
     Launch,
-    Op,
+    NativeOp,
     PlainOp,
     Warp,
 )
@@ -19,7 +19,7 @@ from refcheck.emulator.engine.vectors import executing
 from refcheck.emulator.native.dialect import set_bits, trailing_zeros
 
 
-def arrive(warp: Warp, op: Op) -> Op:
+def arrive(warp: Warp, op: NativeOp) -> NativeOp:
     launch, cluster, lanes = warp.launch, warp.block.cluster, executing(warp, op)
     again = lanes & (warp.cluster_arrived | warp.cluster_released)
     if again:
@@ -50,7 +50,7 @@ def _complete(launch: Launch, cluster: Block) -> None:
     cluster.cluster_phase += 1
 
 
-def try_wait(warp: Warp, op: PlainOp) -> Op:
+def try_wait(warp: Warp, op: PlainOp) -> NativeOp:
     """Its word is the predicate that says who must try again."""
     launch, cluster, lanes = warp.launch, warp.block.cluster, executing(warp, op)
     if lanes & warp.cluster_arrived:

@@ -12,7 +12,7 @@ from refcheck.emulator.engine.state import (
     MISSED_COLLECTIVE,
     OUTSIDE_MASK,
     Launch,
-    Op,
+    NativeOp,
     Warp,
 )
 from refcheck.emulator.engine.vectors import equal32, equal64, executing, put32, thread_of
@@ -53,7 +53,7 @@ PREDICATE, NEGATED_PREDICATE, UNSIGNED, SIGNED, WIDE = range(5)
 _UNDEFINED = 0x7F7F7F7F
 
 
-class CollectiveOp(Op):
+class CollectiveOp(NativeOp):
     mode: int
     members: int
     result: int
@@ -200,7 +200,7 @@ def complete_collectives(warp: Warp) -> None:
         wake(warp, lanes)
 
 
-def collective(warp: Warp, op: CollectiveOp) -> Op:
+def collective(warp: Warp, op: CollectiveOp) -> NativeOp:
     if executing(warp, op):
         suspend(warp, executing(warp, op), op)
         complete_collectives(warp)

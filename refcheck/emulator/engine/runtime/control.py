@@ -10,7 +10,7 @@ from refcheck.emulator.engine.state import (
     STACK_OVERFLOW,
     TRAP,
     UNASSIGNED,
-    Op,
+    NativeOp,
     PlainOp,
     Trailing,
     Warp,
@@ -34,7 +34,7 @@ QUANTUM = 256
 _TICKS_PER_READING, _MOST_IDLE_READINGS = 10_000, 2**21
 
 
-class FrameOp(Op):
+class FrameOp(NativeOp):
     pointer: int
     offset: int
     size: int
@@ -45,7 +45,7 @@ class FrameOp(Op):
 
 
 @inline
-def set_aside(warp: Warp, lanes: int, op: Op) -> None:
+def set_aside(warp: Warp, lanes: int, op: NativeOp) -> None:
     """These lanes go on at `op`, when it is their turn."""
     put64(warp.pcs.address, lanes, op.address)
     warp.active &= ~lanes
@@ -53,7 +53,7 @@ def set_aside(warp: Warp, lanes: int, op: Op) -> None:
     warp.limit = 0
 
 
-def suspend(warp: Warp, lanes: int, op: Op) -> None:
+def suspend(warp: Warp, lanes: int, op: NativeOp) -> None:
     put64(warp.pcs.address, lanes, op.address)
     warp.active &= ~lanes
     warp.waiting |= lanes
@@ -65,7 +65,7 @@ def wake(warp: Warp, lanes: int) -> None:
     warp.ready |= lanes
     warp.limit = 0
     while lanes:
-        op = Op.at(warp.pcs[trailing_zeros(lanes)])
+        op = NativeOp.at(warp.pcs[trailing_zeros(lanes)])
         there = equal64(warp.pcs.address, op.address) & lanes
         put64(warp.pcs.address, there, op.next.address)
         lanes &= ~there
@@ -83,12 +83,12 @@ def poll(warp: Warp) -> None:
     warp.has_polled = True
 
 
-def branch(warp: Warp, op: PlainOp) -> Op:
+def branch(warp: Warp, op: PlainOp) -> NativeOp:
     taken = executing(warp, op)
     if taken == warp.active:
-        return Op.at(op.operands[0])
+        return NativeOp.at(op.operands[0])
     if taken:
-        set_aside(warp, taken, Op.at(op.operands[0]))
+        set_aside(warp, taken, NativeOp.at(op.operands[0]))
     return op.next
 
 
@@ -98,7 +98,7 @@ def refuel(warp: Warp) -> None:
     warp.fuel, warp.has_polled = QUANTUM, False
 
 
-def _run_dry(warp: Warp, target: Op) -> None:
+def _run_dry(warp: Warp, target: NativeOp) -> None:
     if warp.has_polled or warp.launch.is_starved:
         # Lanes further on may hold the lock that these wait for.
         put64(warp.pcs.address, warp.active, target.address)
@@ -109,17 +109,17 @@ def _run_dry(warp: Warp, target: Op) -> None:
     refuel(warp)
 
 
-def latch(warp: Warp, op: PlainOp) -> Op:
+def latch(warp: Warp, op: PlainOp) -> NativeOp:
     """The one way back to a loop's start. Its second word tells Python that the loop runs."""
     warp.fuel -= 1
     if not op.operands[1]:
         op.operands[1] = 1
     if warp.fuel <= 0:
-        _run_dry(warp, Op.at(op.operands[0]))
-    return Op.at(op.operands[0])
+        _run_dry(warp, NativeOp.at(op.operands[0]))
+    return NativeOp.at(op.operands[0])
 
 
-def switch(warp: Warp, op: PlainOp) -> Op:
+def switch(warp: Warp, op: PlainOp) -> NativeOp:
     """An index, the number of targets, and the targets."""
     lanes, indexes = executing(warp, op), warp.address + op.operands[0]
     while lanes:
@@ -129,12 +129,12 @@ def switch(warp: Warp, op: PlainOp) -> Op:
             crash(warp, op, lane, BAD_JUMP, index)
             break
         there = equal32(indexes, index) & lanes
-        set_aside(warp, there, Op.at(op.operands[2 + index]))
+        set_aside(warp, there, NativeOp.at(op.operands[2 + index]))
         lanes &= ~there
     return op.next
 
 
-def call(warp: Warp, op: PlainOp) -> Op:
+def call(warp: Warp, op: PlainOp) -> NativeOp:
     """A `switch` among routines. A last word is the register for the way back."""
     put64(warp.address + op.operands[2 + op.operands[1]], executing(warp, op), op.next.address)
     warp.launch.budget -= 1
@@ -143,12 +143,12 @@ def call(warp: Warp, op: PlainOp) -> Op:
     return switch(warp, op)
 
 
-def come_back(warp: Warp, op: PlainOp) -> Op:
+def come_back(warp: Warp, op: PlainOp) -> NativeOp:
     lanes, targets = executing(warp, op), warp.address + op.operands[0]
     while lanes:
         target = load64(targets + 8 * trailing_zeros(lanes))
         there = equal64(targets, target) & lanes
-        set_aside(warp, there, Op.at(target))
+        set_aside(warp, there, NativeOp.at(target))
         lanes &= ~there
     return op.next
 
@@ -167,7 +167,7 @@ def _move_registers(warp: Warp, op: FrameOp, lane: int, frame: int, is_saving: b
             copy(slot + size * lane, kept, size)
 
 
-def enter(warp: Warp, op: FrameOp) -> Op:
+def enter(warp: Warp, op: FrameOp) -> NativeOp:
     """A function's local memory starts unwritten. One that may recurse saves its registers."""
     room = warp.launch.local_bytes
     for lane in set_bits(executing(warp, op)):
@@ -181,7 +181,7 @@ def enter(warp: Warp, op: FrameOp) -> Op:
     return op.next
 
 
-def leave(warp: Warp, op: FrameOp) -> Op:
+def leave(warp: Warp, op: FrameOp) -> NativeOp:
     for lane in set_bits(executing(warp, op)):
         pointer = load32(warp.address + op.pointer + 4 * lane)
         _move_registers(
@@ -190,17 +190,17 @@ def leave(warp: Warp, op: FrameOp) -> Op:
     return op.next
 
 
-def count(warp: Warp, op: PlainOp) -> Op:
+def count(warp: Warp, op: PlainOp) -> NativeOp:
     warp.launch.counts[op.operands[0]] += bit_count(warp.active)
     return op.next
 
 
-def active_mask(warp: Warp, op: PlainOp) -> Op:
+def active_mask(warp: Warp, op: PlainOp) -> NativeOp:
     put32(warp.address + op.operands[0], executing(warp, op), executing(warp, op))
     return op.next
 
 
-def read_clock(warp: Warp, op: PlainOp) -> Op:
+def read_clock(warp: Warp, op: PlainOp) -> NativeOp:
     """With a flag, it only paces a library's wait. That clock stops once all have long been idle,
     so that the wait's state comes round again."""
     warp.launch.idle_readings += 1
@@ -210,26 +210,26 @@ def read_clock(warp: Warp, op: PlainOp) -> Op:
     return op.next
 
 
-def sleep(warp: Warp, op: Op) -> Op:
+def sleep(warp: Warp, op: NativeOp) -> NativeOp:
     if executing(warp, op):
         poll(warp)
     return op.next
 
 
-def trap(warp: Warp, op: Op) -> Op:
+def trap(warp: Warp, op: NativeOp) -> NativeOp:
     if executing(warp, op):
         crash(warp, op, trailing_zeros(executing(warp, op)), TRAP, 0)
     return op.next
 
 
-def unassigned(warp: Warp, op: PlainOp) -> Op:
+def unassigned(warp: Warp, op: PlainOp) -> NativeOp:
     """A value is used here, and its flag says in which lanes it is defined."""
     for lane in set_bits(executing(warp, op) & ~load32(warp.address + op.operands[0])):
         report(warp, op, lane, UNASSIGNED, 0)
     return op.next
 
 
-def service(warp: Warp, op: Op) -> Op:
+def service(warp: Warp, op: NativeOp) -> NativeOp:
     """A call that Python answers, such as `printf`."""
     launch = warp.launch
     if executing(warp, op):

@@ -10,7 +10,7 @@ from refcheck.emulator.engine.state import (
     RAISED,
     STRAY_SHIFT,
     STRAY_ZONE,
-    Op,
+    NativeOp,
     PlainOp,
     Trailing,
     Warp,
@@ -33,7 +33,7 @@ _call_math = instructions(
 )
 
 
-class IndexOp(Op):
+class IndexOp(NativeOp):
     # What to add to the pointer.
     result: int
     slot: int
@@ -45,7 +45,7 @@ class IndexOp(Op):
     pairs: Trailing
 
 
-def odd_index(warp: Warp, op: IndexOp) -> Op:
+def odd_index(warp: Warp, op: IndexOp) -> NativeOp:
     """Some index is negative or too large. A pointer that is outside faults only when used."""
     for lane in set_bits(executing(warp, op)):
         own, is_inside = warp.address + 8 * lane, True
@@ -64,7 +64,7 @@ def odd_index(warp: Warp, op: IndexOp) -> Op:
     return op.next
 
 
-def outside_axis(warp: Warp, op: PlainOp) -> Op:
+def outside_axis(warp: Warp, op: PlainOp) -> NativeOp:
     """An address, and the index on the way to it that is outside its site's `axis`."""
     for lane in set_bits(executing(warp, op)):
         own = warp.address + 8 * lane
@@ -75,25 +75,25 @@ def outside_axis(warp: Warp, op: PlainOp) -> Op:
     return op.next
 
 
-def undefined(warp: Warp, op: PlainOp) -> Op:
+def undefined(warp: Warp, op: PlainOp) -> NativeOp:
     """What an unassigned variable holds, in each half of a wide register: a number, or else 0."""
     word = undefined_word(warp.launch) if op.operands[1] else 0
     put64(warp.address + op.operands[0], executing(warp, op), word | word << 32)
     return op.next
 
 
-def note_return(warp: Warp, op: Op) -> Op:
+def note_return(warp: Warp, op: NativeOp) -> NativeOp:
     warp.returned |= executing(warp, op)
     return op.next
 
 
-def raise_(warp: Warp, op: Op) -> Op:
+def raise_(warp: Warp, op: NativeOp) -> NativeOp:
     for lane in set_bits(executing(warp, op)):
         report(warp, op, lane, RAISED, 0)
     return note_return(warp, op)
 
 
-def mathematics(warp: Warp, op: PlainOp) -> Op:
+def mathematics(warp: Warp, op: PlainOp) -> NativeOp:
     """A result, a function of the host's C library, and its two doubles and its integer."""
     words = op.operands
     for lane in set_bits(executing(warp, op)):

@@ -41,7 +41,7 @@ from refcheck.emulator.engine.state import (
     TRACKED,
     UNTOUCHED,
     MemoryOp,
-    Op,
+    NativeOp,
     Region,
     Warp,
 )
@@ -226,7 +226,7 @@ def _is_done_quickly(warp: Warp, op: MemoryOp, lanes: int) -> bool:
     return True
 
 
-def load_shared_words(warp: Warp, op: MemoryOp) -> Op:
+def load_shared_words(warp: Warp, op: MemoryOp) -> NativeOp:
     """For a weak load of 32-bit elements from shared memory. It does what `load` does."""
     lanes = executing(warp, op)
     if lanes == ALL_LANES and warp.block.logged < LOG_LENGTH:
@@ -238,7 +238,7 @@ def load_shared_words(warp: Warp, op: MemoryOp) -> Op:
     return load(warp, op)
 
 
-def load(warp: Warp, op: MemoryOp) -> Op:
+def load(warp: Warp, op: MemoryOp) -> NativeOp:
     launch, rest = warp.launch, executing(warp, op)
     form_addresses(warp, op)
     while rest:

@@ -26,7 +26,7 @@ from refcheck.emulator.engine.state import (
     RELEASES,
     Block,
     MemoryOp,
-    Op,
+    NativeOp,
     PendingCopy,
     PhaseClocks,
     Warp,
@@ -113,7 +113,7 @@ def _update(warp: Warp, op: MemoryOp, lane: int) -> None:
     advance(warp, owner, offset, arrivals, arrivals * op.values[_DROPS], size)
 
 
-def arrive(warp: Warp, op: MemoryOp) -> Op:
+def arrive(warp: Warp, op: MemoryOp) -> NativeOp:
     """Also what only changes the count of bytes."""
     rest = executing(warp, op)
     form_addresses(warp, op)
@@ -135,7 +135,7 @@ def _fail_once(warp: Warp, op: MemoryOp, lane: int, lanes: int, clocks: PhaseClo
         set_predicate(warp, op.values[0], alike, False)
 
 
-def after_test(warp: Warp, op: MemoryOp) -> Op:
+def after_test(warp: Warp, op: MemoryOp) -> NativeOp:
     """Its word is the predicate that says whether the phase has ended."""
     launch, rest, predicate = warp.launch, executing(warp, op), warp.address + op.values[0]
     form_addresses(warp, op)

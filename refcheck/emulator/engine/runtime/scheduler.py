@@ -24,7 +24,7 @@ from refcheck.emulator.engine.state import (
     Block,
     Launch,
     LoggedRead,
-    Op,
+    NativeOp,
     Region,
     Visit,
     Warp,
@@ -213,7 +213,7 @@ def _run_warp(warp: Warp) -> None:
         warp.ready &= ~warp.active
         warp.limit = least64(pcs, warp.ready) if warp.ready else 1 << 62
         while op < warp.limit:
-            op = call_with_two(Op.at(op).handler, warp.address, op)
+            op = call_with_two(NativeOp.at(op).handler, warp.address, op)
         if warp.active:
             put64(pcs, warp.active, op)
             warp.ready, warp.active = warp.ready | warp.active, 0

@@ -58,7 +58,7 @@ from refcheck.emulator.engine.state import (
     TRACKED,
     UNASSIGNED,
     MemoryOp,
-    Op,
+    NativeOp,
     Warp,
 )
 from refcheck.emulator.engine.vectors import (
@@ -193,9 +193,9 @@ def _combined(warp: Warp, op: MemoryOp, lane: int, address: int) -> int:
     for element in range(op.count):
         value = fetch(address + element * op.element_bytes, op.element_bytes)
         deposit(warp.address + op.values[element] + op.lane_bytes * lane, op.lane_bytes, value)
-    inner = Op.at(op.address + MemoryOp.BYTES + 16 * op.count)
+    inner = NativeOp.at(op.address + MemoryOp.BYTES + 16 * op.count)
     while inner.address != op.next.address:
-        inner = Op.at(call_with_two(inner.handler, warp.address, inner.address))
+        inner = NativeOp.at(call_with_two(inner.handler, warp.address, inner.address))
     return _stage(warp, op, lane, op.count)
 
 
@@ -260,7 +260,7 @@ def _store_local(warp: Warp, op: MemoryOp, lanes: int) -> None:
                 fill(warp.local_marks + at, UNWRITTEN, op.element_bytes)
 
 
-def _write(warp: Warp, op: MemoryOp, is_atomic: bool) -> Op:
+def _write(warp: Warp, op: MemoryOp, is_atomic: bool) -> NativeOp:
     rest = executing(warp, op)
     form_addresses(warp, op)
     while rest:
@@ -290,9 +290,9 @@ def _write(warp: Warp, op: MemoryOp, is_atomic: bool) -> Op:
     return op.next
 
 
-def store(warp: Warp, op: MemoryOp) -> Op:
+def store(warp: Warp, op: MemoryOp) -> NativeOp:
     return _write(warp, op, False)
 
 
-def atomic(warp: Warp, op: MemoryOp) -> Op:
+def atomic(warp: Warp, op: MemoryOp) -> NativeOp:
     return _write(warp, op, True)

@@ -7,7 +7,7 @@ columns and then the odd ones. Beside it is a vector of their exponents' powers 
 
 from typing import Annotated
 
-from refcheck.emulator.engine.state import LANES, Op, Warp
+from refcheck.emulator.engine.state import LANES, NativeOp, Warp
 from refcheck.emulator.engine.vectors import vector
 from refcheck.emulator.native.dialect import Array, Struct, copy
 
@@ -20,7 +20,7 @@ class Factors(Struct):
     b: Annotated[Array[int], 2]
 
 
-class ProductOp(Op):
+class ProductOp(NativeOp):
     """`Factors` follow it."""
 
     # Terms are cut to a grid this far below the largest, and summed exactly. If it is 0, they are
@@ -100,7 +100,7 @@ _unscale = vector(
 _add_fused = vector(*_fold("$new = call VD @llvm.fma(VD $a@, VD $b@, VD $old)"))
 
 
-def dot_products(warp: Warp, op: ProductOp) -> Op:
+def dot_products(warp: Warp, op: ProductOp) -> NativeOp:
     """The whole warp is here."""
     top, base = warp.launch.addresses.address, warp.address
     factors = Array[Factors].at(op.address + ProductOp.BYTES)

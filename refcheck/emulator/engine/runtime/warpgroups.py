@@ -30,7 +30,7 @@ from refcheck.emulator.engine.state import (
     WARPGROUP,
     CheckedMatrix,
     Launch,
-    Op,
+    NativeOp,
     PlainOp,
     Trailing,
     Warp,
@@ -55,7 +55,7 @@ _REGISTER = 4 * LANES
 _FIELD = 2**14 - 1
 
 
-class MultiplyOp(Op):
+class MultiplyOp(NativeOp):
     """Its inner operations decode A, and then multiply eight columns. They use staged registers."""
 
     # Whether the thread itself may have used its registers since the last wait.
@@ -127,7 +127,7 @@ def _fetch(warp: Warp, op: MultiplyOp, own: int, is_b: bool, window: int, eighth
     return host if is_inside else 0
 
 
-def _is_whole(warp: Warp, op: Op) -> bool:
+def _is_whole(warp: Warp, op: NativeOp) -> bool:
     """If so, its lanes are in step. Lanes that skip the instruction do not count as a fault."""
     lanes = executing(warp, op)
     if lanes == ALL_LANES and (warp.index | WARPGROUP - 1) < warp.launch.threads // LANES:
@@ -138,7 +138,7 @@ def _is_whole(warp: Warp, op: Op) -> bool:
     return False
 
 
-def multiply(warp: Warp, op: MultiplyOp) -> Op:
+def multiply(warp: Warp, op: MultiplyOp) -> NativeOp:
     if not _is_whole(warp, op):
         return op.next
     if warp.product_fence == _NEVER_FENCED or (warp.product_fence == _WAITED and op.needs_fence):
@@ -154,7 +154,7 @@ def multiply(warp: Warp, op: MultiplyOp) -> Op:
         for n in range(4):
             copy(base + op.staged_a[n], base + op.a[n], _REGISTER)
     first = op.address + MultiplyOp.BYTES + 8 * op.count
-    first = call_with_two(Op.at(first).handler, base, first)
+    first = call_with_two(NativeOp.at(first).handler, base, first)
     # All four warps read all of B. One that knows just what another did would find the same.
     descriptor = load64(base + op.b_descriptor)
     reader = own | unfenced_part(warp.launch, warp.clocks[0]) << 32
@@ -171,7 +171,7 @@ def multiply(warp: Warp, op: MultiplyOp) -> Op:
             put32(base + op.staged_sums[n], ~load32(base + op.adds), 0)
         inner = first
         while inner != op.next.address:
-            inner = call_with_two(Op.at(inner).handler, base, inner)
+            inner = call_with_two(NativeOp.at(inner).handler, base, inner)
         for n in range(op.width):
             copy(base + op.sums[eighth * op.width + n], base + op.staged_results[n], _REGISTER)
     if host and not warp.launch.depends_on_warp:
@@ -180,19 +180,19 @@ def multiply(warp: Warp, op: MultiplyOp) -> Op:
     return op.next
 
 
-def fence(warp: Warp, op: Op) -> Op:
+def fence(warp: Warp, op: NativeOp) -> NativeOp:
     if _is_whole(warp, op):
         warp.product_fence = _FENCED
     return op.next
 
 
-def commit_group(warp: Warp, op: Op) -> Op:
+def commit_group(warp: Warp, op: NativeOp) -> NativeOp:
     if _is_whole(warp, op):
         warp.product_groups, warp.launch.has_progressed = warp.product_groups + 1, True
     return op.next
 
 
-def try_wait(warp: Warp, op: PlainOp) -> Op:
+def try_wait(warp: Warp, op: PlainOp) -> NativeOp:
     """Its words: the predicate that says who must try again, and the groups that may go on."""
     if not _is_whole(warp, op):
         return op.next
@@ -212,7 +212,7 @@ def try_wait(warp: Warp, op: PlainOp) -> Op:
     return op.next
 
 
-def check_owner(warp: Warp, op: PlainOp) -> Op:
+def check_owner(warp: Warp, op: PlainOp) -> NativeOp:
     """Before a use of registers that a product may own. Its words: that one's group, and site."""
     group = load32(warp.address + op.operands[0])
     # For a use before the commit, the assembler itself adds a wait. Triton leans on that.
@@ -223,7 +223,7 @@ def check_owner(warp: Warp, op: PlainOp) -> Op:
     return op.next
 
 
-def try_resize(warp: Warp, op: PlainOp) -> Op:
+def try_resize(warp: Warp, op: PlainOp) -> NativeOp:
     """`setmaxnreg`. Its words: the predicate that says who must try again, and the count."""
     wanted, taken = op.operands[1], 0
     for index in range((warp.launch.threads + LANES - 1) // LANES):

@@ -17,7 +17,7 @@ from refcheck.emulator.engine.sanitizer.heap import (
     BOTH,
     PAGE_SHIFT,
     WRITER,
-    Access,
+    ShadowAccess,
     access_of,
     first_of,
     lanes_at,
@@ -59,7 +59,7 @@ from refcheck.emulator.engine.state import (
     UNWRITTEN_READ,
     WRITES,
     Memo,
-    Op,
+    NativeOp,
     Warp,
 )
 from refcheck.emulator.memory import GAP, WRITTEN
@@ -87,7 +87,7 @@ def operation(warp: Warp, lane: int, site: int, block: int, actor: int, time: in
 
 
 @inline
-def _precedes(warp: Warp, lane: int, access: Access) -> bool:
+def _precedes(warp: Warp, lane: int, access: ShadowAccess) -> bool:
     """Whichever lanes made it."""
     if access.block == warp.block.number and (
         access.time < warp.block.synced
@@ -98,7 +98,7 @@ def _precedes(warp: Warp, lane: int, access: Access) -> bool:
 
 
 @inline
-def _needs_fence(write: Access) -> bool:
+def _needs_fence(write: ShadowAccess) -> bool:
     return not write.site & PENDING and (
         scope_of(write.site) != 0 or not write.site & NEEDS_NO_FENCE
     )
@@ -132,7 +132,7 @@ def _check_fence(warp: Warp, lane: int, site: int, cell: int, offset: int) -> No
             report_conflict(warp, UNFENCED_PROXY, site, write, pair, offset)
 
 
-def _note(warp: Warp, op: Op, lane: int, own: int, offset: int, size: int) -> None:
+def _note(warp: Warp, op: NativeOp, lane: int, own: int, offset: int, size: int) -> None:
     launch, region = warp.launch, warp.launch.region
     role, shift = role_of(access_of(launch, own)), region.shift
     memo = Array[Memo].at(launch.memos.address)[role & WRITES]
@@ -188,7 +188,9 @@ def _room(warp: Warp, lane: int, site: int, offset: int, size: int, unit: int) -
     return size
 
 
-def own_range(warp: Warp, op: Op, lane: int, own: int, address: int, size: int, unit: int) -> int:
+def own_range(
+    warp: Warp, op: NativeOp, lane: int, own: int, address: int, size: int, unit: int
+) -> int:
     """The host's address of some bytes. The launch's `owned_bytes` of them are inside an array.
 
     `own` is from `operation`. Elements of `unit` bytes must hold a value, unless that is 0.

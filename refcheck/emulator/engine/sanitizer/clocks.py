@@ -5,7 +5,7 @@ are persistent tries, so a join costs only where two differ. Most kernels never 
 whole barriers need only the `synced` times.
 """
 
-from refcheck.emulator.engine.sanitizer.heap import Access, Clock, Release, at, node
+from refcheck.emulator.engine.sanitizer.heap import Clock, Release, ShadowAccess, at, node
 from refcheck.emulator.engine.state import (
     ACQUIRES,
     BLOCK_SCOPE,
@@ -25,7 +25,7 @@ from refcheck.emulator.engine.state import (
     SEQUENTIAL,
     WRITES,
     Launch,
-    Op,
+    NativeOp,
     Warp,
 )
 from refcheck.emulator.engine.vectors import executing, put32
@@ -119,7 +119,7 @@ def actor_lanes(lane: int, distance: int, actor: int) -> int:
     return lane | actor << _ACTOR_SHIFT | distance + MAX_CLUSTER << _ACTOR_BLOCK_SHIFT
 
 
-def covers(launch: Launch, clock: int, access: Access) -> bool:
+def covers(launch: Launch, clock: int, access: ShadowAccess) -> bool:
     """Whether a clock has an access, whichever lanes made it."""
     block, warp, time = access.block, access.site & 31, access.time
     if time >= OPERATION_TIME:
@@ -139,7 +139,7 @@ def covers(launch: Launch, clock: int, access: Access) -> bool:
     )
 
 
-def unknown(launch: Launch, clock: int, access: Access, lanes: int) -> int:
+def unknown(launch: Launch, clock: int, access: ShadowAccess, lanes: int) -> int:
     """Those lanes of an access that a clock does not cover."""
     if not clock or not lanes:
         return lanes
@@ -152,7 +152,7 @@ def unknown(launch: Launch, clock: int, access: Access, lanes: int) -> int:
     return lanes
 
 
-def unordered(warp: Warp, lane: int, access: Access, lanes: int) -> int:
+def unordered(warp: Warp, lane: int, access: ShadowAccess, lanes: int) -> int:
     """Those lanes of an earlier access that nothing orders before what `lane` does now."""
     if access.block == warp.block.number:
         if access.time < warp.block.synced:
@@ -177,7 +177,7 @@ def tick(warp: Warp) -> int:
     return warp.time
 
 
-def new_epoch(warp: Warp, op: Op) -> Op:
+def new_epoch(warp: Warp, op: NativeOp) -> NativeOp:
     tick(warp)
     return op.next
 
@@ -264,7 +264,7 @@ def _released_to(launch: Launch, releases: int, audience: int, clock: int) -> in
     return node(launch, entry.audience, entry.clock | rest << 32)
 
 
-def release(warp: Warp, lane: int, op: Op, releases: int) -> int:
+def release(warp: Warp, lane: int, op: NativeOp, releases: int) -> int:
     """What a strong write releases. `releases` is the sequence that it continues."""
     own = snapshot(warp, lane) if op.flags & RELEASES else 0
     for step in range(GPU_SCOPE):
@@ -293,7 +293,7 @@ def observe(warp: Warp, lane: int, releases: int, scope: int) -> None:
             warp.observed[place] = join(launch, warp.observed[place], entry.clock)
 
 
-def fence(warp: Warp, op: Op) -> Op:
+def fence(warp: Warp, op: NativeOp) -> NativeOp:
     launch, lanes, scopes = warp.launch, executing(warp, op), scope_of(op.site)
     tick(warp)
     for lane in set_bits(lanes):
@@ -318,7 +318,7 @@ def unfenced_part(launch: Launch, clock: int) -> int:
     return Clock.at(at(launch, clock)).left_or_time if fenced_part(launch, clock) else clock
 
 
-def proxy_fence(warp: Warp, op: Op) -> Op:
+def proxy_fence(warp: Warp, op: NativeOp) -> NativeOp:
     """What a lane knows now is visible to the async proxy, for all who come to know of this."""
     launch, lanes, last, result = warp.launch, executing(warp, op), -1, 0
     now, nothing = tick(warp), _with_time(warp, 0, _WHOLE_BLOCK, 0)

@@ -55,7 +55,7 @@ LEAST_GARBAGE = 2**17
 KIND_BITS = 15 << ROLE_SHIFT | OBSERVES | PENDING
 
 
-class Access(Struct):
+class ShadowAccess(Struct):
     time: u32
     block: u32
     # Of an operation in the async proxy: the one lane that issued it, and above that its actor.
@@ -93,8 +93,8 @@ def at(launch: Launch, number: int) -> int:
 
 
 @inline
-def access_of(launch: Launch, cell: int) -> Access:
-    return Access.at(at(launch, cell >> NODE_SHIFT))
+def access_of(launch: Launch, cell: int) -> ShadowAccess:
+    return ShadowAccess.at(at(launch, cell >> NODE_SHIFT))
 
 
 @inline
@@ -103,12 +103,12 @@ def link_of(launch: Launch, cell: int) -> Link:
 
 
 @inline
-def role_of(access: Access) -> int:
+def role_of(access: ShadowAccess) -> int:
     return access.site >> ROLE_SHIFT & 15
 
 
 @inline
-def lanes_at(access: Access, cell: int, offset: int) -> int:
+def lanes_at(access: ShadowAccess, cell: int, offset: int) -> int:
     if access.time >= OPERATION_TIME:
         return 1 << (access.lanes & 31)
     return rotated(access.lanes, (offset >> (access.site >> SIZE_SHIFT & 7)) + (cell >> 2))
@@ -152,7 +152,7 @@ def set_others(region: Region, index: int, others: int) -> None:
 
 
 @inline
-def is_final(launch: Launch, access: Access) -> bool:
+def is_final(launch: Launch, access: ShadowAccess) -> bool:
     """Its block has ended and never released it, so nothing that comes can be ordered after it."""
     horizon = launch.horizons[access.block]
     if access.time >= OPERATION_TIME:

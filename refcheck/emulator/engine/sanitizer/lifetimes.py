@@ -5,7 +5,7 @@ Those are by the other blocks of its cluster, and by operations in the async pro
 
 from refcheck.emulator.engine.faults import report_at, report_pair, stop
 from refcheck.emulator.engine.sanitizer.clocks import unknown
-from refcheck.emulator.engine.sanitizer.heap import Access
+from refcheck.emulator.engine.sanitizer.heap import ShadowAccess
 from refcheck.emulator.engine.state import (
     AFTER_END,
     BEFORE_START,
@@ -13,7 +13,7 @@ from refcheck.emulator.engine.state import (
     OUT_OF_MEMORY,
     Block,
     Launch,
-    Op,
+    NativeOp,
     Visit,
     Warp,
 )
@@ -47,7 +47,7 @@ def visit(warp: Warp, lane: int, time: int, site: int, lanes: int) -> None:
 
 
 @inline
-def visit_lanes(warp: Warp, op: Op, lanes: int) -> None:
+def visit_lanes(warp: Warp, op: NativeOp, lanes: int) -> None:
     if warp.launch.region.owner.address != warp.block.address:
         visit(warp, trailing_zeros(lanes), warp.time, op.site | warp.index, lanes)
 
@@ -57,7 +57,7 @@ def check_visits(launch: Launch, block: Block) -> None:
     for number in range(block.visit_count):
         entry = block.visits[number]
         lanes = 1 << (entry.lanes & 31) if entry.time >= OPERATION_TIME else entry.lanes
-        lanes = unknown(launch, block.last_clock, Access.at(entry.address), lanes)
+        lanes = unknown(launch, block.last_clock, ShadowAccess.at(entry.address), lanes)
         if lanes:
             thread = entry.block << 10 | (entry.site & 31) << 5 | trailing_zeros(lanes)
             report_pair(launch, AFTER_END, entry.site, thread, 0, block.number << 10, entry.place)

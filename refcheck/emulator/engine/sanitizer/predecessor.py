@@ -30,7 +30,7 @@ from refcheck.emulator.engine.state import (
     SIZE_SHIFT,
     WRITES,
     Launch,
-    Op,
+    NativeOp,
     Region,
     Trailing,
     Warp,
@@ -78,7 +78,7 @@ def note_unfinished(
     return 0
 
 
-def wait(warp: Warp, op: Op) -> Op:
+def wait(warp: Warp, op: NativeOp) -> NativeOp:
     """`griddepcontrol.wait`."""
     launch, lanes = warp.launch, executing(warp, op)
     launch.waits_first |= lanes and not warp.block.has_triggered
@@ -88,7 +88,7 @@ def wait(warp: Warp, op: Op) -> Op:
     return op.next
 
 
-def trigger(warp: Warp, op: Op) -> Op:
+def trigger(warp: Warp, op: NativeOp) -> NativeOp:
     """`griddepcontrol.launch_dependents`."""
     if executing(warp, op):
         warp.block.has_triggered, warp.has_triggered = True, warp.launch.notes_triggers

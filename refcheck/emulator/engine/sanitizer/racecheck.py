@@ -12,7 +12,7 @@ from refcheck.emulator.engine.sanitizer.heap import (
     NODE_SHIFT,
     PAGE_SHIFT,
     WRITER,
-    Access,
+    ShadowAccess,
     access_of,
     first_of,
     is_final,
@@ -51,7 +51,7 @@ from refcheck.emulator.engine.state import (
     Block,
     Launch,
     LoggedRead,
-    Op,
+    NativeOp,
     Region,
     Warp,
 )
@@ -144,7 +144,7 @@ def _unordered_pair(warp: Warp, lanes: int, cell: int, offset: int, is_volatile:
 
 @rare
 def report_conflict(
-    warp: Warp, kind: int, site: int, earlier: Access, pair: int, offset: int
+    warp: Warp, kind: int, site: int, earlier: ShadowAccess, pair: int, offset: int
 ) -> None:
     launch, lane = warp.launch, pair - 1 >> 5
     other = earlier.block << 10 | (earlier.site & 31) << 5 | pair - 1 & 31
@@ -275,7 +275,7 @@ def _check_others(warp: Warp, region: Region, index: int, lanes: int, site: int)
                 rivals &= ~_STRONG_WRITES
 
 
-def check(warp: Warp, op: Op, index: int, lanes: int, cell: int, is_same: bool) -> None:
+def check(warp: Warp, op: NativeOp, index: int, lanes: int, cell: int, is_same: bool) -> None:
     """Checks an access against one cell of the region at hand, and notes it there."""
     launch, region = warp.launch, warp.launch.region
     site, offset = access_of(launch, cell).site, index << region.shift
@@ -329,7 +329,7 @@ def set_releases(launch: Launch, region: Region, offset: int, releases: int) -> 
         set_others(region, index, link(launch, first, rest, releases, credit))
 
 
-def note_reads(warp: Warp, op: Op, lanes: int, size: int) -> None:
+def note_reads(warp: Warp, op: NativeOp, lanes: int, size: int) -> None:
     launch, region = warp.launch, warp.launch.region
     site = stamp(warp, region, op.site)
     if not has_cells(launch, region, site):
@@ -376,7 +376,7 @@ def _are_equal(cells: int, count: int, cell: int) -> bool:
     return equal == ALL_LANES
 
 
-def note_coalesced(warp: Warp, op: Op, size: int) -> bool:
+def note_coalesced(warp: Warp, op: NativeOp, size: int) -> bool:
     """Notes a weak access of 32 elements in a row, if all their cells plainly allow it."""
     launch, region, site = warp.launch, warp.launch.region, op.site | warp.index
     if scope_of(site) or not has_cells(launch, region, site):
@@ -426,7 +426,7 @@ def pages_touched(launch: Launch, lanes: int, size: int, copy: int) -> int:
 
 
 @inline
-def log_read(warp: Warp, op: Op, lanes: int, size: int, pages: int) -> None:
+def log_read(warp: Warp, op: NativeOp, lanes: int, size: int, pages: int) -> None:
     """Its offsets are in the log's next entry already."""
     block = warp.block
     read = block.log[block.logged]
@@ -460,7 +460,7 @@ def replay(launch: Launch, block: Block, pages: int) -> None:
 
 
 @inline
-def note_shared_reads(warp: Warp, op: Op, lanes: int, size: int) -> None:
+def note_shared_reads(warp: Warp, op: NativeOp, lanes: int, size: int) -> None:
     """Where nothing was written since the barrier, a read is only logged."""
     launch, block = warp.launch, warp.block
     if block.logged == LOG_LENGTH:

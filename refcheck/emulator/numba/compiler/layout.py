@@ -14,7 +14,7 @@ class CompileError(Exception):
         self.origin = origin
 
 
-class Place(NamedTuple):
+class SourceOperation(NamedTuple):
     """An operation of the user's source. Each call of a device function has its own."""
 
     file: str | None
@@ -27,7 +27,7 @@ class Place(NamedTuple):
 
 @dataclass
 class Layout:
-    places: list[Place] = field(default_factory=lambda: [Place(None, None)])
+    places: list[SourceOperation] = field(default_factory=lambda: [SourceOperation(None, None)])
     # For each block of Numba's IR: which copy of a function it is in, and its files and lines.
     blocks: list[tuple[str, set[tuple[str, int]]]] = field(default_factory=list)
     shared: list[Declaration] = field(default_factory=list)

@@ -13,10 +13,10 @@ from refcheck.emulator.ptx.syntax import Function, Module
 from refcheck.errors import UnsupportedError
 from refcheck.findings import FindingError
 from refcheck.toolchain import compiler, toolkit
-from refcheck.toolchain.source import Source, source_of
+from refcheck.toolchain.source import ModuleSource, source_of
 
 
-def _source(linked: Any, options: Sequence[str]) -> Source | None:
+def _source(linked: Any, options: Sequence[str]) -> ModuleSource | None:
     """None for machine code."""
     if isinstance(linked, str | os.PathLike):
         path = Path(linked).absolute()
@@ -28,7 +28,7 @@ def _source(linked: Any, options: Sequence[str]) -> Source | None:
     return source_of(text if isinstance(text, str) else text.decode(), None, options)
 
 
-def _ptx(source: Source) -> str:
+def _ptx(source: ModuleSource) -> str:
     if source.is_ptx:
         return source.text
     try:

@@ -163,7 +163,7 @@ class NumbaLowering(Lowering):
         given: Any = operands
         if name == "lines":
             copy, lines = self._layout.blocks[given[0]]
-            self.routine += [form.Mark(file, line, copy, given[0]) for file, line in lines]
+            self.routine += [form.LineMark(file, line, copy, given[0]) for file, line in lines]
         elif name == "argument":
             word, place = self.result(given[0], "b64"), self.parameters().moved(8 * given[1])
             super().access(load, place, "b64", [word], self.site("read"), is_checked=False)

@@ -27,7 +27,7 @@ _PLACE = re.compile(r"\.loc 0 (\d+) ")
 _TRIPLE = "nvptx64-nvidia-cuda"
 
 
-class Program:
+class NumbaProgram:
     def __init__(self, dispatcher: Any, argument_types: tuple[Any, ...]) -> None:
         lowered, options = _lower(dispatcher, argument_types), dispatcher.targetoptions
         layout = Layout(
@@ -113,7 +113,7 @@ def _is_emulators_fault(error: Exception) -> bool:
     return frame.f_globals.get("__name__", "").startswith("refcheck.")
 
 
-_programs: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Program]]
+_programs: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], NumbaProgram]]
 _programs = weakref.WeakKeyDictionary()
 # Threads that want one kernel at the same time must not each compile it.
 _compiling = threading.RLock()
@@ -128,13 +128,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unlock_after_fork)
 
 
-def program_for(dispatcher: Any, argument_types: tuple[Any, ...]) -> Program:
+def program_for(dispatcher: Any, argument_types: tuple[Any, ...]) -> NumbaProgram:
     """Raises `CompileError`, or `UnsupportedError`."""
     programs = _programs.setdefault(dispatcher, {})
     if argument_types not in programs:
         with _compiling:
             if argument_types not in programs:
-                programs[argument_types] = Program(dispatcher, argument_types)
+                programs[argument_types] = NumbaProgram(dispatcher, argument_types)
     return programs[argument_types]
 
 

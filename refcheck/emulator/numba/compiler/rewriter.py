@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from refcheck.emulator.native.emitter import Unit, Value, constant, result_of
-from refcheck.emulator.numba.compiler.layout import Layout, Place
+from refcheck.emulator.numba.compiler.layout import Layout, SourceOperation
 from refcheck.emulator.numba.compiler.origins import Origin, origin_of
 from refcheck.errors import UnsupportedError
 
@@ -118,7 +118,7 @@ class Rewriter:
         """A directive that gives the instructions after it a new place, at this line."""
         origin, lines = self.origin, [each.line for each in self.callers]
         root = next((line for line in lines[:1] if line != origin.line), None)
-        self.layout.places.append(Place(*origin[:2], what, origin.is_tested, root))
+        self.layout.places.append(SourceOperation(*origin[:2], what, origin.is_tested, root))
         return f".loc 0 {len(self.layout.places) - 1} {int(is_inline_ptx)}\n"
 
     def located(self, text: str, result: Any, *operands: object, what: str = "") -> str:

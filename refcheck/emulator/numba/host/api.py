@@ -11,7 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from refcheck.emulator.current import hosting_session
 from refcheck.emulator.numba.arrays import (
-    DeviceMemory,
+    GpuData,
     SimulatedArray,
     allocate,
     as_numpy,
@@ -90,7 +90,7 @@ def new_device_array(
     """Numba's own helpers make a `DeviceNDArray` directly, some over another one's memory."""
     if gpu_data is None:
         return device_array(shape, dtype, strides, stream=stream)
-    if not isinstance(gpu_data, DeviceMemory):
+    if not isinstance(gpu_data, GpuData):
         raise UnsupportedError("The emulator cannot make a device array over a GPU's memory.")
     start = np.lib.stride_tricks.as_strided(gpu_data.array, (1,), (gpu_data.array.itemsize,))
     view = np.lib.stride_tricks.as_strided(

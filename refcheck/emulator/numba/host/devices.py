@@ -14,7 +14,7 @@ from refcheck.errors import UnsupportedError
 _MEMORY_BYTES = 80 * 2**30
 
 
-def _wait_for(what: streams.Stream | streams.Event | None = None) -> None:
+def _wait_for(what: streams.Stream | streams.StreamEvent | None = None) -> None:
     if session := hosting_session():
         session.order.synchronize(what)
 
@@ -45,7 +45,7 @@ class Stream:
         return self
 
 
-class Event(streams.Event):
+class Event(streams.StreamEvent):
     def __init__(self, timing: bool = True) -> None:
         super().__init__()
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from refcheck.emulator.engine.lanes import Lanes, where
 
 
-class Format(NamedTuple):
+class FloatEncoding(NamedTuple):
     exponent_bits: int
     fraction_bits: int
     has_infinity: bool = True
@@ -29,13 +29,13 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "f64": Format(11, 52),
-    "f32": Format(8, 23),
-    "tf32": Format(8, 10),
-    "f16": Format(5, 10),
-    "bf16": Format(8, 7),
-    "e5m2": Format(5, 2),
-    "e4m3": Format(4, 3, has_infinity=False),
+    "f64": FloatEncoding(11, 52),
+    "f32": FloatEncoding(8, 23),
+    "tf32": FloatEncoding(8, 10),
+    "f16": FloatEncoding(5, 10),
+    "bf16": FloatEncoding(8, 7),
+    "e5m2": FloatEncoding(5, 2),
+    "e4m3": FloatEncoding(4, 3, has_infinity=False),
 }
 
 
