@@ -14,7 +14,7 @@ from refcheck.tolerance.bias import Sample, find_bias
 from refcheck.tolerance.envelope import Bound, Jumps
 from refcheck.tolerance.study import RUNS, Series, Study, stages
 from refcheck.tracing import arrays
-from refcheck.tracing.operations import SUMS
+from refcheck.tracing.operations import SUMS, Kind
 from refcheck.wording import count_of
 
 EXACT = Tolerance(equal_nan=True, round_expected=True)
@@ -174,7 +174,9 @@ class Comparison:
         expected = values_at(self.pair.expected_view, places)
         error = values_at(self.pair.actual_view, places) - expected
         slack = width + self._storing.rtol * abs(expected + error)
-        is_near = np.minimum(abs(error - low), abs(error - high)) <= slack
+        # Rounded terms can cancel exactly, as noisy ones do not, and the sign of that is zero.
+        sides = (low, high, (low + high) / 2) if Kind.SIGN in self.study.kinds else (low, high)
+        is_near = np.min([abs(error - side) for side in sides], 0) <= slack
         if self._output is None:
             is_near &= (low <= error) & (error <= high)
         allowed[jumps.flat[which[~is_near]]] = np.minimum(width, abs(error) / 2)[~is_near]

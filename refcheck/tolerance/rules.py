@@ -23,6 +23,7 @@ from refcheck.tracing import arrays
 from refcheck.tracing.arrays import Array, fits, is_floating, namespace, size, wide
 from refcheck.tracing.operations import (
     PRODUCTS,
+    STEPS,
     SUMS,
     Kind,
     Operation,
@@ -38,7 +39,7 @@ _COARSEST_SHIFT = 1 / 4
 # Noise in an exponent tells no more beyond this, and would soon overflow.
 _LARGEST_EXPONENT = 16.0
 _LONGEST_CHUNK = 256
-_ROUNDING = {*Kind} - {Kind.MOVE, Kind.EXTREME, Kind.CAST, Kind.STEP, Kind.RANKING, Kind.POOLING}
+_ROUNDING = {*Kind} - {Kind.MOVE, Kind.EXTREME, Kind.CAST, Kind.RANKING, Kind.POOLING, *STEPS}
 
 
 class Rounding(Noise):
@@ -295,7 +296,7 @@ _RULES: dict[Kind, Callable[[Noise, Operation], Any]] = {
     **dict.fromkeys((Kind.EXPONENTIAL, Kind.FUNCTION, Kind.ANCHORED, Kind.CANCELLING), _function),
     **dict.fromkeys(SUMS, noisy_sum),
     Kind.CAST: _cast,
-    Kind.STEP: _step,
+    **dict.fromkeys(STEPS, _step),
     **dict.fromkeys((Kind.RANKING, Kind.POOLING), _rank),
     Kind.MODULO: _modulo,
     Kind.RAMP: _ramp,

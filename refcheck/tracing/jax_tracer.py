@@ -10,6 +10,7 @@ from jax.extend.core import Literal
 from refcheck.tracing import arrays
 from refcheck.tracing.operations import (
     KINDS,
+    STEPS,
     MOST_SMALL_OPERATIONS,
     History,
     Kind,
@@ -28,7 +29,7 @@ _CALLS = {
     "checkpoint",
     "remat2",
 }
-_ELEMENTWISE = (Kind.ADD, Kind.MULTIPLY, Kind.DIVIDE, Kind.STEP, Kind.MOVE)
+_ELEMENTWISE = (Kind.ADD, Kind.MULTIPLY, Kind.DIVIDE, Kind.MOVE, *STEPS)
 
 
 def run(observer: Observer, reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

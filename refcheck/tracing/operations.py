@@ -13,6 +13,7 @@ class Kind(Enum):
     EXTREME = auto()  # a maximum or minimum along an axis
     CAST = auto()
     STEP = auto()  # rounds nothing, but jumps: comparisons, floor
+    SIGN = auto()  # a step with a third value, at the very edge
     RANKING = auto()  # gives indices, among which there may be ties
     POOLING = auto()  # likewise, within windows
     ADD = auto()
@@ -36,6 +37,7 @@ class Kind(Enum):
 
 # Past this many, the reference is a loop that tracing would slow by orders of magnitude.
 MOST_SMALL_OPERATIONS = 10_000
+STEPS = frozenset({Kind.STEP, Kind.SIGN})
 PRODUCTS = frozenset({Kind.MATMUL, Kind.CONVOLUTION, Kind.CONTRACTION})
 SUMS = PRODUCTS | {Kind.SUM, Kind.MEAN}
 
@@ -60,8 +62,9 @@ _NAMES = {
     Kind.CAST: "astype convert_element_type to_copy",
     Kind.STEP: """
         around bucketize ceil eq equal fix floor ge greater greater_equal gt heaviside le less
-        less_equal lt ne not_equal rint round searchsorted sign trunc
+        less_equal lt ne not_equal rint round searchsorted trunc
     """,
+    Kind.SIGN: "sign",
     Kind.POOLING: """
         adaptive_max_pool2d adaptive_max_pool3d max_pool2d_with_indices max_pool3d_with_indices
     """,

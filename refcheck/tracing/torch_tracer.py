@@ -16,6 +16,7 @@ from refcheck.arrays import reading
 from refcheck.tracing import arrays
 from refcheck.tracing.operations import (
     KINDS,
+    STEPS,
     History,
     Kind,
     Observer,
@@ -26,7 +27,7 @@ from refcheck.tracing.operations import (
 
 aten = torch.ops.aten
 _LEAVING = {"numpy", "tolist", "item", "data_ptr", "__array__", "__dlpack__", "__float__"}
-_ELEMENTWISE = (Kind.ADD, Kind.MULTIPLY, Kind.DIVIDE, Kind.MODULO, Kind.FUNCTION, Kind.STEP)
+_ELEMENTWISE = (Kind.ADD, Kind.MULTIPLY, Kind.DIVIDE, Kind.MODULO, Kind.FUNCTION, *STEPS)
 _WITH_CONSTANTS = {"clamp", "clamp_min", "clamp_max", "masked_fill", "full", "scalar_tensor"}
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import refcheck
-from tests.tolerance.arithmetic import Draw, bf16, f32, kernel, serial_sum
+from tests.tolerance.arithmetic import Draw, bf16, f32, kernel, serial_sum, through
 from tests.tolerance.formulas import softmax
 from tests.tolerance.test_references import assert_tells_apart
 
@@ -104,3 +104,15 @@ def test_a_small_constant_is_no_difference():
 
     wrong = kernel(partial(averaged, count=999_900))
     assert_tells_apart(kernel(averaged), wrong, averaged, (Draw(0).normal(100),))
+
+
+def test_the_sign_of_terms_that_cancel_may_be_zero():
+    def lion(weight, gradient, momentum, keep=np.asarray, rate=0.9):
+        return weight - 0.01 * np.sign(keep(rate * momentum) + keep((1 - rate) * gradient))
+
+    assert_tells_apart(
+        kernel(partial(lion, keep=partial(through, bf16))),
+        kernel(partial(lion, rate=0.91)),
+        lion,
+        tuple(Draw(n).normal(20_000, dtype=bf16, scale=s) for n, s in enumerate((0.02, 1, 0.1))),
+    )
