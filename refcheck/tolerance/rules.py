@@ -167,7 +167,7 @@ def _arithmetic(noise: Noise, op: Operation) -> Any:
         sizes = sizes + smaller
         if noise.number and noise.is_gradient and extreme is None:
             # A reference that normalises twice takes this error out again. A kernel does it once.
-            history.inherited = error * min(arrays.typical_size(_array(v), 0.25) for v in op.given)
+            history.inherited = error * min(arrays.typical_size(_array(v)) for v in op.given)
     elif shares := [o.inherited / abs(o.value) for o in op.operands if o.inherited is not None]:
         history.inherited = arrays.finite_or_zero(abs(wide(evaluated(result))) * sum(shares))
     history.depth += 1

@@ -10,8 +10,8 @@ from jax.extend.core import Literal
 from refcheck.tracing import arrays
 from refcheck.tracing.operations import (
     KINDS,
-    STEPS,
     MOST_SMALL_OPERATIONS,
+    STEPS,
     History,
     Kind,
     Observer,
