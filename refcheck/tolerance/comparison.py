@@ -201,10 +201,12 @@ class Comparison:
         """A pass, if widening changed the problem, as it changes finfo or a default eps."""
         pair, output, sample = self.pair, self._output, self.sample(bound)
         wrong = sample.where(abs(sample.actual - sample.expected) > sample.allowed)
-        # In 16 bits, or where it underflows, the reference may be as inaccurate as the kernel.
-        if not (output and pair.is_whole and len(wrong.places) and wrong.actual.all()):
+        if not (output and pair.is_whole):
             return None
-        if output.bits < FLOAT32.bits and not (abs(wrong.expected) == FLOAT64.largest).all():
+        # In 16 bits, or where it underflows, a reference that rounds may be as bad as the kernel.
+        is_wide = output.bits >= FLOAT32.bits or (abs(wrong.expected) == FLOAT64.largest).all()
+        is_trusted = is_wide and len(wrong.places) and wrong.actual.all()
+        if not (is_trusted or self.study.kinds == {Kind.MOVE}):
             return None
         own = self.study.own_result(pair.position, pair.run.switches)
         if own is None or not arrays.is_floating(own) or arrays.format_in(own).bits < output.bits:
@@ -213,7 +215,7 @@ class Comparison:
             return None
         note = "compared with the reference on the inputs' own types, on which its result depends"
         other = replace(pair, expected_view=pair.select(own))
-        verdict = self.measure(other, bound.allowed)
+        verdict = self.measure(other, bound.allowed) if is_trusted else other.measure(EXACT)
         return replace(verdict, notes=(note,)) if verdict.passed else None
 
     def bias(self, bound: Bound) -> str:

@@ -80,10 +80,7 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
         roundoff = max(accumulator.roundoff, min(arrays.format_in(y).roundoff, FLOAT32.roundoff))
         # Beside the rounding of a narrow type, a short sum's is not worth a look at its terms.
         is_drowned = longest * roundoff < _DROWNED * cut.roundoff * (cut.bits < FLOAT32.bits)
-        stagnation = 0.0 if is_drowned else _stagnation(given, longest * roundoff)
-        if accumulator.bits >= FLOAT32.bits:
-            # One accumulator for millions of terms can lose percents, and is then simply wrong.
-            stagnation = min(stagnation, BFLOAT16.roundoff / (max(longest, 1) * roundoff))
+        stagnation = 0.0 if is_drowned else _stagnation(given, longest * roundoff, accumulator)
         bias = count * roundoff * (truncated + stagnation)
         relative = bias + serial * count**0.5 * roundoff + noise.operation_error(y)
         if cut.bits < noise.arithmetic.bits:
@@ -173,7 +170,7 @@ def _squares_and_counts(
     return sums(squared), sums(counted)
 
 
-def _stagnation(operands: Sequence[Array], reach: float) -> float:
+def _stagnation(operands: Sequence[Array], reach: float, accumulator: Format) -> float:
     """The bias of each term in a serial sum: equal terms round alike, and tiny ones are lost.
 
     `reach` is half the sum's last place, as a share of the mean term.
@@ -187,5 +184,8 @@ def _stagnation(operands: Sequence[Array], reach: float) -> float:
         near = near[:, near[0] != 0]
         repeats *= (near[1:] == near[0]).mean(1).max(initial=0) if near.size else 0
     terms = terms[(terms > 0) & np.isfinite(terms)]
-    swallowed = float(np.mean(terms < reach * terms.mean())) if len(terms) else 0.0
-    return max(math.sqrt(repeats) / 2, SWALLOWED * swallowed)
+    swallowed = SWALLOWED * float(np.mean(terms < reach * terms.mean())) if len(terms) else 0.0
+    if swallowed and accumulator.bits >= FLOAT32.bits:
+        # One accumulator for millions of varied terms can lose percents, and is then simply wrong.
+        swallowed = min(swallowed, BFLOAT16.roundoff / reach)
+    return max(math.sqrt(repeats) / 2, swallowed)

@@ -230,3 +230,10 @@ def test_a_noisy_run_that_runs_out_of_memory_gives_no_verdict():
 
     with pytest.raises(MemoryError, match="use smaller inputs"):
         refcheck.check(torch.matmul, reference, matrices("cpu"))
+
+
+def test_a_step_to_the_next_value_is_one_of_the_inputs_type():
+    x = torch.linspace(1, 9, 500).bfloat16()
+    problem = refcheck.prepare(torch.nextafter, (x, torch.zeros_like(x)))
+    problem.validate(torch.nextafter)
+    assert not problem.check(lambda x, y: x.nextafter(y).nextafter(y).nextafter(y))

@@ -113,9 +113,11 @@ def test_a_scalar_of_a_few_terms_has_a_wide_accumulator(terms):
         assert not problem.check(kernel(lambda x: loss(x, 1.03)))
 
 
-def test_one_accumulator_may_lean_but_not_by_a_percent():
-    def verdict(terms):
-        return refcheck.check(serial_sum, np.sum, (np.full(terms, 0.1, f32),)).passed
+def test_one_accumulator_may_lean_on_equal_terms():
+    refcheck.validate(serial_sum, np.sum, (np.full(2**20, 0.1, f32),))
 
-    assert verdict(2**17)
-    assert not verdict(2**21)
+
+def test_a_sum_of_millions_of_varied_terms_may_not_be_percents_off():
+    problem = refcheck.prepare(np.sum, (Draw(0).normal(2**21) ** 4,))
+    problem.validate(np.sum)
+    assert not problem.check(lambda x: x.sum() * f32(0.98))
