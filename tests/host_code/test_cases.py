@@ -9,6 +9,8 @@ pytestmark = pytest.mark.slow
 def test_right_host_code_passes_with_no_warning(case, device):
     if device == "cuda" and "Managed" in case.body:
         pytest.skip("only the emulator gets managed memory")
+    if device == "cuda" and "lock_guard" in case.body:
+        pytest.skip("a first launch may wait for the callback, while the host holds its mutex")
     report = cases.check(case, device=device)
     assert report.passed and not report.warnings, report
     assert report.device == device
