@@ -183,7 +183,7 @@ def _raise_findings(session: emulator.Session) -> None:
 
 @contextlib.contextmanager
 def simulate() -> Iterator[None]:
-    """Inside the block, CUDA C++ and Numba kernels, and Numba's host calls, run on the emulator.
+    """Inside the block, CUDA C++, Triton and Numba kernels and their host calls are emulated.
 
     A launch with a fault, such as a race, raises ValidationError. The emulator's warnings are
     issued when the block ends.

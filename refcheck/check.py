@@ -300,10 +300,10 @@ def _not_checked(job: Job, outcome: Outcome) -> tuple[str, ...]:
         return ("values and memory, since the kernel did not finish",)
     skipped = []
     if not outcome.tracked:
-        reads = "" if job.guard.mode == "pages" else " and stray reads"
+        reads = "" if job.guard.mode == "pages" else " and out-of-bounds reads"
         skipped.append(f"races{reads} that leave the result right")
         if job.guard.mode == "off":
-            skipped.append("stray writes, since the guard is off")
+            skipped.append("out-of-bounds writes, since the guard is off")
     if not job.arguments.outputs and not outcome.tracked:
         skipped.append("poison and guards of the result, which the kernel allocates itself")
     return tuple(skipped)
@@ -352,7 +352,7 @@ def joined(
         not_checked = ("races and bounds, since the kernel did not finish on the emulator",)
     elif untracked := _on_gpu_alone(on_gpu, on_emulator):
         warnings.append(f"device='both', but the emulator ran other kernels than {untracked}")
-        not_checked = (*not_checked, f"races and stray reads in {untracked}")
+        not_checked = (*not_checked, f"races and out-of-bounds reads in {untracked}")
     if not report.outputs:
         not_checked = (*not_checked, *report.not_checked)
     return replace(

@@ -134,7 +134,7 @@ def test_copying_one_band_over_another_shows(dtype):
 def test_a_guard_that_is_off_says_so():
     report = check(copy, same, (normal(4), out(4, "f4")), guard=InvalidRegion("off"))
     assert report.passed
-    assert "stray writes" in str(report)
+    assert "out-of-bounds writes" in str(report)
 
 
 def test_a_changed_input_is_found_and_the_caller_s_is_safe():

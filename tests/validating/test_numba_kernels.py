@@ -74,7 +74,7 @@ def test_what_only_the_gpu_ran_is_not_called_checked(on_gpu, is_said):
     gpu = Outcome("cuda", "on the GPU", {}, kernels={on_gpu, "numba.cuda.kernels.transpose"})
     emulator = Outcome("cpu", "on the emulator", {}, tracked=True, kernels={"mine.slow"})
     report = joined(refcheck.compare(1.0, 1.0), gpu, emulator, ())
-    assert report.not_checked == ("races and stray reads in mine.fast",) * is_said
+    assert report.not_checked == ("races and out-of-bounds reads in mine.fast",) * is_said
 
 
 def test_findings_name_the_parameter(device):
