@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refcheck.arrays.transfer import to_numpy, upload_table
+from refcheck.arrays.transfer import upload_table
 from refcheck.arrays.view import Array, View
 from refcheck.gpu import driver
 from refcheck.gpu.programs import GpuProgram, loaded
@@ -22,8 +22,8 @@ class Span(NamedTuple):
     content: View | bytes
 
     def expected(self) -> Array:
-        if isinstance(self.content, View):
-            return to_numpy(self.content)
+        """Of a pattern: its bytes, on the host."""
+        assert isinstance(self.content, bytes)
         size = self.memory.size
         return np.tile(np.frombuffer(self.content, np.uint8), size // len(self.content) + 1)[:size]
 
@@ -66,18 +66,19 @@ def _by_device(spans: Sequence[Span]) -> dict[int | None, list[Span]]:
 
 
 def write_spans(spans: Sequence[Span]) -> None:
+    """Of patterns, on any device."""
     for device, group in _by_device(spans).items():
-        if device is not None:
+        if device is None:
+            for span in group:
+                span.memory.numpy()[:] = span.expected()
+        else:
             _on_gpu(group, device, writes=True)
-        for span in group if device is None else ():
-            span.memory.numpy()[:] = span.expected()
 
 
 def are_intact(spans: Sequence[Span]) -> bool:
-    """Whether all hold what belongs there."""
-    return not any(
-        any((span.memory.numpy() != span.expected()).any() for span in group)
-        if device is None
-        else _on_gpu(group, device, writes=False)
-        for device, group in _by_device(spans).items()
-    )
+    """Whether all hold what belongs there. They are on GPUs."""
+    for device, group in _by_device(spans).items():
+        assert device is not None
+        if _on_gpu(group, device, writes=False):
+            return False
+    return True

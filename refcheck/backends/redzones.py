@@ -279,7 +279,8 @@ def _unchanged(buffer: Buffer, inputs: dict[int, View]) -> list[Span]:
     skew = buffer.low % ALIGNMENT
     within = inside.memory.moved(image, skew)
     write_spans([Span(within, inside.content)])
-    for view, values in (*((view, view) for view in buffer.members.values()), *pairs):
+    writable = [(view, view) for number, view in buffer.members.items() if number not in inputs]
+    for view, values in (*writable, *pairs):
         copy(view.moved(within, view.address - buffer.low), values)
     return [*buffer.bands, Span(inside.memory, within)]
 

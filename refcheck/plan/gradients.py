@@ -139,8 +139,7 @@ class Gradients:
         self._others: set[tuple[int, ...]] = set()
         self._is_function = isinstance(reference, FunctionType)
         self._inputs = [] if choice is False else self._chosen_inputs()
-        self._shapes = _trained(reference) if choice else {}
-        self._parameters = list(self._shapes)
+        self._parameters = _trained(reference) if choice else {}
         if not (choice or self._inputs):
             return
         try:
@@ -236,7 +235,7 @@ class Gradients:
         slots: dict[Any, Path] = {}
         map_leaves(lambda path, leaf: isinstance(leaf, Slot) and slots.update({leaf: path}), inputs)
         places = [slots[Slot(number)] for number in self._inputs]
-        plan = TAPES[self._library], places, self._parameters, list(backward.incoming)
+        plan = TAPES[self._library], places, list(self._parameters), list(backward.incoming)
 
         def around(reference: Any) -> Any:
             step = partial(_both_passes, reference, *plan, self._graphed, self._others)
@@ -258,8 +257,7 @@ class Gradients:
         """What a check of this kernel leaves out, whatever its result."""
         lacks = list(self._not_checked)
         held = torch_modules.with_held_module(kernel)
-        is_trained = any(each.requires_grad for each in torch_modules.parameters_of(held).values())
-        if self._is_default and is_trained:
+        if self._is_default and _trained(held):
             lacks.append("gradients of the module's parameters, which gradients=True checks")
         elif self._is_default and type(kernel).__name__ == "custom_vjp":
             lacks.append("the backward rule, which gradients=True checks")
@@ -306,10 +304,10 @@ class Gradients:
                 "functions that take the weights as inputs"
             )
         for name, shape in trained.items():
-            if shape != self._shapes[name]:
+            if shape != self._parameters[name]:
                 return (
                     f"the kernel's {name} has shape {shape}, but the reference's has "
-                    f"{self._shapes[name]}"
+                    f"{self._parameters[name]}"
                 )
         return ""
 

@@ -208,17 +208,18 @@ def _mildest(declarations: list[Auto], pair: Pair, study: Study) -> tuple[Auto, 
 def _if_exact(pair: Pair) -> Verdict | None:
     size, output = pair.actual_view.size, format_of(pair.dtype)
     # A GPU scans all in less time than it takes to fetch a few.
-    if pair.actual_view.device is not None and pair.scan(EXACT).mismatches:
+    is_on_gpu = pair.actual_view.device is not None
+    if is_on_gpu and pair.scan(EXACT).mismatches:
         return None
     few = pair.take(arrays.sample_indices(size)) if size > arrays.SAMPLE else pair
-    if few.scan(EXACT).mismatches:
+    if not is_on_gpu and few.scan(EXACT).mismatches:
         return None
     # Of values that barely vary, only the bound can say whether a constant would pass too.
     values = arrays.wide(few.actual)
     if output and 0 < values.std() < math.sqrt(output.roundoff) * abs(values.mean()):
         return None
     summary = pair.scan(storing(pair), plain=False)
-    if summary.mismatches or pair.scan(EXACT).mismatches:
+    if summary.mismatches or (not is_on_gpu and pair.scan(EXACT).mismatches):
         return None
     return replace(
         pair.verdict(summary, storing(pair)),

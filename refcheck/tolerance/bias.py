@@ -31,8 +31,10 @@ class Sample:
         return float(beyond.mean()) if len(beyond) else 0.0
 
     def where(self, kept: np.ndarray) -> "Sample":
+        if kept.all():
+            return self
         at = np.flatnonzero(kept)
-        return self if kept.all() else Sample(*(v.take(at, -1) for v in vars(self).values()))
+        return Sample(*(values.take(at, -1) for values in vars(self).values()))
 
 
 def find_bias(
