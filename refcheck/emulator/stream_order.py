@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,13 @@ from refcheck.emulator.backlog import Attempt, Backlog, in_thread
 from refcheck.emulator.memory import ArrayExtent, Footprint, Tracked, bytes_at, common_runs
 from refcheck.emulator.page_watch import PageWatch, Pinned
 from refcheck.emulator.places import Place, at_place
+from refcheck.emulator.stream_races import (
+    element_at,
+    host_race,
+    polling_error,
+    stream_race,
+    unjoined_race,
+)
 from refcheck.emulator.streams import (
     DEFAULT_STREAM,
     Clock,
@@ -32,11 +39,8 @@ from refcheck.emulator.streams import (
     is_blocking,
     resolved,
 )
-from refcheck.errors import UnsupportedError
-from refcheck.findings import Access, Finding
-from refcheck.wording import VERBS, subscript
+from refcheck.findings import Finding
 
-_NO_THREAD = (0, 0, 0)
 _MOST_POSTPONED = 256
 # Of the old values of flags: how many bytes are kept, and for how many uses of them.
 _MOST_FOUND_BYTES, _MOST_FOUND = 2**16, 8
@@ -85,41 +89,6 @@ def _join(clock: Clock, other: Clock) -> None:
     clock.update({stream: n for stream, n in other.items() if n > clock.get(stream, 0)})
 
 
-def _element(
-    span: ArrayExtent, named: Iterable[Tracked], address: int
-) -> tuple[str, Tracked | None]:
-    for array in (*span.arrays, *named):
-        if array.name and (index := array.index_of(address)) is not None:
-            return subscript(array.name, index) if index else array.name, array
-    return f"byte {address - span.start} of {span.origin or 'an array'}", None
-
-
-def _race(text: str, array: Tracked | None, address: int, *accesses: tuple[str, Place]) -> Finding:
-    sites = [Access(verb, _NO_THREAD, _NO_THREAD, line, file) for verb, (file, line) in accesses]
-    return Finding(
-        "race",
-        text[0].upper() + text[1:],
-        array.name if array else None,
-        sites[0].line,
-        sites[0].file,
-        index=array.index_of(address) if array else None,
-        accesses=tuple(sites),
-    )
-
-
-def _recycling_race(use: Use, other: Use, address: int) -> Finding | None:
-    if use.action == "read":
-        return None
-    place, other_place = use.work.place(), other.work.place()
-    text = (
-        f"{use.work.name}{at_place(place)} writes a new tensor, to which PyTorch may give the "
-        f"memory of a freed one that {other.work.name}{at_place(other_place, place)} still "
-        f"{VERBS[other.action]} on another stream. Call record_stream on that tensor, or keep it "
-        "until the stream on which it was made has waited for the other."
-    )
-    return _race(text, None, address, (use.action, place), (other.action, other_place))
-
-
 def _with_found(use: Use, footprint: Footprint, is_done: bool) -> Use:
     low, high = (int(use.runs[0, 0]), int(use.runs[-1, 1])) if len(use.runs) else (0, 0)
     if not (0 < high - low <= _MOST_FOUND_BYTES and use.may_be_flag):
@@ -143,36 +112,6 @@ def _is_unchecked(footprint: Footprint, other: Use, polled: Collection[Polled]) 
     common = common_runs(footprint.runs, other.runs)
     is_needless = Polled(other.work, is_awaited=False) in polled
     return len(common) > 0 and (is_needless or footprint.first_change(common) is not None)
-
-
-def _polling(work: Work, setter: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{work.name}{at_place(work.place())} waits for a value that {setter} writes later, but "
-        "the emulator cannot put off the rest of that launch; check this code on a GPU"
-    )
-
-
-def host_race(
-    uses: Iterable[Use],
-    action: Literal["read", "write"],
-    runs: np.ndarray,
-    locate: Callable[[], Place],
-    describe: Callable[[Work, int], tuple[str, Tracked | None]],
-) -> Finding | None:
-    """Of the host's access with unfinished work. `describe` names the element at an address."""
-    for use in uses:
-        conflicts = use.action == "write" or (use.action == "read" and action == "write")
-        if conflicts and len(common := common_runs(use.runs, runs)):
-            address, place, other = int(common[0, 0]), locate(), use.work.place()
-            element, array = describe(use.work, address)
-            text = (
-                f"The host {VERBS[action]} {element}{at_place(place)}, but "
-                f"{use.work.name}{at_place(other, place if place[1] else None)}, which "
-                f"{VERBS[use.action]} it, may not have finished. Synchronize its stream first."
-            )
-            accesses = [(action, place)] * bool(place[1]) + [(use.action, other)]
-            return _race(text, array, address, *accesses)
-    return None
 
 
 class Order:
@@ -380,7 +319,10 @@ class Order:
             if polled:
                 unordered = (o for o in unordered if _is_unchecked(footprint, o, polled))
             races += itertools.islice(
-                filter(None, (self._conflict(footprint, use, other) for other in unordered)), 1
+                filter(
+                    None, (stream_race(footprint, use, other, self._warn) for other in unordered)
+                ),
+                1,
             )
             histories[0].add(use)
             for pinned, history in list(self._pinned.items()):
@@ -429,15 +371,7 @@ class Order:
         if not uses:
             return None
         span, use = max(uses, key=lambda pair: (pair[1].action != "read", pair[1].work.time))
-        address, place = int(use.runs[0, 0]), use.work.place()
-        element, array = _element(span, [*use.work.arrays, *results], address)
-        text = (
-            f"{use.work.name}{at_place(place)} {VERBS[use.action]} {element} on a stream that "
-            "the caller's does not wait for, so it races with what the caller does next. Before "
-            "returning, make the caller's stream wait for that one. A stream that the caller "
-            "waits for itself belongs in inputs or kwargs."
-        )
-        return _race(text, array, address, (use.action, place))
+        return unjoined_race(span, use, results)
 
     def _uses_of(self, span: ArrayExtent, after: Clock) -> list[Use]:
         histories = filter(None, map(self._histories.get, span.identities))
@@ -472,39 +406,6 @@ class Order:
         with self.inside_cuda():
             work.hang = hang
             self._spinning.append(work)
-
-    def _conflict(self, footprint: Footprint, use: Use, other: Use) -> Finding | None:
-        if use.action == other.action != "write" and not other.work.hang:
-            return None
-        if not len(common := common_runs(use.runs, other.runs)):
-            return None
-        if other.work.hang:
-            if use.action != "read" and other.action != "write":
-                other.work.hang = None
-                raise _polling(other.work, f"{use.work.name}{at_place(use.work.place())}")
-            return None
-        if other.is_of_freed:
-            return _recycling_race(use, other, int(common[0, 0]))
-        changed = footprint.first_change(common) if use.action == other.action else common[0, 0]
-        address = int(common[0, 0] if changed is None else changed)
-        element, array = _element(footprint.span, [*use.work.arrays, *other.work.arrays], address)
-        place, other_place = use.work.place(), other.work.place()
-        first = f"{use.work.name}{at_place(place)} {VERBS[use.action]} {element}"
-        second = f"{other.work.name}{at_place(other_place, place)}"
-        if changed is None:
-            self._warn(
-                ("same value", place, other_place),
-                f"On two streams, {first} and {second} writes the same value there, in no order. "
-                "That is harmless only as long as the values agree.",
-            )
-            return None
-        is_default = DEFAULT_STREAM in (use.work.stream, other.work.stream)
-        text = (
-            f"{first}, and {second} {VERBS[other.action]} it on another stream, with nothing to "
-            "order the two. Use one stream, or record an event after the earlier and make the "
-            "later one's stream wait for it."
-        ) + " The default stream gives a non-blocking one no order." * is_default
-        return _race(text, array, address, (use.action, place), (other.action, other_place))
 
     def pin(self, pinned: Pinned) -> None:
         """From now on the host must wait for work on this memory before it uses it."""
@@ -574,14 +475,14 @@ class Order:
                 _join(self._host, use.work.released_clock)
         for use in uses if is_write else ():
             if use.work.hang and use.action != "write" and len(common_runs(use.runs, runs)):
-                use.work.hang, self._refusal = None, _polling(use.work, "the host")
+                use.work.hang, self._refusal = None, polling_error(use.work, "the host")
                 return True
         finding = host_race(
             uses,
             "write" if is_write else "read",
             runs,
             locate,
-            lambda work, at: _element(pinned.span, work.arrays, at),
+            lambda work, at: element_at(pinned.span, work.arrays, at),
         )
         self._found += filter(None, [finding])
         return finding is not None

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from refcheck.emulator.engine.assembler import Executable
-from refcheck.emulator.engine.launch import Result
+from refcheck.emulator.engine.plan import Result
 from refcheck.emulator.engine.worker import LaunchShape
 from refcheck.findings import Cause
 

@@ -7,8 +7,8 @@ from refcheck.emulator.engine import async_faults, race_advice, state
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.causes import causes
 from refcheck.emulator.engine.form import Location, Site
-from refcheck.emulator.engine.launch import Result, Stuck
 from refcheck.emulator.engine.naming import Names, Target
+from refcheck.emulator.engine.plan import Result, Stuck
 from refcheck.emulator.engine.worker import FaultRecord
 from refcheck.emulator.native.dialect import set_bits
 from refcheck.emulator.streams import Use

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from refcheck.emulator.engine import launch, state
+from refcheck.emulator.engine.plan import Plan, Result
 from refcheck.emulator.engine.worker import FaultRecord
 from refcheck.emulator.memory import UNWRITTEN, ArrayExtent
 
@@ -24,7 +25,7 @@ def _is_shared(fault: FaultRecord) -> bool:
     return fault.address_or_value >> state.TAG_SHIFT == state.SHARED_TAG
 
 
-def may_be_discarded(fault: FaultRecord, plan: launch.Plan) -> bool:
+def may_be_discarded(fault: FaultRecord, plan: Plan) -> bool:
     """Only for plain data: a few fills do not take a flag or a count through all its values."""
     return (
         fault.kind == state.UNWRITTEN_READ
@@ -36,7 +37,7 @@ def may_be_discarded(fault: FaultRecord, plan: launch.Plan) -> bool:
     )
 
 
-def _gives(plan: launch.Plan, results: _Results) -> bool:
+def _gives(plan: Plan, results: _Results) -> bool:
     """Whether a trial writes the same."""
     trial = launch.run(replace(plan, on_progress=lambda share: None))
     is_same = {*trial.written} == {*results} and not (trial.was_abandoned or trial.stuck)
@@ -49,7 +50,7 @@ def _gives(plan: launch.Plan, results: _Results) -> bool:
     return is_same
 
 
-def _is_dropped(plan: launch.Plan, span: ArrayExtent | None, results: _Results) -> bool:
+def _is_dropped(plan: Plan, span: ArrayExtent | None, results: _Results) -> bool:
     """Of all that is unwritten in a span, or with None in shared memory."""
     if span is None:
         return all(_gives(replace(plan, shared_fill=fill), results) for fill in _FILLS)
@@ -67,7 +68,7 @@ def _is_dropped(plan: launch.Plan, span: ArrayExtent | None, results: _Results) 
         data[blank] = poison
 
 
-def discarded(plan: launch.Plan, result: launch.Result) -> Iterable[FaultRecord]:
+def discarded(plan: Plan, result: Result) -> Iterable[FaultRecord]:
     """Those faults of a finished launch that are such reads. Memory is left as it was."""
     reads: dict[ArrayExtent | None, list[FaultRecord]] = {}
     for fault in result.faults:

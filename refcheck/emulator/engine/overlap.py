@@ -9,8 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from refcheck.emulator.engine import launch, state
+from refcheck.emulator.engine import state
 from refcheck.emulator.engine.diagnostics import Diagnosis
+from refcheck.emulator.engine.plan import Plan, Result
 from refcheck.emulator.engine.sanitizer.clocks import MAX_PREDECESSORS
 from refcheck.emulator.memory import ArrayExtent, bytes_at, common_runs, other_runs
 from refcheck.emulator.streams import Polled, Stream, Use
@@ -18,7 +19,7 @@ from refcheck.findings import Finding
 
 # For a span: its uses by work that may still be running.
 Unfinished = Callable[[ArrayExtent], Sequence[Use]]
-Diagnosed = Callable[[launch.Plan], tuple[launch.Result, Diagnosis]]
+Diagnosed = Callable[[Plan], tuple[Result, Diagnosis]]
 _FLAG = state.WRITES | state.GPU_SCOPE << state.SCOPE_SHIFT | state.VOLATILE
 # A launch that takes more pauses than this with its flags unset is taken to wait for them.
 _MOST_PAUSES = 256
@@ -54,7 +55,7 @@ def _within(runs: np.ndarray, start: int, end: int) -> np.ndarray:
     return common_runs(runs, np.array([[start, end]]))
 
 
-def _needs(plan: launch.Plan, flags: list[Use], diagnosed: Diagnosed) -> bool:
+def _needs(plan: Plan, flags: list[Use], diagnosed: Diagnosed) -> bool:
     """Whether the launch would not end if it came before these writes."""
     if not all(use.found for use in flags):
         return True
@@ -73,7 +74,7 @@ def _needs(plan: launch.Plan, flags: list[Use], diagnosed: Diagnosed) -> bool:
 
 
 def early_accesses(
-    plan: launch.Plan, stream: Stream, unfinished: Unfinished, diagnosed: Diagnosed
+    plan: Plan, stream: Stream, unfinished: Unfinished, diagnosed: Diagnosed
 ) -> tuple[list[Finding], list[Polled]]:
     """And the work of other streams that it polls. If there is none, those are left unchecked."""
     spans = (*plan.spans, *(owned.span for owned in plan.space.variables.values()))

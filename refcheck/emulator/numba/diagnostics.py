@@ -13,8 +13,8 @@ from refcheck.emulator.engine.diagnostics import (
     sentence,
 )
 from refcheck.emulator.engine.form import Site
-from refcheck.emulator.engine.launch import Result, Stuck
 from refcheck.emulator.engine.naming import Names, Target
+from refcheck.emulator.engine.plan import Result, Stuck
 from refcheck.emulator.engine.runtime.language import SLICED
 from refcheck.emulator.engine.worker import FaultRecord
 from refcheck.emulator.numba.compiler.layout import Layout, SourceOperation

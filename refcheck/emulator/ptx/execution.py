@@ -17,6 +17,7 @@ from refcheck.emulator.engine.form import Program
 from refcheck.emulator.engine.limits import LaunchError
 from refcheck.emulator.engine.naming import Names
 from refcheck.emulator.engine.overlap import Unfinished, early_accesses
+from refcheck.emulator.engine.plan import Plan, Result
 from refcheck.emulator.engine.worker import FaultRecord, LaunchShape, Three
 from refcheck.emulator.memory import ArrayExtent, Footprint, Memory, Tracked
 from refcheck.emulator.places import Place
@@ -49,7 +50,7 @@ class PtxLaunch:
     unoptimised: Executable | None = None
     # Gives the shared arrays their shapes. It is slow, so it waits until there is a fault.
     describe_arrays: Callable[[], object] = lambda: None
-    diagnosis: Callable[[Executable, Names, launch.Result], Diagnosis] = Diagnosis
+    diagnosis: Callable[[Executable, Names, Result], Diagnosis] = Diagnosis
     stream: Stream = DEFAULT_STREAM
     # The host's line, if that is not the Python that calls.
     place: Callable[[], Place] | None = None
@@ -161,20 +162,18 @@ def execute(
             )
         address = space.start_of(span) + tracked.address - span.start
         parameters[place : place + 8] = address.to_bytes(8, "little")
-    plan = launch.Plan(
-        given.executable, shape, bytes(parameters), space, spans, resident, is_reordered
-    )
+    plan = Plan(given.executable, shape, bytes(parameters), space, spans, resident, is_reordered)
     plan.needs_footprints, plan.has_grid_barrier = needs_footprints, given.has_grid_barrier
 
     def is_failure(faults: list[FaultRecord]) -> bool:
         names = Names(program, shape, space, spans, arguments)
-        diagnosis = given.diagnosis(given.executable, names, launch.Result(faults))
+        diagnosis = given.diagnosis(given.executable, names, Result(faults))
         sure = (f for f in faults if not may_be_discarded(f, plan))
         return any(isinstance(diagnosis.of(fault), Finding) for fault in sure)
 
     plan.is_failure, plan.registers = is_failure, given.registers
 
-    def diagnosed(plan: launch.Plan) -> tuple[launch.Result, Diagnosis]:
+    def diagnosed(plan: Plan) -> tuple[Result, Diagnosis]:
         result = launch.run(plan)
         if result.stuck or any(
             fault.address_or_value >> state.TAG_SHIFT == state.SHARED_TAG for fault in result.faults
@@ -186,7 +185,7 @@ def execute(
     early, polled = list[Finding](), list[Polled]()
     if given.is_dependent or given.executable.polls:
         early, polled = early_accesses(plan, resolved(given.stream), unfinished, diagnosed)
-    samples: list[tuple[launch.Result, Diagnosis]] = []
+    samples: list[tuple[Result, Diagnosis]] = []
 
     def sample(blocks: list[range], pauses: int | None) -> None:
         with contextlib.suppress(launch.OutOfMemory):
@@ -265,7 +264,7 @@ def _whole_clusters(ranges: list[range], size: int) -> list[range]:
     return whole[1:]
 
 
-def _lines_run(optimised: launch.Result, debug: launch.Result, shape: LaunchShape) -> LinesRun:
+def _lines_run(optimised: Result, debug: Result, shape: LaunchShape) -> LinesRun:
     """A debug build counts exactly. An optimiser merges lines, and runs short branches for all."""
     if len(debug.finished) == shape.blocks:
         return debug.lines_run
@@ -319,7 +318,7 @@ def _is_telling(fault: FaultRecord, names: Names) -> bool:
 
 
 def _is_real(
-    fault: FaultRecord, diagnosis: Diagnosis, samples: list[tuple[launch.Result, Diagnosis]]
+    fault: FaultRecord, diagnosis: Diagnosis, samples: list[tuple[Result, Diagnosis]]
 ) -> bool:
     """A load from a fixed place may have left its branch, and a local one may be unused."""
     if _is_local_read(fault) and fault.site.size > 1:

@@ -13,7 +13,7 @@ from refcheck.emulator.memory import ArrayExtent, Footprint
 from refcheck.emulator.places import calling_line
 from refcheck.emulator.pytorch import storages
 from refcheck.emulator.pytorch.storages import Side
-from refcheck.emulator.stream_order import host_race
+from refcheck.emulator.stream_races import host_race
 from refcheck.emulator.streams import Use, Work
 
 # They give the host a value, or a shape that depends on values, or copy a list: so it waits.

@@ -14,8 +14,8 @@ from refcheck.emulator.engine.diagnostics import (
     finding_of,
 )
 from refcheck.emulator.engine.form import Site
-from refcheck.emulator.engine.launch import Result
 from refcheck.emulator.engine.naming import Names, Target
+from refcheck.emulator.engine.plan import Result
 from refcheck.emulator.engine.worker import FaultRecord
 from refcheck.emulator.memory import ArrayExtent, Tracked
 from refcheck.emulator.ptx.syntax import Function

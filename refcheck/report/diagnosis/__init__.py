@@ -10,13 +10,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from refcheck.report.diagnosis.displacements import shifted, transposed
 from refcheck.report.diagnosis.models import (
     Fit,
     constant,
     finite_median,
     scaled_or_offset,
-    shifted,
-    transposed,
 )
 from refcheck.report.diagnosis.overflow import overflow, overflow_within
 from refcheck.report.diagnosis.places import Places, edge, periodic
