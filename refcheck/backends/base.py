@@ -47,7 +47,7 @@ class Job:
         """The bytes of each gradient, which the kernel allocates too."""
         wanted = self.arguments.backward.wanted if self.arguments.backward else ()
         views = [self.arguments.arrays[number].view for number in wanted]
-        return sorted({view.size * view.dtype.itemsize for view in views if view.size})
+        return sorted(view.size * view.dtype.itemsize for view in views if view.size)
 
     def poison_allocators(self, sizes: list[int], gpus: set[int], fill: FillPatterns) -> None:
         """With all arrays on a GPU, no right values have been on the host."""
