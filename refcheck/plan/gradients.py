@@ -236,9 +236,11 @@ class Gradients:
         map_leaves(lambda path, leaf: isinstance(leaf, Slot) and slots.update({leaf: path}), inputs)
         places = [slots[Slot(number)] for number in self._inputs]
         plan = TAPES[self._library], places, list(self._parameters), list(backward.incoming)
+        # The result keeps `around`, so that must not name `self`: a cycle would keep GPU memory.
+        seen = self._graphed, self._others
 
         def around(reference: Any) -> Any:
-            step = partial(_both_passes, reference, *plan, self._graphed, self._others)
+            step = partial(_both_passes, reference, *plan, *seen)
             # The tracer takes this package's code for the user's own.
             vars(step)["__module__"] = getattr(reference, "__module__", "")
             return step

@@ -103,6 +103,8 @@ def _written_out(result: Deferred) -> tuple[str, list[Array], list[float]]:
         return names[id(value)]
 
     last = f"double y = {name_of(result)};"
+    # It names itself, and that cycle would keep the tensors until a collection.
+    del name_of
     return " ".join([*lines, last]), tensors, numbers
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any
 
 from refcheck.tracing import arrays
@@ -20,9 +21,10 @@ def trace(
         from refcheck.tracing.torch_tracer import run
     else:
         rebind = Rebinder(reference, lambda value, it: traced_name(observer.named(value), it))
-        return NumPyTracer(observer).run(rebind(reference), given)
-    rebind = Rebinder(reference, lambda value, _: observer.named(value))
-    return run(observer, rebind(reference), given)
+        with closing(rebind):
+            return NumPyTracer(observer).run(rebind(reference), given)
+    with closing(Rebinder(reference, lambda value, _: observer.named(value))) as rebind:
+        return run(observer, rebind(reference), given)
 
 
 def sharing_ties(reference: Callable[..., Any], given: tuple[Any, ...]) -> Any:

@@ -30,6 +30,11 @@ class Rebinder:
             self._made[id(value)] = value, self._rebound(value) if found is value else found
         return self._made[id(value)][1]
 
+    def close(self) -> None:
+        """The copies refer back to this, and that cycle would keep a run's arrays."""
+        self._made.clear()
+        self._replace = lambda value, _: value
+
     def _is_users(self, module: object, file: str | None) -> bool:
         is_installed = file is None or file.startswith(_INSTALLED)
         return not is_installed or str(module).partition(".")[0] in self._packages
