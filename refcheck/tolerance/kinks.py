@@ -53,7 +53,9 @@ def on_either_side(comparison: Comparison, bound: Bound) -> Verdict | None:
     def matching(nudge: Nudge) -> np.ndarray:
         """The elements that are right for inputs so nudged."""
         is_moved = ~is_lone & (abs(side(nudge) - expected) > allowed)
-        return np.where(is_moved, np.isclose(actual, side(nudge), relative, allowed), is_right)
+        # Shares are added up, and may cancel.
+        slack = allowed + (0 if nudge else relative * arrays.typical_size(expected))
+        return np.where(is_moved, np.isclose(actual, side(nudge), relative, slack), is_right)
 
     actual, expected = host(pair.actual), host(study.expected[pair.position])
     allowed = host(bound.allowed) + output.roundoff * (abs(expected) + output.smallest_normal)
@@ -62,7 +64,8 @@ def on_either_side(comparison: Comparison, bound: Bound) -> Verdict | None:
     is_lone = (abs(side(_UP) - expected) > allowed) & (abs(side(_UP) - side(_DOWN)) <= allowed)
     # Equal inputs stay equal under these two, so they break no tie.
     at_kinks = (matching(_UP) | matching(_DOWN)) & ~is_right
-    ways: list[Nudge] = [_FIRST, _LAST, None] if Kind.RANKING in study.kinds else [_FIRST, _LAST]
+    selects = study.kinds & {Kind.RANKING, Kind.POOLING}
+    ways: list[Nudge] = [_FIRST, _LAST, None] if selects else [_FIRST, _LAST]
     for passing in chain([is_right], map(matching, ways)):
         if (passing | at_kinks).all() and not is_right.all():
             count = count_of(int((~is_right).sum()), "element")

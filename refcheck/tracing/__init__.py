@@ -28,10 +28,10 @@ def trace(
 
 
 def sharing_ties(reference: Callable[..., Any], given: tuple[Any, ...]) -> Any:
-    """Run it with each maximum's gradient shared among ties. JAX does that unasked."""
+    """Run it with each selected value's gradient shared among ties. JAX does that unasked."""
     if "torch" not in sys.modules:
         return reference(*given)
-    from refcheck.tracing.torch_tracer import SharedTies
+    from refcheck.tracing.torch_ties import SharedTies
 
     with SharedTies():
         return reference(*given)

@@ -29,6 +29,7 @@ aten = torch.ops.aten
 _LEAVING = {"numpy", "tolist", "item", "data_ptr", "__array__", "__dlpack__", "__float__"}
 _ELEMENTWISE = (Kind.ADD, Kind.MULTIPLY, Kind.DIVIDE, Kind.MODULO, Kind.FUNCTION, *STEPS)
 _WITH_CONSTANTS = {"clamp", "clamp_min", "clamp_max", "masked_fill", "full", "scalar_tensor"}
+_BAG_MODES = ("sum", "mean", "max")
 
 
 def _attention_backward(
@@ -68,8 +69,34 @@ def _upsample_backward(forward: Any, grad: Any, output_size: Any, shape: Any, *r
     return _gradients(forward, grad, [grad.new_zeros(shape)], (output_size, *rest))[0]
 
 
+def _embedding_bag_backward(
+    grad: Any, indices: Any, offsets: Any, _: Any, sizes: Any, maxima: Any, rows: int, *options: Any
+) -> Any:
+    by_frequency, mode, is_sparse, weights, *padding = options
+    if by_frequency or is_sparse:
+        return NotImplemented
+    zeros, sizes = grad.new_zeros(rows, grad.shape[1]), sizes[: len(grad), None]
+    if _BAG_MODES[mode] == "max":
+        return zeros.scatter_add(0, maxima.clamp(min=0).long(), grad.where(sizes > 0, 0))
+    grad = grad / sizes.clamp(min=1) if _BAG_MODES[mode] == "mean" else grad
+    places = torch.arange(len(indices), device=grad.device)
+    terms = grad[torch.searchsorted(offsets[: len(grad)], places, right=True) - 1]
+    terms = terms if weights is None else terms * weights[:, None]
+    terms = terms.where(indices[:, None] != padding[0], 0) if padding else terms
+    return zeros.index_add(0, indices, terms)
+
+
+def _lerp(start: Any, end: Any, weight: Any) -> Any:
+    """PyTorch's own starts from the nearer end. A weighted mean's rule allows for either."""
+    if isinstance(weight, float) and 0 < weight < 1:
+        return start * (1 - weight) + end * weight
+    return decomposition_table[aten.lerp.Scalar](start, end, weight)
+
+
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
+    aten._embedding_bag_backward.default: _embedding_bag_backward,
+    aten.lerp.Scalar: _lerp,
     # Only assertions use it, as in torch.distributions. They held with no noise.
     aten._is_all_true.default: lambda checks: checks.new_ones(()),
     aten.grid_sampler_2d_backward.default: lambda grad, image, grid, *rest: _gradients(
@@ -106,16 +133,6 @@ class _Escapes(TorchFunctionMode):
         if getattr(func, "__name__", "") in _LEAVING and arrays.is_floating(args[0]):
             self._observer.escaped |= bool(self._history(args[0]).origin)
         return func(*args, **(kwargs or {}))
-
-
-class SharedTies(TorchFunctionMode):
-    """`max(dim)` and `min(dim)` share a gradient among ties, as `amax` and `amin` do."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not isinstance(result, torch.return_types.max | torch.return_types.min):
-            return result
-        return type(result)((getattr(torch, f"a{func.__name__}")(*args, **kwargs or {}), result[1]))
 
 
 class TorchTracer(TorchDispatchMode):

@@ -99,3 +99,51 @@ def test_a_mask_has_no_other_side():
 def test_a_gradient_of_zeros_on_the_other_side_is_a_weak_pass():
     report = check(torch.relu, lambda x: x.clamp(min=0), (torch.zeros(50, requires_grad=True),))
     assert report and any("zeros would pass for" in w and ".grad" in w for w in report.warnings)
+
+
+def pairs(x):
+    return x.unflatten(-1, (-1, 2)).unflatten(-3, (-1, 2)).amax((-1, -3))
+
+
+def overlapping(x):
+    return F.pad(x, (1, 1), value=-9).unfold(-1, 3, 2).amax(-1)
+
+
+def adaptive(x):
+    return torch.stack(
+        [x[..., at * 100 // 3 : -(-(at + 1) * 100 // 3)].amax(-1) for at in range(3)], -1
+    )
+
+
+def three_largest(x):
+    is_tied = x[..., None, :] == x.detach().topk(3).values[..., None]
+    return (is_tied * x[..., None, :]).sum(-1) / is_tied.sum(-1)
+
+
+@pytest.mark.parametrize(
+    ("sharing", "reference"),
+    [
+        (pairs, lambda x: F.max_pool2d(x, 2)),
+        (pairs, lambda x: F.max_pool3d(x[None], (1, 2, 2), return_indices=True)[0][0]),
+        (overlapping, lambda x: F.max_pool1d(x, 3, stride=2, padding=1)),
+        (adaptive, lambda x: F.adaptive_max_pool1d(x, 3)),
+        (three_largest, lambda x: x.topk(3).values),
+        (three_largest, lambda x: x.mT.sort(dim=1, descending=True).values.mT[..., :3]),
+    ],
+)
+def test_ties_shared_against_a_reference_that_picks_one(sharing, reference, device):
+    problem = prepare(reference, (coarse(device).detach()[None].requires_grad_(),))
+    assert "another side of a kink" in str(problem.validate(sharing))
+    steeper = problem.check(lambda x: sharing(x + 0.03 * (x - x.detach())))
+    assert told(steeper) == [("mismatch", "x.grad")]
+
+
+def test_pooling_may_not_give_each_tie_the_whole_gradient():
+    def kernel(x):
+        windows = x.unflatten(-1, (-1, 4))
+        return largest(windows).detach() + ((windows - windows.detach()) * is_largest(windows)).sum(
+            -1
+        )
+
+    report = check(kernel, lambda x: F.max_pool1d(x, 4), (coarse("cpu"),))
+    assert told(report) == [("mismatch", "x.grad")]
