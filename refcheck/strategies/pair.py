@@ -102,6 +102,8 @@ class Verdict:
     advice: Callable[[], str] | None = field(default=None, repr=False, compare=False)
     # Of a failure, for explaining it.
     evidence: "Evidence | None" = field(default=None, repr=False, compare=False)
+    # Of a pass: whether the values are off by a common factor, which the bound could not refuse.
+    may_be_scaled: bool = field(default=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if type(self.passed) is not bool:

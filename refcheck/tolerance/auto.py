@@ -80,7 +80,8 @@ class Auto:
         verdict = _with_caveats(comparison, found[0])
         if verdict.passed:
             return _with_strength(comparison, verdict, found[1])
-        if passing := comparison.on_own_types(found[1]) or on_either_side(comparison, found[1]):
+        passing = comparison.on_own_types(found[1]) or on_either_side(comparison, found[1])
+        if passing := passing or self._with_own_limits(pair, study):
             return passing
         output, worst = format_of(pair.dtype), verdict.worst
         if output and worst and cmath.isinf(worst.actual):
@@ -114,6 +115,33 @@ class Auto:
         own, *others = (self._held_to(pair, format_of(dtype), size) for dtype, size in outputs)
         # Outputs of different precisions need runs of their own, and share the number.
         return Comparison(pair, study, own, RUNS // len({own, *others}))
+
+    def _with_own_limits(self, pair: Pair, study: Study) -> Verdict | None:
+        """A pass, if the reference took a constant from `finfo`, which widening changed."""
+        if not (pair.source and study.has_limits and pair.is_whole) or pair.run.is_between_runs:
+            return None
+        wide = study.expected[pair.position]
+        own = study.own_result(pair.position, pair.run.switches)
+        if own is None or not arrays.is_floating(own) or own.shape != wide.shape:
+            return None
+        # A kernel may widen 16-bit inputs first.
+        for limits in dict.fromkeys([narrowest(FLOAT32, *study.formats), FLOAT32]):
+            if (source := study.with_limits(pair.source, limits)) is None:
+                continue
+            limited, given = source.results[pair.position], arrays.wide(own)
+            # A constant that the reference spells out is the same on any type.
+            if (abs(given - limited) < abs(given - wide)).sum() * 2 <= (limited != wide).sum():
+                continue
+            run = replace(pair.run, spent={})
+            other = replace(pair, expected_view=pair.select(limited), source=source, run=run)
+            comparison = self._comparison(other, Study.of(source))
+            if (found := comparison.by_stages()) and found[0].passed:
+                note = (
+                    f"compared with the reference under the limits of {limits.name}, as from finfo"
+                )
+                verdict = replace(found[0], notes=(*found[0].notes, note))
+                return _with_strength(comparison, verdict, found[1])
+        return None
 
     def _narrowed(self, pair: Pair, study: Study) -> str:
         """A kernel that picks its own result's type must not pick the precision with it."""
@@ -272,6 +300,7 @@ def _with_strength(comparison: Comparison, verdict: Verdict, bound: Bound) -> Ve
         return replace(verdict, constant_passes=_is_constant(pair))
     sample = comparison.sample(bound)
     expected, allowed = sample.expected, sample.allowed
+    verdict = replace(verdict, may_be_scaled=abs(sample.scale_error()) > BFLOAT16.roundoff)
     if len(expected) < 2:
         return replace(verdict, constant_passes=False)
     spans = [((part - allowed).max(), (part + allowed).min()) for part in arrays.parts(expected)]

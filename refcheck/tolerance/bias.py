@@ -25,6 +25,14 @@ class Sample:
     noise: np.ndarray
     allowed: np.ndarray
 
+    def scale_error(self) -> float:
+        """The share of the expected values that best fits the errors."""
+        expected, errors = (
+            self.expected / self.allowed,
+            (self.actual - self.expected) / self.allowed,
+        )
+        return float(np.vdot(expected, errors).real / np.vdot(expected, expected).real)
+
     def share_beyond(self, factor: float) -> float:
         """Of the elements, those whose error is above that multiple of their bound."""
         beyond = abs(self.actual - self.expected) > factor * self.allowed

@@ -174,9 +174,13 @@ class Comparison:
         expected = values_at(self.pair.expected_view, places)
         error = values_at(self.pair.actual_view, places) - expected
         slack = width + self._storing.rtol * abs(expected + error)
+        is_near = np.minimum(abs(error - low), abs(error - high)) <= slack
+        is_between = ~is_near & (low < error) & (error < high)
         # Rounded terms can cancel exactly, as noisy ones do not, and the sign of that is zero.
-        sides = (low, high, (low + high) / 2) if Kind.SIGN in self.study.kinds else (low, high)
-        is_near = np.min([abs(error - side) for side in sides], 0) <= slack
+        asks = is_between.any() and self.series.runs >= min(8, self.runs)
+        if asks and (on_edges := self.study.on_edges(self.series, self.pair.position)) is not None:
+            third = arrays.take(on_edges, jumps.flat[which]) - expected
+            is_near |= is_between & (abs(error - third) <= slack)
         if self._output is None:
             is_near &= (low <= error) & (error <= high)
         allowed[jumps.flat[which[~is_near]]] = np.minimum(width, abs(error) / 2)[~is_near]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from refcheck.precision import FLOAT32, Format, Precision, Switch
+from refcheck.precision import FLOAT32, FLOAT64, Format, Precision, Switch
 from refcheck.tolerance.fusion import Deferred, pays_for, sizes_of, smaller_of
 from refcheck.tracing import arrays
 from refcheck.tracing.arrays import Array, fits, is_floating
@@ -16,11 +16,20 @@ from refcheck.tracing.operations import History, Kind, Operand, Operation, Prove
 
 # Amplitudes, in roundoffs. docs/auto.md gives the reason for each.
 STORED = 1.1
+STORED_SCALAR = 0.8
 OPERATION = 4.0
 SERIAL = 1.2  # times the root of a sum's length
 PARTIAL_SUMS = 1.5
 # A value that has been through more operations in a row than this is an accumulator.
 LONGEST_FORMULA = 32
+
+
+def _limits_of(held: Format) -> tuple[float, ...]:
+    eps = 2 * held.roundoff
+    return eps, 1 - eps, 1 + eps, held.smallest_normal, held.largest
+
+
+_WIDE_LIMITS = _limits_of(FLOAT64)
 
 
 class Ranking(NamedTuple):
@@ -42,7 +51,14 @@ class Noise:
     # The most operations in a row, in this run or an earlier one, and the largest mean exponent.
     depth: int
     exponent: float = 0.0
+    # For each call of `sign`: where it is to give zero.
+    edges: Sequence[Array] = ()
+    # The format whose limits stand for those of float64, such as its `eps`.
+    limits: Format | None = None
     # What the run met.
+    has_limits: bool = False
+    # For each call of `sign`: where it was positive.
+    signs: list[Array] = field(default_factory=list)
     kinds: set[Kind] = field(default_factory=set)
     switches: set[Switch] = field(default_factory=set)
     rankings: list[Ranking] = field(default_factory=list)
@@ -124,6 +140,13 @@ class Noise:
             return self.precision.accumulator
         return self.storage if op.history.origin is Provenance.NARROW_DATA else self.arithmetic
 
+    def is_scalar(self, array: Array) -> bool:
+        """Whether it is one value among large arrays, as a norm or a loss is.
+
+        Of many elements, some meet the worst case at every step. One needs less exaggeration.
+        """
+        return arrays.size(array) == 1 and any(math.prod(s) > LONGEST_FORMULA for s in self.shapes)
+
     def loaded(
         self, op: Operation, gain: float, *, any_input: bool = True, defers: bool = False
     ) -> list[Any]:
@@ -139,7 +162,8 @@ class Noise:
                 value = arrays.rounded(value, target)
             elif is_narrowed and (history.depth or not self._fits(value, target.bits)):
                 sizes = sizes_of(value, value)
-                amplitude = sizes * (gain * STORED * target.roundoff)
+                stored = STORED_SCALAR if self.is_scalar(value) else STORED
+                amplitude = sizes * (gain * stored * target.roundoff)
                 if target.smallest_normal > FLOAT32.smallest_normal:
                     amplitude += smaller_of(sizes, 2 * target.roundoff * target.smallest_normal)
                 value = Deferred("clone", value) if defers and pays_for(value) else value
@@ -151,6 +175,13 @@ class Noise:
         """A float that the reference names, such as a rate: some runs hold all as a kernel does."""
         is_rounded = type(value) is float and self.is_literal
         return arrays.rounded(value, self.arithmetic) if is_rounded else value
+
+    def limited(self, value: Any) -> Any:
+        """An operand. The reference may have asked `finfo` about its widened inputs."""
+        if not (isinstance(value, float) and abs(value) in _WIDE_LIMITS):
+            return value
+        self.has_limits, at = True, _WIDE_LIMITS.index(abs(value))
+        return type(value)(math.copysign(_limits_of(self.limits or FLOAT64)[at], value))
 
     def constant(self, number: float, target: Format) -> float:
         """As the kernel may hold it: exact, or rounded to one of its types."""

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from refcheck.precision import FLOAT32
+from refcheck.precision import FLOAT32, Format
 from refcheck.tolerance.fallback import opaque
 from refcheck.tolerance.fusion import applied, evaluated, sizes_of, smaller_of
 from refcheck.tolerance.noise import (
     LONGEST_FORMULA,
     OPERATION,
+    PARTIAL_SUMS,
     SERIAL,
     STORED,
     Noise,
@@ -48,6 +49,8 @@ class Rounding(Noise):
     def apply(self, op: Operation) -> Any:
         self.kinds.add(op.kind)
         self.fitting.clear()
+        if self.number is None or self.limits:
+            op.operands = [each._replace(value=self.limited(each.value)) for each in op.operands]
         op.history.depth = max((history.depth for _, history in op.operands), default=0)
         op.history.origin = max(map(self.origin_of, op.operands), default=Provenance.INDICES)
         self.depth = max(self.depth, op.history.depth)
@@ -55,7 +58,7 @@ class Rounding(Noise):
             # Integer arithmetic rounds nothing, however the reference spells it.
             both = op.function(*op.given), _RULES[op.kind](self, op)
             return arrays.each(lambda y, z: namespace(y).where(y.real % 1 == 0, y, z)[()], *both)
-        if self.number is not None or op.kind is Kind.RANKING:
+        if self.number is not None or op.kind in (Kind.RANKING, Kind.SIGN):
             result = _RULES[op.kind](self, op)
             op.history.is_product = _is_product(op, result)
             return result
@@ -102,6 +105,18 @@ def _step(noise: Noise, op: Operation) -> Any:
     return result
 
 
+def _sign(noise: Noise, op: Operation) -> Any:
+    result = op.function(*op.given) if noise.number is None else _step(noise, op)
+    # The first run is most often the only one, and a gradient may lie anywhere between two sides.
+    if noise.number == 0 or noise.is_gradient:
+        return result
+    at, xp = len(noise.signs), namespace(result)
+    noise.signs.append(result.real > 0)
+    if at < len(noise.edges) and noise.edges[at].shape == result.shape:
+        return xp.where(noise.edges[at], xp.zeros_like(result), result)
+    return result
+
+
 def _rank(noise: Noise, op: Operation) -> Any:
     number, axis = noise.number, op.axis
     keys, *rest = (
@@ -137,6 +152,8 @@ def _untied(noise: Noise, keys: Array) -> Array:
 
 def _arithmetic(noise: Noise, op: Operation) -> Any:
     values, history = op.given, op.history
+    if op.kind is Kind.MULTIPLY:
+        history.factor = next((value for value in values if isinstance(value, float)), 1.0)
     exact = None if history.depth else op.function(*values)
     # A kernel may multiply by the reciprocal instead.
     inverts = op.kind is Kind.DIVIDE and not fits(_array(values[-1]), 1)
@@ -153,6 +170,7 @@ def _arithmetic(noise: Noise, op: Operation) -> Any:
     result = applied(op, values) if exact is None else exact
     if not is_floating(result):
         return result
+    kept = noise.arithmetic if noise.is_scalar(result) else kept
     sizes, error = sizes_of(result, result), noise.operation_error(result)
     amplitude = sizes * (gain * max(error, inverts * kept.roundoff) * (exact is None))
     if op.kind is Kind.ADD and len(values) == 2:
@@ -165,6 +183,8 @@ def _arithmetic(noise: Noise, op: Operation) -> Any:
         smaller = smaller_of(*(sizes_of(value, result) for value in values))
         amplitude += smaller * (gain * error)
         sizes = sizes + smaller
+        if (far := _from_the_far_end(noise, op, values, result, kept)) is not None:
+            amplitude += far * gain
         if noise.number and noise.is_gradient and extreme is None:
             # A reference that normalises twice takes this error out again. A kernel does it once.
             history.inherited = error * min(arrays.typical_size(_array(v)) for v in op.given)
@@ -172,6 +192,25 @@ def _arithmetic(noise: Noise, op: Operation) -> Any:
         history.inherited = arrays.finite_or_zero(abs(wide(evaluated(result))) * sum(shares))
     history.depth += 1
     return evaluated(noise.moved(result, amplitude, sizes, noise.arithmetic.bits))
+
+
+def _from_the_far_end(
+    noise: Noise, op: Operation, terms: list[Any], result: Array, kept: Format
+) -> Array | None:
+    """The error of `b * m + (1 - b) * g` as `(m - g) * b + g`, which rounds at the size of `g`."""
+    factors = [history.factor for _, history in op.operands]
+    least = min(factors)
+    if abs(sum(factors) - 1) > OPERATION * FLOAT32.roundoff or least <= 0:
+        return None
+    light, heavy = (sizes_of(term, result) for term in terms[:: 1 if factors[0] == least else -1])
+
+    def rounding(held: Format) -> Array:
+        # A form that leaves the lighter term fewer than four bits is at fault.
+        is_fair = least >= 16 * held.roundoff
+        return light * (is_fair * PARTIAL_SUMS * held.roundoff * (1 - least) / least)
+
+    # An addition loses no more than a whole term.
+    return rounding(noise.arithmetic) * 2 + smaller_of(rounding(kept), heavy)
 
 
 def _cancelled(noise: Noise, value: Any) -> Any:
@@ -221,7 +260,7 @@ def _function(noise: Noise, op: Operation) -> Any:
 
     def noisy(result: Array) -> Array:
         sizes = sizes_of(result, result)
-        relative = max(noise.operation_error(result), intrinsic)
+        relative = max(noise.operation_error(result), intrinsic * (not noise.is_scalar(result)))
         if is_power:
             # As exp2(y * log2(x)), whose argument is rounded.
             relative = relative + abs(namespace(result).log(abs(wide(result)))) * (error / 2)
@@ -296,7 +335,8 @@ _RULES: dict[Kind, Callable[[Noise, Operation], Any]] = {
     **dict.fromkeys((Kind.EXPONENTIAL, Kind.FUNCTION, Kind.ANCHORED, Kind.CANCELLING), _function),
     **dict.fromkeys(SUMS, noisy_sum),
     Kind.CAST: _cast,
-    **dict.fromkeys(STEPS, _step),
+    Kind.STEP: _step,
+    Kind.SIGN: _sign,
     **dict.fromkeys((Kind.RANKING, Kind.POOLING), _rank),
     Kind.MODULO: _modulo,
     Kind.RAMP: _ramp,

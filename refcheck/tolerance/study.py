@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from refcheck.arrays.reading import map_leaves
@@ -16,12 +18,16 @@ from refcheck.tolerance.rules import Rounding
 from refcheck.tolerance.ties import Ties
 from refcheck.tracing import arrays, sharing_ties, trace
 from refcheck.tracing.arrays import Array, is_floating
-from refcheck.tracing.operations import Kind
+from refcheck.tracing.operations import STEPS, Kind
 
 RUNS = 24
 # A verdict is tried after this many runs.
 _STAGES = (1, 3, 8, 16)
 _SECONDS_BEFORE_PROGRESS = 3.0
+# A decomposed operation may differ in its last bit, and take this share of elements over a step.
+_AT_AN_EDGE = 0.01
+# For a run with no noise.
+_PLAIN = Precision(FLOAT32, FLOAT32, FLOAT32)
 # None moves nothing, but has tied maxima share their gradient.
 Nudge = Callable[[Array], Array] | None
 
@@ -55,6 +61,9 @@ class Series:
         self.ties: dict[int, list[Ties]] = {}
         # Results that rest on another choice among tied elements, which is no noise.
         self.alternatives: dict[int, list[Array]] = {}
+        # For each call of `sign`: where a run changed it. And the results if it is zero there.
+        self.edges: list[Array] = []
+        self.on_edges: list[Array] | None = None
 
 
 class Study:
@@ -75,6 +84,10 @@ class Study:
         self._length = 1.0
         self._depth = 0
         self._rankings: list[Ranking] = []
+        self._signs: list[Array] = []
+        # Whether the reference uses float64's limits, and the format whose own replace them.
+        self.has_limits = False
+        self._limits: Format | None = None
         self.series: dict[tuple[Precision, int], Series] = {}
         self._own: dict[tuple[Switch, ...], list[Array | None]] = {}
         self.is_gradient = bool(source.differentiated)
@@ -111,6 +124,27 @@ class Study:
                 self._nudged[nudge] = self._call(given, None if nudge else sharing_ties, True)
         results = self._nudged.get(nudge)
         return None if results is None else results[position]
+
+    def on_edges(self, series: Series, position: int) -> Array | None:
+        """The result if each `sign` that the runs changed is zero, as when its terms cancel."""
+        if series.edges and series.on_edges is None:
+            noise = self._noise(_PLAIN, None)
+            noise.edges, series.on_edges = series.edges, self.expected
+            with contextlib.suppress(UsageError):
+                series.on_edges = self._run(self._arguments(self._widen), noise)
+        return series.on_edges and series.on_edges[position]
+
+    def with_limits(self, source: Source, limits: Format) -> Source | None:
+        """The same reference, as wide, but with `finfo` answered for a narrower format."""
+        if limits not in source.memo:
+            noise = self._noise(_PLAIN, None)
+            noise.limits, source.memo[limits] = limits, None
+            with contextlib.suppress(UsageError):
+                results = [arrays.copy(y) for y in self._run(self._arguments(self._widen), noise)]
+                source.memo[limits] = replace(source, results=results, memo={})
+                Study.of(source.memo[limits])._limits = limits
+        limited: Source | None = source.memo[limits]
+        return limited
 
     @property
     def is_recurrence(self) -> bool:
@@ -164,6 +198,7 @@ class Study:
                     self._fall_back(error)
             else:
                 series.switches |= noise.switches
+                self._add_edges(series, noise.signs)
                 if not number and len(noise.returned) == len(results):
                     series.products = {at for at, y in enumerate(noise.returned) if y.is_product}
                 for position, y in enumerate(results):
@@ -172,10 +207,18 @@ class Study:
                     for ties in series.ties.get(position, ()):
                         ties.add(noise.rankings, arrays.to_host(y))
 
+    def _add_edges(self, series: Series, signs: list[Array]) -> None:
+        if signs and [each.shape for each in signs] == [each.shape for each in self._signs]:
+            changed = list(map(operator.ne, signs, self._signs))
+            series.edges = list(map(operator.or_, changed, series.edges or changed))
+            series.on_edges = None
+
     def _noise(self, precision: Precision, number: int | None) -> Rounding:
         shapes = [view.shape for view in self._given]
         least = narrowest(FLOAT32, *self.formats)
-        return Rounding(precision, number, shapes, least, self.is_gradient, self._depth)
+        return Rounding(
+            precision, number, shapes, least, self.is_gradient, self._depth, limits=self._limits
+        )
 
     def _noisy(self, noise: Rounding) -> list[Array]:
         def blurred(array: Array) -> Array:
@@ -208,14 +251,15 @@ class Study:
         """Find out whether the reference repeats itself, and whether all of it can be traced."""
         if self._is_controlled:
             return
-        self._is_controlled, noise = True, self._noise(Precision(FLOAT32, FLOAT32, FLOAT32), None)
+        self._is_controlled, noise = True, self._noise(_PLAIN, None)
         try:
-            if not self._agrees(self._run(self._arguments(self._widen), noise)):
+            results = self._run(self._arguments(self._widen), noise)
+            if not self._agrees(results, _AT_AN_EDGE * bool(noise.kinds & STEPS)):
                 raise UsageError("tracing changes its result")
         except UsageError as error:
             self._fall_back(error)
             return
-        self._rankings = noise.rankings
+        self._rankings, self._signs, self.has_limits = noise.rankings, noise.signs, noise.has_limits
         if noise.escaped or self._has_rounded_unseen():
             self._fall_back(None)
 
@@ -267,8 +311,11 @@ class Study:
                 else "the reference has no floating input to vary"
             )
 
-    def _agrees(self, results: list[Array]) -> bool:
-        """With the expected values, to half of their digits: sums may take another order."""
+    def _agrees(self, results: list[Array], but_for: float = 0.0) -> bool:
+        """With the expected values, to half of their digits: sums may take another order.
+
+        `but_for` is the share of the elements that need not.
+        """
         for result, expected in zip(results, self.expected, strict=True):
             same = (result == expected) | ((result != result) & (expected != expected))
             if is_floating(expected) and not same.all():
@@ -276,6 +323,6 @@ class Study:
                 roundoff = narrowest(arrays.format_in(expected), *self.working).roundoff
                 limit = roundoff**0.5 * (sizes + sizes.mean()) + roundoff**0.75
                 same = same | (abs(result - expected) <= limit)
-            if not same.all():
+            if int((~same).sum()) > but_for * arrays.size(expected):
                 return False
         return True

@@ -132,6 +132,8 @@ class History:
     # An error that the next sum need not share with other uses: a number, or one for each element.
     inherited: Array | None = None
     shift: Shift | None = None
+    # The constant by which it was just multiplied.
+    factor: float = 1.0
 
     def join(self, other: "History", size: int) -> None:
         """So many of the array's elements have one of these histories, and the rest the other."""

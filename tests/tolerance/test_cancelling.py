@@ -116,3 +116,54 @@ def test_the_sign_of_terms_that_cancel_may_be_zero():
         lion,
         tuple(Draw(n).normal(20_000, dtype=bf16, scale=s) for n, s in enumerate((0.02, 1, 0.1))),
     )
+
+
+@pytest.mark.parametrize(
+    "around",
+    [lambda x, level: np.sign(x) * level, lambda x, level: np.sign(x) + level],
+    ids=["times", "plus"],
+)
+def test_a_sign_gives_no_other_step_a_midpoint(around):
+    def quantised(x):
+        return around(x, np.floor(abs(x) * 1.7))
+
+    def halfway(x):
+        scaled = abs(x) * 1.7
+        is_at_edge = abs(scaled - scaled.round()) < scaled * 2.0**-10
+        return around(x, np.where(is_at_edge, scaled.round() - 0.5, np.floor(scaled)))
+
+    x = Draw(0).normal(20_000, dtype=bf16)
+    assert_tells_apart(kernel(quantised), kernel(halfway), quantised, (x,))
+
+
+def test_only_the_sign_that_is_at_its_edge_may_be_zero():
+    def votes(a, b, keep=np.asarray):
+        return np.sign(keep(0.7 * a) + keep(0.4 * b)) + 4 * np.sign(b)
+
+    inputs = tuple(Draw(n).normal(20_000, dtype=bf16) for n in range(2))
+    right = kernel(partial(votes, keep=partial(through, bf16)))
+    assert (right(*inputs) % 2 == 0).any()
+    assert_tells_apart(right, lambda a, b: right(a, b) * (right(a, b) % 2), votes, inputs)
+
+
+@pytest.mark.parametrize(("dtype", "rate"), [(f32, 0.999), (np.float16, 0.99), (bf16, 0.9)])
+@pytest.mark.parametrize("finish", [np.positive, np.sign])
+def test_a_weighted_mean_from_its_far_end(dtype, rate, finish):
+    def interpolated(m, g, rate=rate):
+        return finish(through(dtype, m - g) * f32(rate) + g)
+
+    assert_tells_apart(
+        kernel(interpolated),
+        kernel(partial(interpolated, rate=rate - (1 - rate) / 4)),
+        lambda m, g: finish(rate * m + (1 - rate) * g),
+        tuple(Draw(n).normal(20_000, dtype=dtype, scale=s) for n, s in enumerate((0.1, 1))),
+    )
+
+
+def test_a_weighted_mean_may_not_lose_its_lighter_term():
+    def mean(m, g):
+        return 0.99 * m + 0.01 * g
+
+    inputs = tuple(Draw(n).normal(2000, dtype=bf16, scale=s) for n, s in enumerate((0.1, 1)))
+    lossy = kernel(lambda m, g: through(bf16, m - g) * 0.99 + g)
+    assert_tells_apart(kernel(mean), lossy, mean, inputs)

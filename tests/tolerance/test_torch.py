@@ -103,7 +103,7 @@ TRAINED = {
         [(64, 128), (256, 128), (128, 256)],
     ),
     "layer norm": (torch_cases.layer_norm, [(32, 512), (512,), (512,)]),
-    "smoothed loss": (
+    "cross_entropy loss": (
         lambda x: F.cross_entropy(x, torch.arange(64, device=x.device) * 9, label_smoothing=0.1),
         [(64, 4096)],
     ),
@@ -237,3 +237,71 @@ def test_a_step_to_the_next_value_is_one_of_the_inputs_type():
     problem = refcheck.prepare(torch.nextafter, (x, torch.zeros_like(x)))
     problem.validate(torch.nextafter)
     assert not problem.check(lambda x, y: x.nextafter(y).nextafter(y).nextafter(y))
+
+
+def clipped(x, _):
+    return x * (1 / (x.square().sum().sqrt() + 1e-6)).clamp(max=1)
+
+
+def cross_entropy(x, y):
+    return F.cross_entropy(x, y.argmax(-1))
+
+
+def dice(x, y):
+    p, mask = x.sigmoid(), (y > 0).to(x.dtype)
+    return 1 - (2 * (p * mask).sum() + 1) / (p.sum() + mask.sum() + 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "error"), [(clipped, 0.02), (cross_entropy, 0.02), (dice, 0.03)]
+)
+def test_the_roundings_of_a_scalar_hide_no_scale(function, error):
+    problem = refcheck.prepare(function, [x[:24] for x in matrices("cpu", torch.bfloat16)])
+    problem.validate(function)
+    for scale in (1 - error, 1 + error):
+        assert not problem.check(lambda x, y, s=scale: (s * function(x.float(), y)).bfloat16())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_probabilities_clamped_by_their_types_eps(dtype):
+    def log_probabilities(p):
+        return torch.distributions.Categorical(probs=p, validate_args=False).logits
+
+    def clamped(p, least):
+        return (p / p.sum(-1, True)).clamp(least, 1 - least).log()
+
+    p = (8 * matrices("cpu")[0][:32, :10]).softmax(-1).to(dtype).requires_grad_()
+    eps, problem = torch.finfo(dtype).eps, refcheck.prepare(log_probabilities, (p,))
+    problem.validate(log_probabilities)
+    assert not problem.check(partial(clamped, least=2 * eps))
+    steeper = problem.check(lambda p: log_probabilities(p + 0.03 * (p - p.detach())))
+    assert [finding.argument for finding in steeper.findings] == ["p.grad"]
+    spelt_out = partial(clamped, least=torch.finfo(torch.float64).eps)
+    assert not refcheck.check(partial(clamped, least=eps), spelt_out, (p.detach(),))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_an_embedding_bags_gradient_is_a_sum_for_each_row(mode):
+    def bags(weight, indices):
+        offsets = torch.arange(0, len(indices), 8).repeat_interleave(2)
+        return F.embedding_bag(indices, weight, offsets, mode=mode, padding_idx=3)
+
+    weight = matrices("cpu", torch.bfloat16)[0][:, :64].clone().requires_grad_()
+    indices = torch.randint(256, (4096,), generator=torch.Generator().manual_seed(0))
+    problem = refcheck.prepare(bags, (weight, indices))
+    assert "not traced" not in str(problem.validate(bags))
+    assert not problem.check(lambda w, i: bags(w + 0.03 * (w - w.detach()), i))
+    if mode == "sum":
+        # PyTorch's CPU kernel adds hundreds of terms in bfloat16.
+        inputs = weight, indices % 10
+        assert not refcheck.check(bags, bags, inputs)
+        assert refcheck.check(bags, bags, inputs, strategy=refcheck.Auto(accumulate="bfloat16"))
+
+
+def test_a_decomposition_that_takes_an_element_over_a_step_is_still_traced():
+    def update(m, g):
+        return m.lerp(g, 0.1).sign()
+
+    problem = refcheck.prepare(update, matrices("cpu", torch.bfloat16))
+    assert "not traced" not in str(problem.validate(lambda m, g: ((m - g) * 0.9 + g).sign()))
+    assert not problem.check(lambda m, g: m.lerp(g, 0.125).sign())
