@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 
 from refcheck.arrays.reading import label
 from refcheck.arrays.transfer import zeros_like
@@ -15,7 +16,7 @@ from refcheck.findings import Finding
 from refcheck.judge import judge_output
 from refcheck.plan.expectation import ExpectedOutput
 from refcheck.plan.gradients import gradient_name
-from refcheck.plan.variants import Variant, variants_of
+from refcheck.plan.variants import Variant, aligned_variants, variants_of
 from refcheck.report.data import Report
 from refcheck.strategies.pair import Pair
 from refcheck.strategies.tolerance import Tolerance
@@ -46,6 +47,9 @@ def with_backward(
     results = [view for key, view in (first.outputs or {}).items() if isinstance(key, tuple)]
     job = replace(job, result_sizes=[view.span().size for view in results if view.size])
     variants = variants_of(job.arguments, job.names, in_layouts=not first.is_built_in)
+    if doubtful := {output.name for output in report.outputs if output._may_be_scaled}:
+        goals = [goal for goal in expect(job) if goal.is_gradient and goal.name in doubtful]
+        variants = chain(aligned_variants(goals), variants)
     for variant in variants if report else ():
         outcome = _run(replace(job, arguments=variant.arguments))
         if outcome.refusal:

@@ -143,6 +143,7 @@ def _output(name: str, pair: Pair, strategy: Strategy, verdict: Verdict) -> Outp
         notes=verdict.notes,
         _views=arrays,
         _evidence=evidence,
+        _may_be_scaled=verdict.may_be_scaled,
     )
 
 

@@ -204,6 +204,8 @@ class ExpectedOutput:
     # What an `inout` holds before the kernel runs.
     before: View | None = None
     run: Run = field(default_factory=Run)
+    # Of a gradient: makes the arguments of a backward pass in which its terms do not cancel.
+    aligned: Callable[[], Arguments | None] | None = None
 
     @property
     def is_gradient(self) -> bool:

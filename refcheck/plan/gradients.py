@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from types import FunctionType
 from typing import Any
 
@@ -19,7 +19,7 @@ from refcheck.errors import UsageError
 from refcheck.plan.arguments import Argument, Arguments, Backward, Slot
 from refcheck.plan.expectation import Expectation, ExpectedOutput, evaluated, strategy_for_each
 from refcheck.precision import BFLOAT16, FLOAT32, format_of, narrowest
-from refcheck.strategies.pair import Run
+from refcheck.strategies.pair import Run, Source
 from refcheck.tracing import arrays
 
 _SEED = 3
@@ -64,6 +64,30 @@ def incoming_values(result: arrays.Array, seed: int) -> arrays.Array:
     unit = arrays.finite_or_zero(result / sizes).clip(-3, 3)
     rows = (*shape[:-1], 1)
     return (noise + (draw(rows) + draw(rows) * unit) / 2) / 1.25
+
+
+def _made(values: arrays.Array, *types: DType) -> View:
+    """A dense array of the values, rounded to each type in turn."""
+    if not arrays.is_tensor(values):
+        return View.of(reduce(np.ndarray.astype, types, np.array(values, order="C")))
+    cast = reduce(arrays.cast, map(name_of, types), values)
+    return TORCH.view(cast.contiguous(), "an incoming gradient")
+
+
+def _stepped(array: arrays.Array, gradient: arrays.Array) -> arrays.Array:
+    """A step up the gradient, long enough to change a 16-bit value."""
+    length = 2 * BFLOAT16.roundoff * (float(abs(arrays.finite_or_zero(array)).max()) or 1.0)
+    signs = 1 - 2 * arrays.cast(gradient.real < 0, arrays.type_name(array))
+    return array + length * signs
+
+
+@np.errstate(all="ignore")
+def _along(incoming: arrays.Array, before: arrays.Array, after: arrays.Array) -> arrays.Array:
+    """With the signs of a result's change. Where that is small, as in saturation, with zeros."""
+    change = arrays.finite_or_zero(after - before)
+    is_against = (incoming.conj() * change).real < 0
+    signed = arrays.namespace(incoming).where(is_against, -incoming, incoming)
+    return signed * (abs(change) >= arrays.typical_size(change))
 
 
 def _with_arrays(arguments: Arguments, more: list[Argument]) -> tuple[Arguments, list[int]]:
@@ -182,6 +206,7 @@ class Gradients:
         is_off = self._library is TORCH and not torch.is_grad_enabled()
         if is_off and (self._is_default or torch.is_inference_mode_enabled()):
             raise UsageError("PyTorch's grad mode is off")
+        self._forward = forward
         # The user may go on to train a module.
         module = torch_modules.ModuleReference.of(reference)
         self._reference = module.copy(False) if module else reference
@@ -222,11 +247,7 @@ class Gradients:
         likely = next((v.dtype for v in fitting[:-1] if v.shape == expected.shape), least)
         with np.errstate(all="ignore"):
             values = incoming_values(result, seed)
-        if arrays.is_tensor(values):
-            values = arrays.cast(arrays.cast(values, name_of(least)), name_of(likely))
-            made = TORCH.view(values.contiguous(), "an incoming gradient")
-        else:
-            made = View.of(np.array(values, order="C").astype(least).astype(likely))
+        made = _made(values, least, likely)
         device = given[0].device if self._library is JAX else made.device
         return _read_only(gradient_name(label("result", path)), clone(made, device), self._library)
 
@@ -254,6 +275,41 @@ class Gradients:
         found = evaluated(self._reference, unmarked, widen=self._widen, around=around)
         assert found.source is not None
         return replace(found, source=replace(found.source, differentiated=places))
+
+    def _aligned(self, arguments: Arguments, gradients: Source, at: int) -> Arguments | None:
+        """With incoming gradients that follow the results' change under a step in one input.
+
+        The terms of gradient `at` then add up, so that rounding cannot hide an error of scale.
+        """
+        forward, backward = self._forward.source, arguments.backward
+        assert forward is not None and backward is not None
+        if all(arguments.arrays[number].view.size < 2 for number in backward.incoming.values()):
+            return None
+        place = [*gradients.differentiated, *self._parameters][at]
+
+        def step(path: Path | str, array: Any) -> Any:
+            return _stepped(array, gradients.results[at]) if path == place else array
+
+        def with_weights(reference: Any, given: tuple[Any, ...]) -> Any:
+            for name, weight in torch_modules.parameters_of(reference).items():
+                weight.data = step(name, weight.data)
+            return reference(*given)
+
+        try:
+            given = map_leaves(step, forward.arguments(self._widen))
+            moved = forward.call(given, with_weights, self._widen)
+        except UsageError:
+            # The step has left the reference's domain.
+            return None
+        changed = list(arguments.arrays)
+        for path, before, after in zip(self._forward.values, forward.results, moved, strict=True):
+            if path in backward.incoming and before.shape == after.shape:
+                view = changed[number := backward.incoming[path]].view
+                values = _along(self._library.for_reference(view, True), before, after)
+                made = clone(_made(values, view.dtype), view.device)
+                changed[number] = replace(changed[number], view=made)
+        backward = replace(backward, other_values=f"aligned with {at}", repeats_forward=True)
+        return replace(arguments, arrays=changed, backward=backward)
 
     def not_checked(self, kernel: object) -> list[str]:
         """What a check of this kernel leaves out, whatever its result."""
@@ -325,6 +381,7 @@ class Gradients:
             holder = arguments if backward.other_values else self.arguments
             self._expectations[key] = self._evaluated(holder, backward)
         expectation = self._expectations[key]
+        assert expectation.source is not None
         is_matched = backward.parameters.keys() >= set(self._parameters)
         order = [*self._inputs, *(backward.parameters[n] for n in self._parameters if is_matched)]
         views = [arguments.arrays[number].view for number in order]
@@ -347,6 +404,7 @@ class Gradients:
                 is_marked=True,
                 is_poisoned=False,
                 run=run,
+                aligned=partial(self._aligned, arguments, expectation.source, at),
             )
             for at in (order.index(number) for number in backward.wanted)
         ]

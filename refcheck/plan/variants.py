@@ -8,6 +8,7 @@ from refcheck.arrays.reading import TORCH, label
 from refcheck.arrays.transfer import allocate, copy, empty, zeros_like
 from refcheck.arrays.view import View, dense_strides
 from refcheck.plan.arguments import Arguments
+from refcheck.plan.expectation import ExpectedOutput
 
 # Elements between the rows of a sliced gradient. The rows keep their alignment.
 _GAP = 16
@@ -99,6 +100,14 @@ def _changed(
 def _groups(items: list[Any]) -> list[list[Any]]:
     count = min(len(items), _MOST_ALONE)
     return [items[start::count] for start in range(count)] if count > 1 else []
+
+
+def aligned_variants(doubtful: list[ExpectedOutput]) -> Iterator[Variant]:
+    """For gradients that passed only since their terms cancel, which leaves a wide bound."""
+    for gradient in doubtful[:_MOST_ALONE]:
+        if gradient.aligned and (arguments := gradient.aligned()):
+            words = f"an incoming gradient under which the terms of {gradient.name} do not cancel"
+            yield Variant(words, arguments)
 
 
 def variants_of(arguments: Arguments, names: list[str], *, in_layouts: bool) -> Iterator[Variant]:

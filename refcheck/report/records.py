@@ -79,6 +79,7 @@ class OutputRecord:
     # Of a failure whose values were compared; and True for each element that was never written.
     _evidence: Evidence | None = field(default=None, repr=False, compare=False)
     _unwritten: Array | None = field(default=None, repr=False, compare=False)
+    _may_be_scaled: bool = field(default=False, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
         # An address means nothing in another process.

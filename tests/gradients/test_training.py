@@ -206,3 +206,34 @@ def test_a_gradient_that_is_never_written_does_not_find_an_earlier_one(device):
     problem.validate(fused_norm())
     lazy = fused_norm(lambda g, x, w: (torch.empty_like(x), norm_gradients(g, x, w)[1]))
     assert {argument for _, argument in told(problem.check(lazy))} == {"x.grad"}
+
+
+class DynamicTanh(torch.nn.Module):
+    """`slope` scales the gradient of `alpha`, whose terms cancel."""
+
+    def __init__(self, slope=None, device="cpu"):
+        super().__init__()
+        self.slope, self.alpha = slope, torch.nn.Parameter(torch.tensor([1.5], device=device))
+        self.bfloat16()
+
+    def forward(self, x, alpha=None):
+        alpha = self.alpha if alpha is None else alpha
+        if self.slope is None:
+            return torch.tanh(alpha * x)
+        fixed = alpha.detach().float()
+        return torch.tanh((fixed + self.slope * (alpha - fixed)) * x).to(x.dtype)
+
+
+@pytest.mark.parametrize("is_weight", [True, False])
+def test_a_scale_in_a_gradient_whose_terms_cancel(is_weight, device):
+    messages = []
+    for seed in range(3):
+        x = randn(24, 96, seed=seed, dtype=torch.bfloat16, device=device)
+        layers = [DynamicTanh(slope, device) for slope in (None, 1, 1.03)]
+        inputs = (x,) if is_weight else (x, layers[0].alpha)
+        problem = refcheck.prepare(layers[0], inputs, gradients=is_weight or None)
+        assert problem.check(layers[0]) and problem.check(layers[1])
+        (finding,) = problem.check(layers[2]).findings
+        assert (finding.argument, finding.phase) == ("alpha.grad", "backward")
+        messages.append(finding.message)
+    assert any("the terms of alpha.grad do not cancel" in message for message in messages)
