@@ -115,7 +115,9 @@ class Session:
 
     def launch(self, launch: NumbaLaunch, args: tuple[Any, ...]) -> None:
         """Runs a kernel in place. Its faults become findings; they are never raised."""
-        ready = self._prepared(launch, args)
+        with self.order.inside_cuda() if self.order.backlog else contextlib.nullcontext():
+            ready = self._prepared(launch, args)
+            self.order.backlog.postpone()
         self.kernels.add(launch.full_name)
         if isinstance(ready, Finding):
             self.note_launch([ready])
@@ -126,17 +128,22 @@ class Session:
     def run_or_defer(
         self, launch: "PtxLaunch", run: Callable[["PtxLaunch"], None], is_of_python: bool
     ) -> None:
-        """A launch that polls in vain goes to the backlog."""
+        """A launch that polls in vain goes to the backlog, as does one that a callback holds up."""
         launch = replace(launch, stream=resolved(launch.stream))
 
         def attempt(place: Work | None, is_last: bool) -> bool:
             try:
+                if place is None:
+                    self.order.make_ready(launch.stream, may_block=not is_last)
                 run(replace(launch, time=place.time if place else 0, may_block=not is_last))
             except Blocked:
                 return False
             return True
 
         with self.order.inside_cuda():
+            if self._has_host_code and self.order.may_overtake(launch.stream):
+                with contextlib.suppress(Blocked):
+                    return run(replace(launch, overtakes=True))
             if not attempt(None, is_last=not self._has_host_code):
                 self.order.defer(launch.stream, attempt, is_of_python)
 
@@ -156,7 +163,7 @@ class Session:
 
         launch = replace(launch, unoptimised=None) if self.is_repeat else launch
         with self.order.inside_cuda():
-            if not launch.time:
+            if not (launch.time or launch.overtakes):
                 self.order.make_ready(launch.stream)
             outcome = execute(
                 launch,
@@ -165,6 +172,7 @@ class Session:
                 is_reordered=self.is_reordered,
                 needs_footprints=self._has_host_code,
                 unfinished=partial(self.order.unfinished, launch.stream, launch.is_dependent),
+                may_overtake=partial(self.order.may_overtake, launch.stream),
             )
             if self._has_host_code:
                 name = f"the launch of {launch.executable.program.name}"
@@ -193,10 +201,13 @@ class Session:
         return outcome.diagnostics
 
     @contextlib.contextmanager
-    def enqueued(self, work: Work, footprints: Iterable[Footprint]) -> Iterator[None]:
+    def enqueued(
+        self, work: Work, footprints: Sequence[Footprint], may_block: bool = False
+    ) -> Iterator[None]:
         """For other work than a launch, such as a copy, which the block does."""
         with self.order.inside_cuda():
-            self.order.make_ready(work.stream)
+            if not (work.time or self.order.may_overtake(work.stream, footprints)):
+                self.order.make_ready(work.stream, may_block)
             races = self.order.submit(work, footprints, is_done=False)
             yield
         self.note(races)

@@ -22,6 +22,7 @@ from refcheck.emulator.memory import ArrayExtent, Footprint, Tracked, bytes_at, 
 from refcheck.emulator.page_watch import PageWatch, Pinned
 from refcheck.emulator.places import Place, at_place
 from refcheck.emulator.stream_races import (
+    conflicts,
     element_at,
     host_race,
     polling_error,
@@ -138,11 +139,13 @@ class Order:
         self.watch = PageWatch(self._on_host_access)
         self.backlog = Backlog(self._sleep)
 
-    def defer(self, stream: Stream, attempt: Attempt, is_of_python: bool) -> None:
+    def defer(
+        self, stream: Stream, attempt: Attempt, is_of_python: bool, is_callback: bool = False
+    ) -> None:
         """Keeps a place on the stream for work that is to run later."""
         with self._lock:
             self.submit(place := Work("", stream, lambda: (None, None)), ())
-            self.backlog.add(place, attempt)
+            self.backlog.add(place, attempt, is_callback)
             if is_of_python:
                 self.backlog.watch(self.run_unasked, self._lock)
 
@@ -167,8 +170,9 @@ class Order:
             self.synchronize(event)
             with self.outside_cuda():
                 if is_of_python:
+                    seconds = _CALLBACK_SECONDS / (10 if running else 1)
                     running[:] = running or [in_thread(function)]
-                    if not wait(running, _CALLBACK_SECONDS).done:
+                    if not wait(running, seconds).done:
                         return False
                     running[0].result()
                 else:
@@ -176,14 +180,30 @@ class Order:
             _join(self._host, {place.stream: place.time})
             return True
 
-        self.defer(stream, attempt, is_of_python)
+        self.defer(stream, attempt, is_of_python, is_callback=True)
         self.backlog.has_new_callback = True
 
-    def make_ready(self, stream: Stream) -> None:
-        """Before work is done on a stream."""
+    def make_ready(self, stream: Stream, may_block: bool = False) -> None:
+        """Before work is done on a stream. With `may_block`, it may raise `Blocked`."""
         if self.backlog:
             with self.inside_cuda():
-                self.backlog.finish(self._clock_of(stream), is_wait=False)
+                self.backlog.finish(self._clock_of(stream), is_wait=False, may_block=may_block)
+
+    def may_overtake(self, stream: Stream, footprints: Iterable[Footprint] = ()) -> bool:
+        """Whether all that holds up a stream is callbacks, which cannot matter to this work."""
+        with self._lock:
+            if not (self.backlog and self.backlog.has_only_callbacks(self._clock_of(stream))):
+                return False
+            for footprint in footprints:
+                # A callback may wait for another stream's work, and so give an order.
+                others = self._uses_of(footprint.span, self._clock_of(stream))
+                if self._pinned_in(footprint.span) or any(
+                    conflicts(footprint.action, other.action)
+                    and len(common_runs(footprint.runs, other.runs))
+                    for other in others
+                ):
+                    return False
+            return True
 
     def soon(self, work: Work, submit: Callable[[], None]) -> None:
         """For work that is costly to submit, and can race only once there is a second stream."""
@@ -301,7 +321,7 @@ class Order:
         A launch that has `polled` the flags of other streams' work has been checked against that.
         """
         work.stream = resolved(work.stream)
-        clock, races = self._clock_of(work.stream), list[Finding]()
+        clock, races, rivals = self._clock_of(work.stream), list[Finding](), list[Work]()
         work.time, work.after = work.time or next(_times), dict(clock)
         if work.time > clock.get(work.stream, 0):
             running = self._running.pop(work.stream, [])
@@ -318,16 +338,19 @@ class Order:
             unordered = (other for history in histories for other in history.after(clock))
             if polled:
                 unordered = (o for o in unordered if _is_unchecked(footprint, o, polled))
-            races += itertools.islice(
-                filter(
-                    None, (stream_race(footprint, use, other, self._warn) for other in unordered)
-                ),
-                1,
-            )
-            histories[0].add(use)
-            for pinned, history in list(self._pinned.items()):
-                if pinned.start < span.end and span.start < pinned.end:
-                    history.add(use)
+            for other in unordered:
+                if race := stream_race(footprint, use, other, self._warn):
+                    races.append(race)
+                    rivals.append(other.work)
+                    break
+            for history in (histories[0], *self._pinned_in(span)):
+                history.add(use)
+        # It is no race if a callback that the other overtook is holding it back for this work.
+        for rival in rivals:
+            if self.backlog.has_only_callbacks(rival.after):
+                with self.inside_cuda():
+                    self.backlog.finish(rival.after, is_wait=False)
+        self.backlog.postpone()
         for awaited in (each.work for each in polled if each.is_awaited):
             self._follow_flag(work, awaited)
         return races
@@ -414,6 +437,16 @@ class Order:
     def unpin(self, pinned: Pinned) -> None:
         self.watch.release(pinned)
         self._pinned.pop(pinned, None)
+
+    def _pinned_in(self, span: ArrayExtent) -> list[_History]:
+        every = list(self._pinned.items())
+        return [
+            history for each, history in every if each.start < span.end and span.start < each.end
+        ]
+
+    @property
+    def has_pinned(self) -> bool:
+        return bool(self._pinned)
 
     def is_pinned(self, address: int) -> bool:
         return any(pinned.start <= address < pinned.end for pinned in list(self._pinned))

@@ -70,8 +70,8 @@ def host_race(
 ) -> Finding | None:
     """Of the host's access with unfinished work. `describe` names the element at an address."""
     for use in uses:
-        conflicts = use.action == "write" or (use.action == "read" and action == "write")
-        if conflicts and len(common := common_runs(use.runs, runs)):
+        is_rival = use.action == "write" or (use.action == "read" and action == "write")
+        if is_rival and len(common := common_runs(use.runs, runs)):
             address, place, other = int(common[0, 0]), locate(), use.work.place()
             element, array = describe(use.work, address)
             text = (
@@ -84,11 +84,15 @@ def host_race(
     return None
 
 
+def conflicts(action: str, other: str) -> bool:
+    return action != other or action == "write"
+
+
 def stream_race(
     footprint: Footprint, use: Use, other: Use, warn: Callable[[object, str], None]
 ) -> Finding | None:
     """Of new work with another stream's, which nothing orders."""
-    if use.action == other.action != "write" and not other.work.hang:
+    if not (conflicts(use.action, other.action) or other.work.hang):
         return None
     if not len(common := common_runs(use.runs, other.runs)):
         return None

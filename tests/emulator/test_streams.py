@@ -1,5 +1,4 @@
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -372,23 +371,81 @@ def test_a_callback_is_no_wait_unless_the_host_waits_for_it(wait):
     assert [f.kind for f in hosted(code).findings] == ["race"] * (not wait)
 
 
-@pytest.mark.parametrize("is_behind_it", [False, True])
-def test_a_callback_that_wants_the_hosts_lock_hangs_nothing(is_behind_it, monkeypatch):
+@pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.parametrize("later", ["launch", "copy"])
+@pytest.mark.parametrize("reader", ["host", "stream"])
+def test_work_after_a_callback_is_no_wait_for_that_before_it(reader, later, waits, monkeypatch):
     def code():
-        stream, lock, x = cuda.stream(), threading.Lock(), cuda.to_device(X)
-        stream.add_callback(lambda *_: lock.acquire())
-        with lock:
-            time.sleep(0.4)
-            double[1, 64, stream if is_behind_it else cuda.stream()](x, x)
-        stream.synchronize()
-        assert lock.locked()
+        stream, host = cuda.stream(), cuda.pinned_array_like(X)
+        x, y, z = (cuda.to_device(X) for _ in range(3))
+        double[1, 64, stream](x, y)
+        y.copy_to_host(host, stream)
+        stream.add_callback(lambda *_: None)
+        double[1, 64, stream](x, z) if later == "launch" else z.copy_to_device(X, stream)
+        if waits:
+            stream.synchronize()
+        values = host if reader == "host" else y.copy_to_host(stream=cuda.stream())
+        assert values[0] == 2
 
-    monkeypatch.setattr(backlog, "PATIENCE_SECONDS", 0.1)
-    if is_behind_it:
+    monkeypatch.setattr(backlog, "_FIRST_DELAY", 60)
+    assert [f.kind for f in hosted(code).findings] == ["race"] * (not waits)
+
+
+def test_a_launch_sees_what_a_callback_left_in_managed_memory():
+    def code():
+        stream, x, y = cuda.stream(), cuda.managed_array(64, "float32"), cuda.to_device(X)
+        stream.add_callback(lambda *_: x.fill(3))
+        double[1, 64, stream](x, y)
+        assert (y.copy_to_host(stream=stream) == 6).all()
+
+    assert not hosted(code).findings
+
+
+@pytest.mark.parametrize("source", ["device", "pageable", "pinned", "managed", "another stream"])
+def test_a_callback_may_hold_up_its_stream_until_the_host_lets_go(source):
+    def code():
+        stream, other, gate = cuda.stream(), cuda.stream(), threading.Event()
+        x, y, result = cuda.to_device(X), cuda.device_array_like(X), cuda.pinned_array_like(X)
+        stream.add_callback(lambda *_: gate.wait())
+        if source == "pageable":
+            x.copy_to_device(values := X.copy(), stream)
+            values[:] = 0
+        elif source == "pinned":
+            x.copy_to_device(values := cuda.pinned_array_like(X), stream)
+        elif source == "managed":
+            x = values = cuda.managed_array(64, "float32")
+        elif source == "another stream":
+            double[1, 64, other](cuda.to_device(X / 2, other), x)
+        double[1, 64, stream](x, y)
+        y.copy_to_host(result, stream)
+        if source in ("pinned", "managed"):
+            values[:] = X
+        other.synchronize()
+        gate.set()
+        stream.synchronize()
+        assert (result == 2 * X).all()
+
+    assert not hosted(code).findings
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_work_that_overtook_a_callback_races_unless_that_holds_it_back(is_held, monkeypatch):
+    def code():
+        stream, x, y = cuda.stream(), cuda.to_device(X), cuda.to_device(X)
+        stream.add_callback(lambda *_: is_held and gate.wait())
+        double[1, 64, stream](x, y)
+        try:
+            x.copy_to_device(2 * X, cuda.stream())
+        finally:
+            gate.set()
+
+    gate = threading.Event()
+    if is_held:
+        monkeypatch.setattr(backlog, "PATIENCE_SECONDS", 0.1)
         with pytest.raises(refcheck.UnsupportedError, match="callback has not returned"):
             hosted(code)
     else:
-        assert not hosted(code).findings
+        assert [f.kind for f in hosted(code).findings] == ["race"]
 
 
 def test_many_callbacks_run_in_order_with_one_thread_to_watch_them():

@@ -462,6 +462,31 @@ CASES = [
         (Fault("while (!is_done) {}", "", "race", "host[i] *= 4"),),
     ),
     Case(
+        "a callback between two launches",
+        """
+  float *middle = scratch(), *spare = scratch();
+  cudaStream_t own = stream();
+  twice<<<4, 128, 0, own>>>(x, middle);
+  cudaLaunchHostFunc(own, [](void*) {}, nullptr);
+  cudaMemsetAsync(spare, 0, bytes, own);
+  twice<<<4, 128, 0, own>>>(x, spare);
+  cudaStreamSynchronize(own);
+  twice<<<4, 128, 0, stream()>>>(middle, y);
+  cudaDeviceSynchronize();""",
+        (Fault("cudaStreamSynchronize(own);", "", "race", "(middle, y)"),),
+    ),
+    Case(
+        "a callback that fills managed memory for a launch",
+        """
+  float *host, *middle = scratch();
+  cudaMallocManaged(&host, bytes);
+  twice<<<4, 128>>>(x, host);
+  auto work = [](void* data) { for (int i = 0; i < n; i++) ((float*)data)[i] /= 2; };
+  cudaLaunchHostFunc(0, work, host);
+  twice<<<4, 128>>>(host, middle);
+  twice<<<4, 128>>>(middle, y);""",
+    ),
+    Case(
         "a callback that shares a mutex with the launcher",
         """
   static std::mutex guard;

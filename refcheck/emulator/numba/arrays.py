@@ -5,11 +5,13 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from refcheck.dtypes import as_dtype
+from refcheck.emulator.backlog import Blocked
 from refcheck.emulator.current import hosting_session
 from refcheck.emulator.streams import Work
 from refcheck.errors import UnsupportedError
@@ -65,12 +67,30 @@ def transfer(target: np.ndarray, source: np.ndarray, stream: Any = 0, host: Any 
         return
     # The driver stages pageable memory: a source at once, and a target before it returns.
     is_pageable = host is not None and not session.order.is_pinned(host.ctypes.data)
-    reads = [] if is_pageable and host is source else [source]
-    work = Work.from_python("the copy", int(stream or 0))
-    with session.enqueued(work, session.memory.footprints(reads, [target])):
-        session.memory.copy(target, source)
-        if host is not None and (not stream or (is_pageable and host is target)):
-            session.order.synchronize(work.stream)
+    is_staged = is_pageable and host is source
+    waits = host is not None and (not stream or (is_pageable and host is target))
+    work, order = Work.from_python("the copy", int(stream or 0)), session.order
+    footprints = session.memory.footprints([] if is_staged else [source], [target])
+
+    def copy(values: np.ndarray, place: Work | None = None, is_last: bool = False) -> bool:
+        work.time = place.time if place else 0
+        with session.enqueued(work, footprints, may_block=True):
+            session.memory.copy(target, values)
+            if waits and not place:
+                order.synchronize(work.stream)
+        return True
+
+    with order.inside_cuda():
+        try:
+            if waits and is_staged:
+                # Whether this waits on a GPU depends on its size, so it hangs nothing here.
+                order.make_ready(work.stream, may_block=True)
+            elif waits and order.backlog:
+                order.synchronize(work.stream)
+            copy(source)
+        except Blocked:
+            later = partial(copy, source.copy() if is_staged else source)
+            order.defer(work.stream, later, is_of_python=True)
 
 
 def host_side(value: Any, array: np.ndarray) -> np.ndarray | None:

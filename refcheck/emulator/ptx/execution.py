@@ -64,6 +64,8 @@ class PtxLaunch:
     # Whether it may raise `Blocked`; and its time, if it has a place on its stream already.
     may_block: bool = False
     time: int = 0
+    # Whether it is tried ahead of its stream's callbacks.
+    overtakes: bool = False
 
 
 @dataclass
@@ -142,6 +144,7 @@ def execute(
     is_reordered: bool = False,
     needs_footprints: bool = False,
     unfinished: Unfinished = lambda span: (),
+    may_overtake: Callable[[list[Footprint]], bool] = lambda footprints: True,
 ) -> LaunchOutcome:
     given = _with_cluster(given)
     program, shape = given.executable.program, given.shape
@@ -202,7 +205,8 @@ def execute(
             sample([range(min(cut_short), min(cut_short) + 1)], None)
     result, diagnosis = diagnosed(replace(plan, on_progress=given.on_progress))
     is_polling = result.is_hang and given.executable.polls
-    if is_polling and given.may_block and not result.has_signalled:
+    is_early = given.overtakes and (result.is_hang or not may_overtake(result.footprints))
+    if is_early or (is_polling and given.may_block and not result.has_signalled):
         result.undo()
         raise Blocked
     doubtful = [

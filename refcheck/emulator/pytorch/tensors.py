@@ -174,7 +174,9 @@ class _StandIn(TorchFunctionMode):
             return type_of(args[0]) if is_for_user(sys._getframe(1)) else function(*args)
         if function is _Tensor.is_pinned:
             return ordering.is_pinned(args[0])
-        hosting_session().order.make_ready(current_stream())
+        order = hosting_session().order
+        if order.has_pinned or not order.may_overtake(current_stream()):
+            order.make_ready(current_stream())
         if function in _METHODS:
             ordering.note(function, args, kwargs, result := _METHODS[function](*args, **kwargs))
             return result

@@ -113,11 +113,14 @@ class Copies:
             self._note_overlap(call, target, source)
 
         def run(stream: Stream) -> None:
+            kinds = self._kind_at(source.address), self._kind_at(target.address)
+            is_staged = is_asynchronous and kinds == (None, MemoryKind.DEVICE)
+            if {*kinds} != {MemoryKind.DEVICE} and not is_staged:
+                self._session.order.make_ready(stream)
             read, written = (
                 self._checked(call, source, "read"),
                 self._checked(call, target, "write"),
             )
-            kinds = self._kind_at(source.address), self._kind_at(target.address)
             with self._mirrored(source, target):
                 self._copy(call, stream, target, source, written, read)
             is_between_hosts = all(k in (MemoryKind.PINNED, MemoryKind.REGISTERED) for k in kinds)
@@ -220,6 +223,8 @@ class Copies:
             raise call.refused(Error.INVALID_VALUE, "its pointer is to no memory of the device's")
 
         def run(stream: Stream) -> None:
+            if self._kind_at(rows.address) != MemoryKind.DEVICE:
+                self._session.order.make_ready(stream)
             written = self._checked(call, rows, "write")
             assert written is not None
             span, array = written

@@ -78,7 +78,9 @@ class Queues:
             self._graphs[capture.graph][node := next(self._numbers)] = _Node(task, capture.last)
             self._captures[stream] = _Capture(capture.graph, frozenset([node]))
         elif task:
-            self.order.make_ready(stream)
+            # A task that may depend on a callback runs that itself.
+            if not self.order.may_overtake(stream):
+                self.order.make_ready(stream)
             task(stream)
 
     def require_no_capture(self, call: Call, stream: Stream | None = None) -> None:
