@@ -379,6 +379,34 @@ def test_an_array_may_be_flattened(value):
     assert report.passed and not report.warnings, report
 
 
+HEADER = """struct Row { int keys[8], rest[8]; };
+__device__ int in_pointer(const int* x, int j) { const Row* row = (Row*)x; return row->keys[j]; }
+__device__ int in_tile(int t, int j) {
+  __shared__ int tile[8][8];
+  tile[t / 8][t % 8] = 0;
+  __syncthreads();
+  return tile[t % 2][j];
+}
+__device__ int in_member(int t, int j) {
+  __shared__ Row row;
+  if (t < 16) ((int*)&row)[t] = 0;
+  __syncthreads();
+  return row.keys[j];
+}
+"""
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+@pytest.mark.parametrize(
+    "value", ["own->keys[j]", "in_pointer(x, j)", "in_tile(t, j)", "in_member(t, j)"]
+)
+def test_rows_and_members_of_a_header_have_bounds(value, extra, tmp_path):
+    (header := tmp_path / "row.h").write_text(HEADER)
+    body = f"const Row* own = (Row*)x; int j = t % 8 + {extra};\ny[t] = t + ({value} > 99);"
+    report = check(body, before=f'#include "{header}"\n')
+    assert kinds(report) == ({"out-of-bounds-read"} if extra else set()), report
+
+
 HELPERS = """
 __device__ int clamped(int t) {
   if (t >= 32) return 32;

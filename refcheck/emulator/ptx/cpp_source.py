@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 from refcheck.emulator.engine.assembler import Executable
 from refcheck.emulator.engine.form import Program
@@ -20,6 +21,8 @@ from refcheck.toolchain.compiler import NameRefused
 from refcheck.toolchain.source import NO_HEADERS, ModuleSource
 
 _SHARED = r"(?:static\s+)?__shared__(?:\s+static)?(?=[^;]*\b(?:{})\b)"
+# For those of a header. A source with an `extern` one does not compile so.
+_WITHOUT_SHARED = "#undef __shared__\n#define __shared__\n"
 _RETURN = re.compile(r"\b(return\s*;|return\s+\w+\s*[(<][^;]*\)\s*;|goto|exit)")
 _MACRO_RETURN = re.compile(r"#\s*define(?:.*\\\n)*.*\b(return|goto)\b")
 _LENGTH = re.compile(r"L?(\d{1,4})")
@@ -59,9 +62,12 @@ def _with_shared_types(
 ) -> DebugInfo | None:
     """DWARF leaves out a function's shared variables, so they are compiled once as local ones."""
     pattern = _SHARED.format("|".join(map(re.escape, names)))
-    local = replace(source, text=re.sub(pattern, "", source.text))
+    text = re.sub(pattern, "", source.text)
+    if text == source.text and source.headers_digest != NO_HEADERS:
+        text = _WITHOUT_SHARED + text
     with contextlib.suppress(FindingError, NameRefused, UsageError):
-        return PtxModule(debug_ptx(local)).debug if local != source else None
+        if text != source.text:
+            return PtxModule(debug_ptx(replace(source, text=text))).debug
     return None
 
 
@@ -80,13 +86,22 @@ def debug_executable(
     source: ModuleSource, module: PtxModule, symbol: str, name: str, debug_ptx: DebugPtx
 ) -> Executable:
     """Of a debug build, with the bounds that the source gives to parts of its variables."""
-    lines, files = source.text.split("\n"), module.syntax.files
-    own = {n for n, path in files.items() if toolkit.file_of(path, source) == (source.path, False)}
+
+    @cache
+    def lines_of(number: int) -> list[str]:
+        """Of the source, or of one of the user's headers."""
+        path, is_library = toolkit.file_of(module.syntax.files.get(number, ""), source)
+        if path == source.path:
+            return source.text.split("\n")
+        with contextlib.suppress(OSError):
+            if path and not is_library:
+                return Path(path).read_text("latin-1").split("\n")
+        return []
 
     def statement_at(place: SourceLine) -> str:
         """With all others of its line, which share its place."""
         found = []
-        for line in lines[place.line - 1 :] if place.file in own else ():
+        for line in lines_of(place.file)[place.line - 1 :]:
             found.append(line.partition("//")[0])
             if found[-1].rstrip().endswith((";", "{", "}")):
                 break
@@ -101,11 +116,9 @@ def debug_executable(
         fitting = [kind for kind in kinds if kind.size == variable.size]
         return fitting[0] if len(set(fitting)) == 1 else None
 
-    has_parts = re.search("__shared__|struct|class", source.text)
-    functions = Reach(module.syntax, module.entries[symbol]).named if has_parts else ()
     bounds = {
         position: each
-        for function in functions
+        for function in Reach(module.syntax, module.entries[symbol]).named
         if isinstance(function, Function)
         for position, each in bounds_in(
             function, module.debug.locals_of(function.name), statement_at, type_of

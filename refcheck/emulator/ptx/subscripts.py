@@ -79,7 +79,8 @@ class _Addresses:
         base: Operand = address.base
         steps, seen, is_own = Steps([address.offset]), set[PtxRegister](), True
         while isinstance(base, PtxRegister) and base in self._writers and base not in seen:
-            if is_own and len(held := self._held_by(base, line)) == 1 and _pointee(held[0][2]):
+            held = [each for each in self._held_by(base, line) if _pointee(each[2])]
+            if is_own and len(held) == 1:
                 return held[0], steps[::-1]
             seen.add(base)
             writer = self._writers[base]
