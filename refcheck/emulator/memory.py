@@ -11,6 +11,9 @@ from numpy.lib.array_utils import byte_bounds
 
 # The mark of a byte.
 UNWRITTEN, WRITTEN, GAP = range(3)
+# A launch's flags are told apart by their addresses, modulo this prime. A set of channels has a bit
+# for each one's last value, and above those a bit for the value that it had before.
+CHANNELS = 31
 
 
 class _Bytes:
@@ -32,6 +35,13 @@ def bytes_at(address: int, size: int) -> np.ndarray:
 def runs_of(mask: np.ndarray, start: int, step: int = 1) -> np.ndarray:
     """Runs are rows of a first address and an end, ascending. An entry here has `step` bytes."""
     return start + step * np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+
+
+def runs_by_value(values: np.ndarray, start: int, step: int) -> dict[int, np.ndarray]:
+    """For each value but 0."""
+    edges = np.flatnonzero(np.diff(values, prepend=0, append=0))
+    runs, keys = start + step * np.stack([edges[:-1], edges[1:]], 1), values[edges[:-1]]
+    return {int(key): runs[keys == key] for key in np.unique(keys) if key}
 
 
 def common_runs(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -126,6 +136,16 @@ def _is_dense(array: np.ndarray) -> bool:
     return array.flags.c_contiguous or array.flags.f_contiguous
 
 
+class Releases(NamedTuple):
+    """Of a launch's writes, those that its flags release; of its atomics, those flags."""
+
+    runs: np.ndarray
+    # The same: writes by the channels that release them, and flags by their own.
+    by_channels: dict[int, np.ndarray]
+    # Of flags: rows of an address, and the word that it held before its last change.
+    previous: np.ndarray = np.zeros((0, 2), np.int64)
+
+
 class Footprint(NamedTuple):
     """The bytes of one span that a launch or a copy uses in one way."""
 
@@ -135,8 +155,7 @@ class Footprint(NamedTuple):
     # Of a write: where it starts, and the values on its other side. Before a copy these are the
     # new ones, and after a launch the old.
     other_values: tuple[int, np.ndarray] | None = None
-    # Of a launch's writes, those that its flags release; of its atomics, those flags.
-    released: np.ndarray | None = None
+    released: Releases | None = None
     # Of a launch's reads, those that came once it had let a dependent launch start.
     after_trigger: np.ndarray | None = None
 
@@ -153,6 +172,14 @@ class Footprint(NamedTuple):
         offset = (array.ctypes.data - low) // step
         np.ndarray(shape, bool, mask.data, offset, [n // step for n in strides])[...] = True
         return cls(span, action, runs_of(mask, low, step))
+
+    @property
+    def channels(self) -> list[int]:
+        """For each part of a write, the channels that release it."""
+        if self.released is None:
+            return [0]
+        is_whole = np.array_equal(self.runs, self.released.runs)
+        return [*self.released.by_channels] + [0] * (not is_whole)
 
     def first_change(self, runs: np.ndarray) -> int | None:
         """The first address in some runs whose value this write may change."""

@@ -179,10 +179,9 @@ class Session:
                 work = Work(name, launch.stream, launch.place or python_line(), is_kernel=True)
                 work.time = launch.time
                 work.is_transparent = launch.is_dependent and not outcome.waits_first
-                writes = (f for f in outcome.footprints if f.action == "write")
-                work.has_unreleased = any(
-                    f.released is None or not np.array_equal(f.runs, f.released) for f in writes
-                )
+                work.channels = {
+                    each for f in outcome.footprints if f.action == "write" for each in f.channels
+                }
                 self._work = work
                 work.arrays = [*launch.arrays, *(Tracked.of(*p[1:]) for p in launch.pointers)]
                 outcome.diagnostics += self.order.submit(work, outcome.footprints, outcome.polled)

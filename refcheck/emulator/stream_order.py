@@ -78,7 +78,8 @@ class _History:
             for use in reversed(uses.values()):
                 if use.work.time <= clock.get(stream, 0):
                     break
-                yield use
+                if len((rest := use.beyond(clock)).runs):
+                    yield rest
 
     def keep_after(self, clock: Clock) -> None:
         for stream, uses in list(self.uses.items()):
@@ -111,7 +112,7 @@ def _is_unchecked(footprint: Footprint, other: Use, polled: Collection[Polled]) 
     if footprint.action != "atomic" or other.action != "write" or not other.may_be_flag:
         return False
     common = common_runs(footprint.runs, other.runs)
-    is_needless = Polled(other.work, is_awaited=False) in polled
+    is_needless = any(each.work is other.work and not each.is_awaited for each in polled)
     return len(common) > 0 and (is_needless or footprint.first_change(common) is not None)
 
 
@@ -351,14 +352,15 @@ class Order:
                 with self.inside_cuda():
                     self.backlog.finish(rival.after, is_wait=False)
         self.backlog.postpone()
-        for awaited in (each.work for each in polled if each.is_awaited):
-            self._follow_flag(work, awaited)
+        for each in polled:
+            if each.is_awaited:
+                self._follow_flag(work, each)
         return races
 
-    def _follow_flag(self, work: Work, other: Work) -> None:
+    def _follow_flag(self, work: Work, polled: Polled) -> None:
         """Later work on its stream comes after all that the flag released."""
         clock, place = self._clock_of(work.stream), work.place()
-        _join(clock, other.released_clock)
+        _join(clock, polled.work.released_clock(polled.channels))
         self._warn(
             ("polls", place),
             f"On one stream {work.name}{at_place(place)} waits for a flag from another. CUDA does "
@@ -505,7 +507,7 @@ class Order:
         runs = np.array([[address, address + 1]])
         for use in uses:
             if not is_write and len(common_runs(use.flags, runs)):
-                _join(self._host, use.work.released_clock)
+                _join(self._host, use.work.released_clock())
         for use in uses if is_write else ():
             if use.work.hang and use.action != "write" and len(common_runs(use.runs, runs)):
                 use.work.hang, self._refusal = None, polling_error(use.work, "the host")

@@ -2,13 +2,14 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from refcheck.emulator.memory import Tracked
+from refcheck.emulator.memory import CHANNELS, Releases, Tracked, other_runs
 from refcheck.emulator.places import Place, python_line
 from refcheck.findings import Finding
 
@@ -18,6 +19,7 @@ DEFAULT_STREAM, _LEGACY, _PER_THREAD = range(3)
 _NON_BLOCKING = 8
 _handles = itertools.count(2**32, 16)
 _thread = threading.local()
+# A negative key is no stream, but one channel of a launch's flags: see `Work.released_clock`.
 Clock = dict[Stream, int]
 
 
@@ -81,15 +83,25 @@ class Work:
     # Of a kernel: whether the one before it may still be running when a dependent launch starts.
     is_kernel: bool = False
     is_transparent: bool = False
-    # Of a launch: whether it wrote something that none of its flags releases.
-    has_unreleased: bool = False
+    # Of a launch: for each part of what it wrote, the channels that release it.
+    channels: Collection[int] = ()
+    # Whether some clock has only part of that.
+    is_partly_seen: bool = False
     # Of a launch that spins: its finding, which stands unless later work could end the loop.
     hang: Finding | None = None
 
-    @property
-    def released_clock(self) -> Clock:
-        """What is done once its flag is seen."""
-        return self.after | ({} if self.has_unreleased else {self.stream: self.time})
+    def _keys(self) -> Iterable[tuple[int, int]]:
+        return ((1 << n, -2 * CHANNELS * self.time - n) for n in range(2 * CHANNELS))
+
+    def released_clock(self, seen: int = -1) -> Clock:
+        """What is done once these channels of its flags are seen."""
+        if all(each & seen for each in self.channels):
+            return self.after | {self.stream: self.time}
+        self.is_partly_seen = True
+        return self.after | {key: 1 for bit, key in self._keys() if bit & seen}
+
+    def channels_in(self, clock: Clock) -> int:
+        return sum(bit for bit, key in self._keys() if key in clock) if self.is_partly_seen else 0
 
     @classmethod
     def from_python(cls, name: str, stream: Stream) -> "Work":
@@ -102,6 +114,7 @@ class Polled(NamedTuple):
     work: Work
     # Whether the loop needs that work to end, as one for a lock or a compare-and-swap does not.
     is_awaited: bool
+    channels: int
 
 
 class Use(NamedTuple):
@@ -111,7 +124,7 @@ class Use(NamedTuple):
     # Whether it was of a tensor that is freed, whose memory another may have now.
     is_of_freed: bool = False
     # As in `Footprint`.
-    released: np.ndarray | None = None
+    released: Releases | None = None
     after_trigger: np.ndarray | None = None
     # Where there may be a flag: for this work and some before it that used the same runs, its time
     # and the bytes that it found, from the first of them to the last.
@@ -120,8 +133,16 @@ class Use(NamedTuple):
     @property
     def flags(self) -> np.ndarray:
         """The runs where it releases something."""
-        has_flags = self.action == "atomic" and self.released is not None
-        return np.asarray(self.released) if has_flags else self.runs[:0]
+        return self.released.runs if self.action == "atomic" and self.released else self.runs[:0]
+
+    def beyond(self, clock: Clock) -> "Use":
+        """Without what a clock has by way of flags. These tell only plain writes apart."""
+        if not (seen := self.work.channels_in(clock)):
+            return self
+        if self.action != "write" or not self.released:
+            return self._replace(runs=self.runs[:0]) if all(self.work.channels) else self
+        known = (runs for channels, runs in self.released.by_channels.items() if channels & seen)
+        return self._replace(runs=reduce(other_runs, known, self.runs))
 
     @property
     def may_be_flag(self) -> bool:

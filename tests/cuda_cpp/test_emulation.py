@@ -380,7 +380,10 @@ def test_an_array_may_be_flattened(value):
 
 
 HEADER = """struct Row { int keys[8], rest[8]; };
-__device__ int in_pointer(const int* x, int j) { const Row* row = (Row*)x; return row->keys[j]; }
+__device__ int in_pointer(const int* x, int j) {
+  const Row* row = (Row*)x;
+  return row->keys[j];
+}
 __device__ int in_tile(int t, int j) {
   __shared__ int tile[8][8];
   tile[t / 8][t % 8] = 0;

@@ -231,6 +231,90 @@ def test_a_flag_that_a_copy_sets_orders_the_work_before_that_copy(is_after_flag)
 
 
 @cuda.jit
+def produce_tiles(x, y, flags, step, first):
+    """A block adds 1 to the flag `step * tile` for each tile that it has written."""
+    for tile in range(first + cuda.blockIdx.x, first + x.size // 16, cuda.gridDim.x):
+        y[16 * tile + cuda.threadIdx.x] = 2 * x[16 * (tile - first) + cuda.threadIdx.x]
+        cuda.syncthreads()
+        if cuda.threadIdx.x == 0:
+            cuda.threadfence()
+            cuda.atomic.add(flags, step * tile, 1)
+
+
+@cuda.jit
+def consume_tiles(x, y, flags, awaited):
+    """A block waits until a flag has some value, and copies its tile if there is one."""
+    flag, value = awaited[cuda.blockIdx.x, 0], awaited[cuda.blockIdx.x, 1]
+    if cuda.threadIdx.x == 0:
+        while cuda.atomic.add(flags, flag, 0) < value:
+            pass
+        cuda.threadfence()
+    cuda.syncthreads()
+    if cuda.grid(1) < y.size:
+        y[cuda.grid(1)] = x[cuda.grid(1)]
+
+
+@pytest.mark.parametrize("is_read_later", [False, True], ids=["in the launch", "after it"])
+@pytest.mark.parametrize(
+    ("launches", "blocks", "step", "awaited", "is_right"),
+    [
+        (1, 4, 1, [(0, 1), (1, 1), (2, 1), (3, 1)], True),
+        (1, 4, 1, [(0, 1), (1, 1)], True),
+        (1, 4, 1, [(0, 1), (1, 1), (2, 1), (2, 1)], False),
+        (1, 4, 1, [(2, 1), (3, 1)], False),
+        (1, 1, 1, [(3, 1), (3, 1), (3, 1)], True),
+        (1, 1, 1, [(0, 1), (0, 1), (1, 1)], False),
+        (2, 2, 1, [(0, 1), (1, 1), (2, 1), (3, 1)], True),
+        (2, 2, 1, [(0, 1), (1, 1), (1, 1)], False),
+        # One counter.
+        (1, 4, 0, [(0, 4)] * 4, True),
+        (1, 4, 0, [(0, 3)] * 4, False),
+        (2, 2, 0, [(0, 4)] * 4, True),
+        (2, 2, 0, [(0, 3)] * 4, False),
+        (1, 1, 0, [(0, 1), (0, 2), (0, 3), (0, 4)], True),
+        (1, 1, 0, [(0, 1), (0, 2)], True),
+        (1, 1, 0, [(0, 1), (0, 1), (0, 2), (0, 3)], False),
+    ],
+)
+def test_a_flag_orders_only_what_the_awaited_value_releases(
+    launches, blocks, step, awaited, is_right, is_read_later
+):
+    def code():
+        x, middle, own = cuda.to_device(X[: 64 // launches]), cuda.to_device(X), cuda.stream()
+        flags, table = cuda.to_device(np.zeros(4, "int32")), cuda.to_device(np.int32(awaited))
+        y = cuda.to_device(X[: 16 * len(awaited)])
+        for first in range(0, 4, 4 // launches):
+            produce_tiles[blocks, 16, cuda.stream()](x, middle, flags, step, first)
+        consume_tiles[len(awaited), 16, own](middle, y[:0] if is_read_later else y, flags, table)
+        if is_read_later:
+            double[1, 64, own](middle[: y.size], y)
+
+    assert {f.kind for f in hosted(code).findings} == (set() if is_right else {"race"})
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_flag_that_was_not_cleared_orders_nothing(start):
+    def code():
+        x, middle, y = (cuda.to_device(X) for _ in range(3))
+        flag = cuda.to_device(np.int32([start]))
+        produce[1, 64, cuda.stream()](x, middle, flag, 0)
+        consume[1, 64, cuda.stream()](middle, y, flag, 0)
+
+    assert [f.kind for f in hosted(code).findings] == ["race"] * start
+
+
+@cuda.jit
+def count_under_ticket(word):
+    ticket = cuda.atomic.add(word, 0, 1)
+    while cuda.atomic.add(word, 1, 0) != ticket:
+        pass
+    cuda.threadfence()
+    word[2] += 1
+    cuda.threadfence()
+    cuda.atomic.add(word, 1, 1)
+
+
+@cuda.jit
 def multiply_by_cas(word):
     old, found = -1, cuda.atomic.add(word, 0, 0)
     while found != old:
@@ -248,12 +332,12 @@ def count_under_lock(word):
     cuda.atomic.exch(word, 0, 0)
 
 
-@pytest.mark.parametrize("kernel", [multiply_by_cas, count_under_lock])
+@pytest.mark.parametrize("kernel", [multiply_by_cas, count_under_lock, count_under_ticket])
 @pytest.mark.parametrize("fault", [None, "data", "fill"])
 def test_a_loop_that_ends_in_either_order_is_no_wait_for_another_stream(kernel, fault):
     def code():
         x, y, first, second = cuda.to_device(X), cuda.to_device(X), cuda.stream(), cuda.stream()
-        word = cuda.to_device(np.zeros(2, "int32"))
+        word = cuda.to_device(np.zeros(3, "int32"))
         double[1, 64, first](x, y)
         if fault == "fill":
             word[:1].copy_to_device(np.zeros(1, "int32"), first)

@@ -139,8 +139,9 @@ class Diagnosis:
             text += f"A programmatic dependent launch must first wait with {self.DEPENDENCY_WAIT}."
         else:
             text += (
-                f"A flag orders the two only with {self.FENCE} before it is set and after it is "
-                f"seen, and {self.BARRIER} for the other threads of either block."
+                "A flag orders the two only if the awaited value is set after that access, with "
+                f"{self.FENCE} before it is set and after it is seen, and {self.BARRIER} for the "
+                "other threads of either block."
             )
         return self._of_memory("race", fault, text, self.names.target(fault.address_or_value))
 

@@ -21,20 +21,22 @@ from refcheck.emulator.engine.address_space import Owned, allocate
 from refcheck.emulator.engine.form import Allocation, Op, Register
 from refcheck.emulator.engine.hangs import HangWatch
 from refcheck.emulator.engine.library import runtime
-from refcheck.emulator.engine.plan import Plan, Result, Stuck
+from refcheck.emulator.engine.plan import FLAG_ROLE, Plan, Result, Stuck
 from refcheck.emulator.engine.runtime.collectives import CollectiveOp
 from refcheck.emulator.engine.runtime.collectives import collective as _collective
 from refcheck.emulator.engine.sanitizer import heap
 from refcheck.emulator.engine.services import ThreadMemory, formatted
 from refcheck.emulator.engine.special_registers import special_value
 from refcheck.emulator.engine.vectors import thread_of
-from refcheck.emulator.engine.worker import FaultRecord, Worker, lazy_zeros
+from refcheck.emulator.engine.worker import FaultRecord, Shadow, Worker, lazy_zeros
 from refcheck.emulator.memory import (
     UNWRITTEN,
     ArrayExtent,
     Footprint,
+    Releases,
     common_runs,
     other_runs,
+    runs_by_value,
     runs_of,
 )
 from refcheck.emulator.native.dialect import set_bits
@@ -112,6 +114,18 @@ def run(plan: Plan) -> Result:
                 worker.close()
 
 
+def _releases(shadow: Shadow) -> tuple[Releases, Releases]:
+    """Of the weak writes, and of the flags."""
+    (channels, flags), place = shadow.released.T, (shadow.start, shadow.step)
+    own = {1 << n - 1: runs for n, runs in runs_by_value(flags & 0xFF, *place).items()}
+    cells = np.flatnonzero(flags >> 8)
+    previous = np.stack([shadow.start + shadow.step * cells, (flags[cells] >> 8) - 1], 1)
+    return (
+        Releases(runs_of(channels != 0, *place), runs_by_value(channels, *place)),
+        Releases(runs_of(flags != 0, *place), own, previous),
+    )
+
+
 class _Attempt:
     def __init__(self, plan: Plan, tracked: set[ArrayExtent], cores: int) -> None:
         self._plan, self._space, self._tracked, self._cores = plan, plan.space, tracked, cores
@@ -169,7 +183,7 @@ class _Attempt:
         worker.launch.registers = self._plan.registers
         worker.launch.shared_fill = self._plan.shared_fill
         worker.launch.is_reordered = self._plan.is_reordered
-        worker.launch.notes_triggers = bool(self._reads)
+        worker.launch.may_overlap = bool(self._reads)
         for span in self._plan.spans:
             self._map(worker, span)
         for owned in self._owned:
@@ -220,8 +234,7 @@ class _Attempt:
         if plan.sample:
             horizons = self._horizons.view(np.uint32)
             result.finished = {block for blocks in ranges for block in blocks if horizons[block]}
-            numbers = {self._space.number_of(span) for span, *_ in plan.unfinished}
-            result.polled = list(filter(None, (first.region(n).polled for n in numbers)))
+            result.polled = list(self._polled(first))
         result.lines_run = plan.executable.lines_run(np.sum([w.counts for w in self.workers], 0))
         result.overlaps = first.dynamic_extents[:, 3].tolist()
         if len(self.workers) > 1:
@@ -231,6 +244,12 @@ class _Attempt:
             each for span in self._reads for each in self._footprints(span) if len(each.runs)
         ]
         return result
+
+    def _polled(self, worker: Worker) -> Iterator[tuple[np.ndarray, bool]]:
+        for number in {self._space.number_of(span) for span, *_ in self._plan.unfinished}:
+            if (region := worker.region(number)).is_polled and (shadow := worker.shadowed(number)):
+                is_polled = shadow.roles & (_STRONG & ~(1 << FLAG_ROLE)) != 0
+                yield runs_of(is_polled, shadow.start, shadow.step), bool(region.is_changed)
 
     def _footprints(self, span: ArrayExtent) -> Iterator[Footprint]:
         number, (reads, shift) = self._space.number_of(span), self._reads[span]
@@ -242,11 +261,11 @@ class _Attempt:
         for shadow in filter(None, (worker.shadowed(number) for worker in self.workers)):
             runs = partial(runs_of, start=shadow.start, step=shadow.step)
             before = (span.start, self._saved[span].data) if span in self._saved else None
-            written = runs(shadow.is_written)
-            yield Footprint(span, "write", written, before, runs(shadow.released & 1 != 0))
+            data, flags = _releases(shadow)
+            yield Footprint(span, "write", runs(shadow.is_written), before, data)
             if shadow.roles.any():
                 atomic = runs(shadow.roles & _STRONG_WRITES != 0)
-                yield Footprint(span, "atomic", atomic, before, runs(shadow.released > 1))
+                yield Footprint(span, "atomic", atomic, before, flags)
                 read = other_runs(read, runs(shadow.roles & _STRONG != 0))
         late = common_runs(read, runs_of(reads > 1, span.start, 1 << shift))
         yield Footprint(span, "read", read, after_trigger=late)

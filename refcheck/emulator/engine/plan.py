@@ -15,6 +15,9 @@ from refcheck.emulator.memory import (
     Footprint,
 )
 
+# In a trial, that of unfinished work's write to a flag.
+FLAG_ROLE = state.WRITES | state.GPU_SCOPE << state.SCOPE_SHIFT | state.VOLATILE
+
 
 @dataclass(frozen=True)
 class Stuck:
@@ -49,8 +52,8 @@ class Result:
     # Of a sample: the blocks that came to their end.
     finished: set[int] = field(default_factory=set)
     footprints: list[Footprint] = field(default_factory=list)
-    # Of a trial with unfinished work: the host's addresses of flags that it polled.
-    polled: list[int] = field(default_factory=list)
+    # Of a trial with unfinished work: flags that it polled, and whether it changed their span.
+    polled: list[tuple[np.ndarray, bool]] = field(default_factory=list)
     # Whether the launch before must end before one that depends on this can start.
     waits_first: bool = False
     written: list[ArrayExtent] = field(default_factory=list)

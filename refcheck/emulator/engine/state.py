@@ -189,8 +189,8 @@ class Region(Struct):
     # Of an input: a byte for each 2**read_shift, set once they are read; to 2 after a trigger.
     reads: int
     read_shift: int
-    # In a trial with earlier work: the host's address of a flag that was polled here.
-    polled: int
+    # In a trial with earlier work: whether a flag was polled here.
+    is_polled: int
 
 
 class Extent(Struct):
@@ -388,7 +388,8 @@ class Launch(Struct):
     resident_limit: int
     is_reordered: int
     is_parallel: int
-    notes_triggers: int
+    # Whether later work may run beside it, so that its triggers and its flags matter.
+    may_overlap: int
     # Whether lanes and blocks that wait must get a turn even though nothing polls.
     is_starved: int
     budget: int

@@ -18,7 +18,7 @@ from refcheck.emulator.engine.library import runtime
 from refcheck.emulator.engine.runtime import scheduler
 from refcheck.emulator.engine.sanitizer import heap, predecessor
 from refcheck.emulator.engine.state import LANES, Block, Launch, NativeOp, Region, Subscript, Warp
-from refcheck.emulator.memory import ArrayExtent, bytes_at
+from refcheck.emulator.memory import CHANNELS, ArrayExtent, bytes_at
 from refcheck.emulator.native.dialect import WORD, Array, set_bits
 from refcheck.errors import UnsupportedError
 
@@ -82,7 +82,7 @@ class Shadow(NamedTuple):
     # Which had a weak write, and the roles of their other accesses if any was strong.
     is_written: np.ndarray
     roles: np.ndarray
-    # See `predecessor.mark_released`.
+    # See `predecessor.mark_released`. Empty if the launch has no flags.
     released: np.ndarray
 
 
@@ -191,11 +191,13 @@ class Worker:
         runtime().call(predecessor.note_unfinished, *addresses, len(offsets))
 
     @cached_property
-    def _released_clock(self) -> int:
-        launch = self.launch
-        return launch.has_communicated and runtime().call(
-            predecessor.released_clock, launch.address
-        )
+    def _released_clocks(self) -> np.ndarray | None:
+        """By channel. None if it has no flags."""
+        launch, clocks = self.launch, np.zeros(2 * CHANNELS, np.int64)
+        if not (launch.has_communicated and launch.may_overlap):
+            return None
+        flags = runtime().call(predecessor.gather_releases, launch.address, clocks.ctypes.data)
+        return clocks if flags else None
 
     def shadowed(self, number: int) -> Shadow | None:
         """Once the launch has ended. None if the region has no cells."""
@@ -216,9 +218,10 @@ class Worker:
             # An access has its site here, and a list its roles.
             word = nodes[4 * (others >> heap.NODE_SHIFT) + 3]
             roles[:] = np.where(others & heap.LIST, word, 1 << (word >> state.ROLE_SHIFT & 15))
-        released = np.zeros(high - low, np.uint8)
-        if self._released_clock:
-            words = region.address, self._released_clock, low, high, released.ctypes.data
+        released = np.zeros((0, 2), np.int64)
+        if (clocks := self._released_clocks) is not None:
+            released = np.zeros((high - low, 2), np.int64)
+            words = region.address, clocks.ctypes.data, low, high, released.ctypes.data
             runtime().call(predecessor.mark_released, self.launch.address, *words)
         start = region.host + (low << region.shift)
         return Shadow(start, 1 << region.shift, is_written, roles, released)

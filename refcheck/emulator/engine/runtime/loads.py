@@ -139,8 +139,7 @@ def acquire(warp: Warp, op: MemoryOp, lane: int) -> None:
     # CUDA's own last-block reduction has no fence after its ticket, only one before it.
     acquires = op.flags & ACQUIRES or (op.flags & ACQUIRES_AFTER_FENCE and warp.fenced >> lane & 1)
     if releases:
-        if launch.has_predecessor:
-            region.polled = region.host + launch.offsets[lane]
+        region.is_polled |= launch.has_predecessor
         observe(warp, lane, releases, scope_of(op.site) if acquires else 0)
 
 

@@ -9,7 +9,13 @@ from refcheck.emulator.engine.runtime.loads import (
     poll_at,
     zero_registers,
 )
-from refcheck.emulator.engine.sanitizer.clocks import release, scope_of, tick
+from refcheck.emulator.engine.sanitizer.clocks import (
+    release,
+    scope_of,
+    tick,
+    with_previous,
+    without_previous,
+)
 from refcheck.emulator.engine.sanitizer.heap import (
     PAGE_SHIFT,
     WRITER,
@@ -218,14 +224,16 @@ def _store_strongly(warp: Warp, op: MemoryOp, lanes: int, is_atomic: bool) -> No
         for index in range(offset >> region.shift, offset + size >> region.shift):
             check(warp, op, index, 1 << lane, own | rotation(site, lane, offset), False)
         # An atomic continues the release sequence that it reads; a store starts a new one.
-        releases = 0
-        if is_atomic:
-            releases = releases_of(launch, others_in(region, offset >> region.shift))
-            if op.site & OBSERVES:
-                acquire(warp, op, lane)
-        set_releases(launch, region, offset, release(warp, lane, op, releases))
+        found = releases_of(launch, others_in(region, offset >> region.shift))
+        if is_atomic and op.site & OBSERVES:
+            acquire(warp, op, lane)
+        releases = release(warp, lane, op, without_previous(launch, found) if is_atomic else 0)
         address = region.host + offset
         source = _combined(warp, op, lane, address) if is_atomic else _stage(warp, op, lane, 0)
+        is_word = size == 4 or (size == 8 and load32(address + 4) == load32(source + 4))
+        if releases and launch.may_overlap and is_word and not region.is_shared:
+            releases = with_previous(launch, releases, found, load32(address), load32(source))
+        set_releases(launch, region, offset, releases)
         if not _is_same(address, source, size):
             launch.has_progressed, region.is_changed = True, True
             launch.has_signalled |= not region.is_shared

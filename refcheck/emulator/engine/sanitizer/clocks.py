@@ -87,6 +87,14 @@ def known_time(launch: Launch, clock: int, block: int, part: int) -> int:
     return entry.left_or_time if entry.key == key else 0
 
 
+def knows_block(launch: Launch, clock: int, block: int) -> bool:
+    """Whether it has any key of that block's."""
+    key, entry = 2 * (block << _BLOCK_SHIFT) + 1, Clock.at(at(launch, clock))
+    while entry.key & -entry.key > 1 << _BLOCK_SHIFT:
+        entry = Clock.at(at(launch, entry.left_or_time if key < entry.key else entry.right))
+    return clock != 0 and entry.key >> _BLOCK_SHIFT + 1 == block
+
+
 def with_key(launch: Launch, clock: int, block: int, part: int, time: int) -> int:
     return join(launch, clock, node(launch, 2 * (block << _BLOCK_SHIFT | part) + 1, time))
 
@@ -275,6 +283,31 @@ def release(warp: Warp, lane: int, op: NativeOp, releases: int) -> int:
             )
             releases = _released_to(warp.launch, releases, _audience(warp, scope), clock)
     return releases
+
+
+def released_to_all(launch: Launch, releases: int) -> int:
+    """The clock that another launch may acquire."""
+    while releases and Release.at(at(launch, releases)).audience != GPU_SCOPE:
+        releases = Release.at(at(launch, releases)).next
+    return Release.at(at(launch, releases)).clock if releases else 0
+
+
+def previous_value(launch: Launch, releases: int) -> int:
+    """1 + what a flag held before its last change, or 0 if that was not noted."""
+    audience = Release.at(at(launch, releases)).audience if releases else 0
+    return audience >> _SCOPE_BITS if audience & (1 << _SCOPE_BITS) - 1 == GPU_SCOPE else 0
+
+
+def without_previous(launch: Launch, releases: int) -> int:
+    return Release.at(at(launch, releases)).next if previous_value(launch, releases) else releases
+
+
+def with_previous(launch: Launch, releases: int, found: int, old: int, new: int) -> int:
+    """Notes a flag's old word and what that released, as a first entry that nobody can acquire."""
+    value, clock = old + 1, released_to_all(launch, found)
+    if old == new and previous_value(launch, found):
+        value, clock = previous_value(launch, found), Release.at(at(launch, found)).clock
+    return node(launch, value << _SCOPE_BITS | GPU_SCOPE, clock | releases << 32)
 
 
 def observe(warp: Warp, lane: int, releases: int, scope: int) -> None:

@@ -3,7 +3,11 @@
 from refcheck.emulator.engine.sanitizer.clocks import (
     PREDECESSORS,
     actor_lanes,
+    covers,
     join,
+    knows_block,
+    previous_value,
+    released_to_all,
     unknown,
     with_key,
 )
@@ -36,7 +40,16 @@ from refcheck.emulator.engine.state import (
     Warp,
 )
 from refcheck.emulator.engine.vectors import executing
-from refcheck.emulator.native.dialect import Array, Struct, load8, set_bits, store8, trailing_zeros
+from refcheck.emulator.memory import CHANNELS
+from refcheck.emulator.native.dialect import (
+    Array,
+    Struct,
+    inline,
+    load8,
+    set_bits,
+    store8,
+    trailing_zeros,
+)
 
 _FOREVER = 2**29
 # The atomics of a launch that has more such places, or larger clocks, are no flags.
@@ -73,7 +86,9 @@ def note_unfinished(
             if earlier.role == WRITES:
                 region.cells[index] = cell | WRITER
             else:
-                releases = node(launch, GPU_SCOPE, clock) if clock else releases_of(launch, others)
+                # Several launches may add to one counter.
+                joined = join(launch, clock, released_to_all(launch, releases_of(launch, others)))
+                releases = node(launch, GPU_SCOPE, joined) if joined else 0
                 set_others(region, index, link(launch, cell, others, releases, LEAST_CREDIT))
     return 0
 
@@ -91,43 +106,66 @@ def wait(warp: Warp, op: NativeOp) -> NativeOp:
 def trigger(warp: Warp, op: NativeOp) -> NativeOp:
     """`griddepcontrol.launch_dependents`."""
     if executing(warp, op):
-        warp.block.has_triggered, warp.has_triggered = True, warp.launch.notes_triggers
+        warp.block.has_triggered, warp.has_triggered = True, warp.launch.may_overlap
     return op.next
 
 
-def _released_by(launch: Launch, region: Region, index: int) -> int:
-    """The clock that another launch may acquire from a cell."""
-    releases = releases_of(launch, others_in(region, index))
-    while releases and Release.at(at(launch, releases)).audience != GPU_SCOPE:
-        releases = Release.at(at(launch, releases)).next
-    return Release.at(at(launch, releases)).clock if releases else 0
+@inline
+def _channel(region: Region, index: int) -> int:
+    return (region.start + (index << region.shift) >> 2) % CHANNELS
 
 
-def released_clock(launch: Launch) -> int:
-    """Of a launch that has ended: all that its flags release."""
-    clock, flags, region = 0, 0, launch.shadowed
+def gather_releases(launch: Launch, clocks: Array[int]) -> int:
+    """Of a launch that has ended: what each channel releases. Returns the number of flags."""
+    flags, region = 0, launch.shadowed
     while region:
         per_page = 1 << PAGE_SHIFT - region.shift
         for page in range(0 if region.is_shared else pages_of(region)):
             first = page * per_page
             for index in range(first, first + per_page * load8(region.pages + page)):
-                released = _released_by(launch, region, index)
-                clock, flags = join(launch, clock, released), flags + (released != 0)
+                releases = releases_of(launch, others_in(region, index))
+                last = released_to_all(launch, releases)
+                if last:
+                    channel, previous, flags = _channel(region, index), last, flags + 1
+                    if previous_value(launch, releases):
+                        previous = Release.at(at(launch, releases)).clock
+                    clocks[channel] = join(launch, clocks[channel], last)
+                    clocks[CHANNELS + channel] = join(launch, clocks[CHANNELS + channel], previous)
                 if flags > _MOST_FLAGS or launch.until_collection < -_MOST_NODES:
                     return 0
         region = region.next_shadowed
-    return clock
+    return flags
 
 
 def mark_released(
-    launch: Launch, region: Region, clock: int, first: int, end: int, marks: int
+    launch: Launch, region: Region, clocks: Array[int], first: int, end: int, marks: Array[int]
 ) -> int:
-    """For each of these cells: 1 if the clock has its weak write, and 2 more if it is a flag."""
+    """Two words for each of these cells.
+
+    One has the channels that release its weak write. The other, of a flag, has 1 + its channel in
+    the low byte, and above that its `previous_value`.
+    """
+    block, last, possible, whole = -1, 0, 0, 0
     for index in range(first, end):
-        cell, mark = region.cells[index], 2 * (_released_by(launch, region, index) != 0)
-        if cell & WRITER:
-            access = access_of(launch, cell)
-            lanes = lanes_at(access, cell, index << region.shift)
-            mark |= not unknown(launch, clock, access, lanes)
-        store8(marks + index - first, mark)
+        cell, releases = region.cells[index], releases_of(launch, others_in(region, index))
+        if released_to_all(launch, releases):
+            flag = previous_value(launch, releases) << 8 | 1 + _channel(region, index)
+            marks[2 * (index - first) + 1] = flag
+        if not cell & WRITER:
+            continue
+        access = access_of(launch, cell)
+        if access.block != block:
+            block, possible = access.block, 0
+            for channel in range(2 * CHANNELS):
+                possible |= knows_block(launch, clocks[channel], block) << channel
+            # An operation's actor may be of another block in its cluster.
+            possible = possible if launch.cluster_size == 1 else (1 << 2 * CHANNELS) - 1
+        if cell >> NODE_SHIFT != last:
+            last, whole = cell >> NODE_SHIFT, 0
+            for channel in set_bits(possible):
+                whole |= covers(launch, clocks[channel], access) << channel
+        channels, lanes = whole, lanes_at(access, cell, index << region.shift)
+        for channel in set_bits(possible & ~whole):
+            channels |= (not unknown(launch, clocks[channel], access, lanes)) << channel
+        marks[2 * (index - first)] = channels
     return 0
