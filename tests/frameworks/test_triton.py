@@ -1,6 +1,7 @@
 """Triton's objects at the door and on their way to a worker. Most of it needs no GPU."""
 
 import contextvars
+import time
 
 import pytest
 
@@ -87,16 +88,36 @@ def test_a_launch_runs_on_the_emulator(timeout):
     assert report and report.ran_on == "on the emulator"
 
 
-@pytest.mark.gpu
+@triton.constexpr_function
+def after_sleeping(n, seconds):
+    # Triton refuses a global function that is not its own.
+    from time import sleep
+
+    sleep(seconds)
+    return n
+
+
+@triton.jit
+def slow_to_compile(x, y, SECONDS: tl.constexpr):
+    i = tl.arange(0, after_sleeping(8, SECONDS))
+    tl.store(y + i, tl.load(x + i))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["configured", "wrapped", "tuned"])
-def test_compiling_does_not_count_against_the_timeout(form, tmp_path, monkeypatch):
+def test_compiling_does_not_count_against_the_timeout(form, device, tmp_path, monkeypatch):
+    """The timeout is ample for a busy machine, and compiling takes longer on any."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    inputs = torch.arange(8.0, device="cuda"), out(8, "f4")
-    if form == "tuned":
-        assert check(tuned_copy[(1,)], lambda x: x, inputs, timeout=3)
-        return
-    kernel = twice[(1,)] if form == "configured" else lambda *a, **k: twice[(1,)](*a, **k)
-    assert check(kernel, lambda x: 2 * x, inputs, kwargs=KWARGS, timeout=0.5)
+    configs = [triton.Config({}, num_warps=warps) for warps in (1, 2)]
+    kernel, seconds = {
+        "configured": (slow_to_compile[(1,)], 6),
+        "wrapped": (lambda *a, **k: slow_to_compile[(1,)](*a, **k), 6),
+        "tuned": (triton.autotune(configs, key=[])(slow_to_compile)[(1,)], 3),
+    }[form]
+    inputs, start = (torch.arange(8.0, device=device), out(8, "f4")), time.monotonic()
+    options = {"kwargs": {"SECONDS": seconds}, "timeout": 5, "device": device}
+    assert check(kernel, lambda x, **_: x, inputs, **options)
+    assert time.monotonic() - start > 6
 
 
 @pytest.mark.gpu
