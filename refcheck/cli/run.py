@@ -7,7 +7,6 @@ import logging
 import multiprocessing
 import os
 import signal
-import sys
 import textwrap
 import threading
 from collections import Counter
@@ -27,6 +26,7 @@ from refcheck.cli.common import (
     select_plugins,
     write_outputs,
 )
+from refcheck.cores import available_cores
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.gpu import driver
 from refcheck.gpu.numba_target import allowing_small_grids
@@ -189,8 +189,7 @@ def _dask_executor(address: str) -> Iterator[Executor]:
 
 def _default_jobs(device: DeviceChoice, cases: int) -> int:
     """On a GPU the time goes to compiling and to the references, so more cores can share it."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    jobs = min(cores // 2, cases // _CASES_FOR_A_JOB, _MOST_JOBS)
+    jobs = min(available_cores() // 2, cases // _CASES_FOR_A_JOB, _MOST_JOBS)
     if jobs < 2 or device == "cpu" or driver.why_no_gpu() or os.name != "posix":
         return 1
     with driver.explaining_errors(), driver.context(driver.current_device()):

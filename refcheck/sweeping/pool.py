@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import pickle
 import threading
 import time
@@ -16,6 +15,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from refcheck.backends.worker.pickling import dumps
 from refcheck.backends.worker.process import WorkerLost, return_worker, take_worker
+from refcheck.cores import available_cores
 from refcheck.errors import UnsupportedError, UsageError
 from refcheck.gpu.numba_target import allowing_small_grids
 
@@ -155,7 +155,7 @@ class Pool(Generic[_Item, _Result]):
     @cached_property
     def _window(self) -> int:
         workers = getattr(self._executor, "_max_workers", None) or self._dask_threads()
-        return _TASKS_FOR_A_WORKER * int(workers or os.cpu_count() or 1)
+        return _TASKS_FOR_A_WORKER * int(workers or available_cores())
 
     def results(self, items: Iterable[_Item]) -> Generator[tuple[_Item, _Result], None, None]:
         """Each item with its result. Closing the generator cancels what was sent ahead."""

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from refcheck.compiling import cached_object
+from refcheck.cores import available_cores
 from refcheck.errors import UnsupportedError
 from refcheck.findings import FindingError
 from refcheck.toolchain import logs, toolkit
@@ -67,7 +68,7 @@ class Tools:
 
     def __enter__(self) -> "Tools":
         self._folder = tempfile.TemporaryDirectory(prefix="refcheck-")
-        self._pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        self._pool = ThreadPoolExecutor(available_cores())
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -5,7 +5,6 @@ blocks are independent. When one is lost, memory is put back and the launch star
 """
 
 import math
-import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -16,6 +15,7 @@ from itertools import combinations
 
 import numpy as np
 
+from refcheck.cores import available_cores
 from refcheck.emulator.engine import state
 from refcheck.emulator.engine.address_space import Owned, allocate
 from refcheck.emulator.engine.form import Allocation, Op, Register
@@ -90,10 +90,6 @@ class _Saved:
 
 def _unit_shift(span: ArrayExtent) -> int:
     return math.gcd(4, *(array.itemsize for array in span.arrays)).bit_length() - 1
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run(plan: Plan) -> Result:

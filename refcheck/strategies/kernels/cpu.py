@@ -1,6 +1,5 @@
 """A scan on the CPU: a process's first small ones in NumPy, the rest compiled and on threads."""
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ import numpy as np
 
 from refcheck.arrays.view import Array, View, axis_table
 from refcheck.compiling import jit_enabled
+from refcheck.cores import available_cores
 from refcheck.dtypes import part_type
 from refcheck.strategies.kernels import operands as op
 from refcheck.strategies.kernels.operands import Operands, Rule, Walk
@@ -81,11 +81,6 @@ def _scan_in_numpy(operands: Operands, walk: Walk, rule: Rule) -> bytes:
     return row.tobytes()
 
 
-def _cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
-
-
 def _for_each(work: Callable[[int], None], chunks: Sequence[int]) -> None:
     """The threads last for this call only, so neither a fork nor another caller can meet them."""
     pending = iter(chunks)
@@ -100,7 +95,7 @@ def _for_each(work: Callable[[int], None], chunks: Sequence[int]) -> None:
         except BaseException as error:
             errors.append(error)
 
-    wanted = min(_cores(), _MOST_THREADS, len(chunks) // 2)
+    wanted = min(available_cores(), _MOST_THREADS, len(chunks) // 2)
     helpers = [threading.Thread(target=drain) for _ in range(wanted - 1)]
     for helper in helpers:
         helper.start()
