@@ -45,7 +45,8 @@ def with_backward(
     refused = []
     # The results' types are known by now, so less memory needs poison.
     results = [view for key, view in (first.outputs or {}).items() if isinstance(key, tuple)]
-    job = replace(job, result_sizes=[view.span().size for view in results if view.size])
+    sizes = [view.span().size for view in results if view.size]
+    job = replace(job, result_sizes=sizes, is_variant=True)
     variants = variants_of(job.arguments, job.names, in_layouts=not first.is_built_in)
     if doubtful := {output.name for output in report.outputs if output._may_be_scaled}:
         goals = [goal for goal in expect(job) if goal.is_gradient and goal.name in doubtful]

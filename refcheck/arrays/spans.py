@@ -66,7 +66,7 @@ def _by_device(spans: Sequence[Span]) -> dict[int | None, list[Span]]:
 
 
 def write_spans(spans: Sequence[Span]) -> None:
-    """Of patterns, on any device."""
+    """On the host, of patterns alone."""
     for device, group in _by_device(spans).items():
         if device is None:
             for span in group:

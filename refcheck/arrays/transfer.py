@@ -16,6 +16,7 @@ ALIGNMENT = 256
 COPY = GpuProgram("refcheck.arrays.addressing", "copy_kernel")
 _COPY_THREADS = 256
 _TABLE_BYTES = 4096
+_SAMPLE_BYTES = 2**18
 
 
 def allocate(size: int, device: int | None) -> View:
@@ -117,21 +118,42 @@ def copy(target: View, source: View) -> None:
         _copy_on_gpu(to, at, joint_axes(to.shape, (to.strides, at.strides)), word, target.device)
 
 
+def _offsets(source: View, flat: Array) -> Array:
+    if source.strides == dense_strides(source.shape, source.dtype.itemsize):
+        return flat.astype(np.int64, copy=False) * source.dtype.itemsize
+    return np.asarray(np.dot(source.strides, np.unravel_index(flat, source.shape)), np.int64)
+
+
+def _gather_on_gpu(target: View, source: View, offsets: View, device: int) -> None:
+    itemsize, word = source.dtype.itemsize, min(target.word_size, source.word_size)
+    axes = [LoopAxis(itemsize // word, (word, word)), LoopAxis(target.size, (itemsize, 0))]
+    _copy_on_gpu(target, source, axes, word, device, offsets.address)
+
+
 def gather(source: View, flat: Array) -> View:
     """The elements at flat indices in C order, on the same device."""
-    itemsize, shape = source.dtype.itemsize, source.shape
-    is_dense = source.strides == dense_strides(shape, itemsize)
     if source.device is None:
-        whole = source.numpy()
+        whole, shape = source.numpy(), source.shape
+        is_dense = source.strides == dense_strides(shape, source.dtype.itemsize)
         return View.of(whole.ravel()[flat] if is_dense else whole[np.unravel_index(flat, shape)])
-    if is_dense:
-        offsets = flat.astype(np.int64) * itemsize
-    else:
-        offsets = np.dot(source.strides, np.unravel_index(flat, shape))
-    target = empty(offsets.shape, source.dtype, source.device)
+    target = empty(flat.shape, source.dtype, source.device)
     if target.size:
-        word = min(target.word_size, source.word_size)
-        axes = [LoopAxis(itemsize // word, (word, word)), LoopAxis(offsets.size, (itemsize, 0))]
-        uploaded = on_device(View.of(offsets), source.device)
-        _copy_on_gpu(target, source, axes, word, source.device, uploaded.address)
+        offsets = on_device(View.of(_offsets(source, flat)), source.device)
+        _gather_on_gpu(target, source, offsets, source.device)
     return target
+
+
+def fetch(source: View, flat: Array) -> Array:
+    """The same, on the host. A sample takes one launch, which works on pinned memory."""
+    size = flat.size * source.dtype.itemsize
+    if source.device is None or not 0 < max(size, 8 * flat.size) <= _SAMPLE_BYTES:
+        return to_numpy(gather(source, flat))
+    with driver.context(source.device) as context:
+        if fetch not in context.resources:
+            context.resources[fetch] = driver.pinned_bytes(2 * _SAMPLE_BYTES)
+        pinned = context.resources[fetch]
+        offsets = np.frombuffer(pinned, np.int64, flat.size, _SAMPLE_BYTES)
+        values = np.frombuffer(pinned, np.uint8, size).view(source.dtype)
+        offsets[:] = _offsets(source, flat)
+        _gather_on_gpu(View.of(values), source, View.of(offsets), source.device)
+        return values.copy()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,21 @@ def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
         strides.append(itemsize)
         itemsize *= max(extent, 1)
     return tuple(reversed(strides))
+
+
+@lru_cache(1024)
+def _footprint(
+    shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
+) -> tuple[int, int, bool]:
+    """The bounds of a view at address 0, and whether it has gaps."""
+    if 0 in shape:
+        return 0, 0, False
+    low, covered, has_gaps = 0, itemsize, False
+    for stride, extent in sorted(zip(strides, shape, strict=True), key=lambda axis: abs(axis[0])):
+        has_gaps |= extent > 1 and abs(stride) > covered
+        covered += (extent - 1) * abs(stride)
+        low += (extent - 1) * min(stride, 0)
+    return low, low + covered, has_gaps
 
 
 class _Exposed:
@@ -58,25 +74,13 @@ class View:
     @property
     def bounds(self) -> tuple[int, int]:
         """The lowest address of any element, and the one past the highest."""
-        low = high = self.address
-        for extent, stride in zip(self.shape, self.strides, strict=True):
-            if not extent:
-                return self.address, self.address
-            if stride < 0:
-                low += (extent - 1) * stride
-            else:
-                high += (extent - 1) * stride
-        return low, high + self.dtype.itemsize
+        low, high, _ = _footprint(self.shape, self.strides, self.dtype.itemsize)
+        return self.address + low, self.address + high
 
     @property
     def has_gaps(self) -> bool:
         """Whether some byte within `bounds` may belong to no element."""
-        covered = self.dtype.itemsize
-        for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
-            if extent > 1 and stride > covered:
-                return self.size > 0
-            covered += (extent - 1) * stride
-        return False
+        return _footprint(self.shape, self.strides, self.dtype.itemsize)[2]
 
     def span(self) -> "View":
         """All the bytes within `bounds`."""

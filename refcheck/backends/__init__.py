@@ -51,7 +51,7 @@ def choose_backend(job: Job) -> BackendChoice:
             f"device='cpu', but {place_of(pinned[0].path)} is on a GPU, where host code on the "
             "emulator cannot reach it; leave device out, or give arrays on the CPU"
         )
-    if kernel.runs_on_emulator and not pinned and avoids_gpu():
+    if not pinned and kernel.runs_on_emulator and avoids_gpu():
         return emulator
     return BackendChoice(HostBackend if all(at is None for at in given) else CudaBackend, given)
 

@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 from refcheck import emulator
 from refcheck.arrays.reading import TORCH, Path, label, leaves, values_of
 from refcheck.arrays.view import Array, View
+from refcheck.backends.allocators import poison_allocators, sizes_for_torch
 from refcheck.backends.passes import Launch, Passes, dye, in_pass, refuses_graphs
-from refcheck.backends.poison import FillPatterns, poison_allocators, sizes_for_torch
+from refcheck.backends.poison import FillPatterns
 from refcheck.backends.redzones import Buffer, InvalidRegion, Placement, find_corruption
 from refcheck.coverage import Coverage
 from refcheck.dtypes import bits_type
@@ -41,6 +42,8 @@ class Job:
     lists_kernels: bool = False
     # Whether PyTorch's tensors go to the backend's device, as Numba's arrays do.
     moves_tensors: bool = False
+    # Whether it repeats a job that has passed, with another backward pass.
+    is_variant: bool = False
 
     @property
     def gradient_sizes(self) -> list[int]:
@@ -52,9 +55,13 @@ class Job:
     def poison_allocators(self, sizes: list[int], gpus: set[int], fill: FillPatterns) -> None:
         """With all arrays on a GPU, no right values have been on the host."""
         is_all_there = gpus and all(a.view.device is not None for a in self.arguments.arrays)
-        if is_all_there and all(a.library is TORCH for a in self.arguments.arrays):
-            sizes = sizes_for_torch(sizes)
-        poison_allocators(sizes, gpus if is_all_there else {*gpus, None}, fill)
+        is_torch = bool(is_all_there) and all(a.library is TORCH for a in self.arguments.arrays)
+        poison_allocators(
+            sizes_for_torch(sizes) if is_torch else sizes,
+            gpus if is_all_there else {*gpus, None},
+            fill,
+            is_repeat=is_torch and self.is_variant,
+        )
 
     def array(self, number: int, buffer: Buffer, with_gradients: bool) -> Any:
         """An argument in its buffer, as the kernel gets it."""

@@ -71,7 +71,8 @@ class Passes:
         views: Mapping[int, View],
     ) -> None:
         assert arguments.backward is not None
-        self._arguments, self._plan, self._names = arguments, arguments.backward, names
+        self._kernel, self._arguments, self._names = kernel, arguments, names
+        self._plan = arguments.backward
         self._views, self.repeats_forward = views, self._plan.repeats_forward
         wanted, by_name = self._plan.wanted, self._plan.parameters
         # The job's module is a private copy.
@@ -92,7 +93,6 @@ class Passes:
             [each.path for each in arguments.arrays if each.role == "inout"],
         )
         self._gradients: list[Any] | None = None
-        self._is_autocast = any(s.governs == "autocast" for s in kernel.switches(arguments))
         # Why the backward pass did not take its incoming gradient, if it did not.
         self.refusal: str | None = None
 
@@ -103,6 +103,10 @@ class Passes:
     @property
     def is_built_in(self) -> bool:
         return self._tape.is_built_in()
+
+    @property
+    def _is_autocast(self) -> bool:
+        return any(s.governs == "autocast" for s in self._kernel.switches(self._arguments))
 
     @property
     def can_go_back(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Literal, get_args
 
 import numpy as np
@@ -70,7 +71,7 @@ class Buffer:
     # Repeats through all the memory that is no element's, with a period that starts at `low`.
     pattern: Array
 
-    @property
+    @cached_property
     def has_gaps(self) -> bool:
         return any(view.has_gaps for view in self.members.values())
 
@@ -80,7 +81,7 @@ class Buffer:
         phase = (low - self.low) % len(period)
         return Span(self.memory.bytes_between(low, high), period[phase:] + period[:phase])
 
-    @property
+    @cached_property
     def bands(self) -> list[Span]:
         start, end = self.memory.bounds
         return [self.redzone(start, self.low), self.redzone(self.high, end)]
@@ -176,12 +177,27 @@ class Placement:
             _lay_out(self.arguments, group, self.devices[group[0]], self.guard, fill)
             for group in self.arguments.groups
         ]
-        gaps = [buffer.redzone(buffer.low, buffer.high) for buffer in buffers if buffer.has_gaps]
-        write_spans([*gaps, *(band for buffer in buffers for band in buffer.bands)])
+        spans, others = [], list[tuple[int, View]]()
         for buffer in buffers:
-            for number, view in buffer.members.items():
-                self.reset(number, view, fill)
+            spans += buffer.bands
+            if contents := self._contents(buffer, fill):
+                spans.append(contents)
+                continue
+            spans += [buffer.redzone(buffer.low, buffer.high)] if buffer.has_gaps else []
+            others += buffer.members.items()
+        write_spans(spans)
+        for number, view in others:
+            self.reset(number, view, fill)
         return buffers
+
+    def _contents(self, buffer: Buffer, fill: FillPatterns) -> Span | None:
+        """Those of one dense array on a GPU, which the launch for the bands can write too."""
+        (number, view), *more = buffer.members.items()
+        if more or view.device is None or buffer.has_gaps:
+            return None
+        if (source := self.originals.get(number)) is None:
+            return Span(view.span(), poison(view.dtype, fill, number).tobytes())
+        return Span(view.span(), source.span()) if source.strides == view.strides else None
 
     def reset(self, number: int, view: View, fill: FillPatterns) -> None:
         """Give an argument what it holds before a run: its values, or else poison."""

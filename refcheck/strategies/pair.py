@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from refcheck.arrays.reading import Path, values_of
-from refcheck.arrays.transfer import constant, gather, to_numpy
+from refcheck.arrays.transfer import constant, fetch, gather, to_numpy
 from refcheck.arrays.view import Array, View, dense_strides
 from refcheck.dtypes import DType, kind_of
 from refcheck.errors import UsageError
@@ -329,7 +329,7 @@ def _fetch(view: View, flat: Array | range) -> Array:
         address = view.address + flat.start * itemsize
         return to_numpy(replace(view, address=address, shape=(len(flat),), strides=(itemsize,)))
     flat = np.arange(flat.start, flat.stop) if isinstance(flat, range) else flat
-    return to_numpy(gather(view, flat))
+    return fetch(view, flat)
 
 
 def _in_64_bits(values: Array) -> Array:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from refcheck.arrays.transfer import gather, to_numpy
+from refcheck.arrays.transfer import fetch, to_numpy
 from refcheck.arrays.view import View
 from refcheck.precision import BFLOAT16, FLOAT32, FLOAT64, Precision, format_of, narrowest
 from refcheck.strategies.pair import Pair, Verdict
@@ -24,7 +24,7 @@ _FAR = 3.0
 
 def values_at(view: View, flat: np.ndarray) -> np.ndarray:
     """The elements at flat indices, on the host in 64 bits."""
-    return np.asarray(arrays.wide(to_numpy(gather(view, flat))))
+    return np.asarray(arrays.wide(fetch(view, flat)))
 
 
 def storing(pair: Pair) -> Tolerance:

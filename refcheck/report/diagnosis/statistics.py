@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from refcheck.arrays.transfer import gather, to_numpy
+from refcheck.arrays.transfer import fetch, to_numpy
 from refcheck.arrays.view import Array, View
 from refcheck.dtypes import float_info, is_inexact, kind_of
 from refcheck.report.records import OutputRecord
@@ -123,7 +123,7 @@ class ErrorStatistics:
             return self.seen.expected[flat]
         assert self.output._views is not None
         view = self.output._views[1]
-        values = to_numpy(gather(view, flat.ravel()))
+        values = fetch(view, flat.ravel())
         wide = np.complex128 if kind_of(view.dtype) == "complex" else np.float64
         return values.astype(wide).reshape(flat.shape)
 
