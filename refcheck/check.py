@@ -147,10 +147,15 @@ class _Runs:
             self.findings += _wrong_result(self.first, expected)
         # The emulator has followed every access, so what it found needs no explaining.
         is_settled = self.first.tracked and bool(self.findings)
+        goals = [each.under(self.run) for each in expected if each.key in outputs]
+        # Gradients first, since their noisy run has the forward pass in it.
+        verdicts = {
+            goal: judge_output(goal, outputs[goal.key], is_missing=goal.key in self.first.missing)
+            for goal in sorted(goals, key=lambda goal: not goal.is_gradient)
+        }
         compared = []
-        for wanted in (each.under(self.run) for each in expected if each.key in outputs):
-            actual = outputs[wanted.key]
-            judged = judge_output(wanted, actual, is_missing=wanted.key in self.first.missing)
+        for wanted in goals:
+            actual, judged = outputs[wanted.key], verdicts[wanted]
             compared.append(each := _Compared(wanted, actual, judged, is_settled))
             blank = self.first.unwritten.get(wanted.key)
             if blank is not None and judged.output.checked == blank.size:

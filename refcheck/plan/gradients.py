@@ -20,7 +20,7 @@ from refcheck.plan.arguments import Argument, Arguments, Backward, Slot
 from refcheck.plan.expectation import Expectation, ExpectedOutput, evaluated, strategy_for_each
 from refcheck.precision import BFLOAT16, FLOAT32, format_of, narrowest
 from refcheck.strategies.pair import Run, Source
-from refcheck.tracing import arrays
+from refcheck.tracing import arrays, turn
 
 _SEED = 3
 
@@ -123,11 +123,12 @@ def _both_passes(
     for name, parameter in parameters.items():
         parameter.requires_grad_(name in names)
     tape = tape_type(places, [parameters[name] for name in names], in_place=places)
-    tape.forward(lambda tracked: leaves(reference(*tracked)), tuple(inputs), paths)
+    results = tape.forward(lambda tracked: leaves(reference(*tracked)), tuple(inputs), paths)
     if not tape.graphed:
         raise _NoGraph
     graphed.update(tape.graphed)
     others.update(tape.others)
+    turn(list(results.values()))
     gradients = tape.backward(dict(zip(paths, incoming, strict=True)))
     by_path: dict[Path, Any] = {}
     map_leaves(by_path.__setitem__, tuple(inputs))
@@ -274,7 +275,8 @@ class Gradients:
         )
         found = evaluated(self._reference, unmarked, widen=self._widen, around=around)
         assert found.source is not None
-        return replace(found, source=replace(found.source, differentiated=places))
+        source = replace(found.source, differentiated=places, forward=self._forward.source)
+        return replace(found, source=source)
 
     def _aligned(self, arguments: Arguments, gradients: Source, at: int) -> Arguments | None:
         """With incoming gradients that follow the results' change under a step in one input.

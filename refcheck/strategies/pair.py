@@ -42,6 +42,8 @@ class Source:
     memo: dict[Any, Any] = field(default_factory=dict)
     # If the results are gradients: where among the arguments the arrays are that they are for.
     differentiated: Collection[Path] = ()
+    # And the source of the results that they are the gradients of.
+    forward: "Source | None" = None
 
 
 @dataclass(frozen=True, eq=False)

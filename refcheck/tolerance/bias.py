@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -45,6 +46,11 @@ class Sample:
         return Sample(*(values.take(at, -1) for values in vars(self).values()))
 
 
+def _dot(rows: np.ndarray, vector: np.ndarray) -> Any:
+    """Without BLAS, whose threads take longer to wake."""
+    return np.einsum("...i,i", rows, vector)
+
+
 def find_bias(
     sample: Sample, stored: np.ndarray, before: np.ndarray | None, output: Format, steady: float
 ) -> str:
@@ -60,16 +66,19 @@ def find_bias(
     directions = [("values", expected), ("offset", allowed), ("large values", expected * is_large)]
     if before is not None:
         directions.insert(0, ("update", expected - before))
+    # A least-squares fit, in which each element counts by the inverse of its bound.
+    errors = np.vstack([actual - expected, stored - expected, sample.runs]) / allowed
+    leeway, squares = leeway / allowed, abs(expected / allowed) ** 2
     for name, direction in directions:
-        # A least-squares fit, in which each element counts by the inverse of its bound.
-        weights = np.conj(direction / allowed) / allowed
-        weights = weights / (weights * direction).sum().real
-        found, own = ((weights * (x - expected)).sum().real for x in (actual, stored))
-        fits = abs((sample.runs * weights).sum(1).real)
+        weights = direction / allowed
+        sizes = abs(weights)
+        total = _dot(sizes, sizes)
+        found, own, *others = _dot(errors, weights.conj()).real / total
+        fits = np.abs(others)
         # The noise is exaggerated, so its luckiest run is further out than real rounding gets.
         limit = min(fits.max(initial=0), math.sqrt(3 * np.sum(fits**2) / max(len(fits), 1)))
-        limit += (abs(weights) * leeway).sum()
-        limit += _TAIL * output.roundoff / 2 * np.linalg.norm(weights * expected)
+        limit += _dot(sizes, leeway) / total
+        limit += _TAIL * output.roundoff / 2 * np.sqrt(_dot(sizes * sizes, squares)) / total
         if not (found < min(own, 0) - limit or found > max(own, 0) + limit):
             continue
         if name == "update":

@@ -11,7 +11,7 @@ from refcheck.precision import BFLOAT16, FLOAT32, FLOAT64, Precision, format_of,
 from refcheck.strategies.pair import Pair, Verdict
 from refcheck.strategies.tolerance import Tolerance
 from refcheck.tolerance.bias import Sample, find_bias
-from refcheck.tolerance.envelope import Bound, Jumps
+from refcheck.tolerance.envelope import FEWEST_POOLED, Bound, Jumps
 from refcheck.tolerance.study import RUNS, Series, Study, stages
 from refcheck.tracing import arrays
 from refcheck.tracing.operations import SUMS, Kind
@@ -20,6 +20,8 @@ from refcheck.wording import count_of
 EXACT = Tolerance(equal_nan=True, round_expected=True)
 # After eight runs, the rest seldom widen a bound by this factor.
 _FAR = 3.0
+# The first run is drawn again so many times, while less than this share of elements fail.
+_REDRAWS, _FEW = 2, 1 / 1024
 
 
 def values_at(view: View, flat: np.ndarray) -> np.ndarray:
@@ -56,10 +58,27 @@ class Comparison:
                 return None
             spent[self.precision] = max(spent.get(self.precision, 0), stage)
             found = (verdict := self._against(bound, stage)), bound
+            if stage == 1 and most == RUNS and (passing := self._on_other_draws(verdict)):
+                return passing
             if verdict.passed or (stage >= 8 and self._is_hopeless(verdict, bound, failing)):
                 break
             failing = verdict.mismatches
         return found
+
+    def _on_other_draws(self, verdict: Verdict) -> tuple[Verdict, Bound] | None:
+        """A pass, if the first run only happened to leave a few rows of a large product unmoved."""
+        pair, study, size = self.pair, self.study, math.prod(self._shape)
+        if size < FEWEST_POOLED or pair.position not in self.series.products or study.unseen:
+            return None
+        for draws in range(1, _REDRAWS + 1):
+            if not 0 < verdict.mismatches < _FEW * size:
+                break
+            bound = study.redrawn(self.precision, pair.position, draws, self.runs)
+            key = self.precision, "redrawn"
+            pair.run.spent[key] = max(pair.run.spent.get(key, 0), draws)
+            if (verdict := self._against(bound, 1)).passed:
+                return verdict, bound
+        return None
 
     def _is_hopeless(self, verdict: Verdict, bound: Bound, failing: float) -> bool:
         """Whether errors are far out, and either common or no fewer than at the last stage."""

@@ -1,7 +1,7 @@
 """How far noisy runs of the reference moved each element of one output."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +12,7 @@ from refcheck.tracing.arrays import Array
 # The elements on which an output is judged as a whole.
 WHOLE_SAMPLE = 4 * arrays.SAMPLE
 # Fewer elements than this, in all or along an axis, cannot show that they share one noise.
-_FEWEST_POOLED, _SHORTEST_POOLED = 2**16, 32
+FEWEST_POOLED, _SHORTEST_POOLED = 2**16, 32
 # In mean deviations. The furthest of 24 runs stays below this in one element of 500.
 _POOLED_REACH = 1.5
 
@@ -40,6 +40,12 @@ class Bound:
     sampled: np.ndarray
     deviations: np.ndarray
 
+    def joined(self, other: "Bound") -> "Bound":
+        """Of two single runs, which have no jumps."""
+        allowed = arrays.namespace(self.allowed).maximum(self.allowed, other.allowed)
+        rows = np.vstack([self.deviations, other.deviations])
+        return replace(self, allowed=allowed, deviations=rows)
+
 
 def _is_normal(sizes: Array, means: Array) -> bool:
     """Whether sizes are as often small, beside their means, as those of one bell curve.
@@ -47,11 +53,13 @@ def _is_normal(sizes: Array, means: Array) -> bool:
     Among them, elements that have less noise than the others would be small too often. The last
     sum's own error, which is of one size, makes small ones a little rarer.
     """
-    count = int((means > 0).sum())
-    for edge in (1 / 16, 1 / 256):
+    edges = 1 / 16, 1 / 256
+    masks = means > 0, *(sizes < edge * means for edge in edges)
+    count, *small = arrays.counts(masks)
+    for edge, found in zip(edges, small, strict=True):
         due = count * math.erf(edge / math.sqrt(math.pi))
         chance = 4 * math.sqrt(due)
-        if not -due / 5 - chance <= int((sizes < edge * means).sum()) - due <= due / 50 + chance:
+        if not -due / 5 - chance <= found - due <= due / 50 + chance:
             return False
     return count > 0
 
@@ -114,15 +122,26 @@ class Envelope:
             self._totals = [first.clip(max=0), first.clip(min=0), first, first * first]
         return self._totals
 
-    def _widened(self, sizes: Array) -> Array:
+    def _of_one_run(self, factor: float, is_product: bool) -> Array:
         """A product gathers many errors, which in one run nearly cancel for some elements."""
+        xp, sizes, means = self._xp, abs(self._first), None
         width = self._result.shape[-1] if self._result.shape else 1
-        if len(sizes) < _FEWEST_POOLED or min(width, len(sizes) // width) < _SHORTEST_POOLED:
-            return sizes
-        means = _pooled(sizes.reshape(-1, width))
-        return (
-            sizes if means is None else self._xp.maximum(sizes, means.reshape(-1) * _POOLED_REACH)
+        is_large = (
+            len(sizes) >= FEWEST_POOLED and min(width, len(sizes) // width) >= _SHORTEST_POOLED
         )
+        if is_product and is_large:
+            means = _pooled(sizes.reshape(-1, width))
+        allowed = sizes if means is None else xp.maximum(sizes, means.reshape(-1) * _POOLED_REACH)
+        allowed *= factor
+        if float(allowed.max()) <= self._step * self._typical:
+            return allowed
+        # One run cannot tell a step from noise, so it allows none.
+        if means is None:
+            return xp.minimum(allowed, self._smallest_step())
+        # Where a row has one noise, what is typical in that row counts.
+        values = arrays.finite_or_zero(abs(self._expected)).reshape(-1, width)
+        values += values.mean(1).clip(min=self._typical)[:, None]
+        return xp.minimum(allowed, values.reshape(-1) * self._step)
 
     def bound(self, scale: float, is_product: bool) -> Bound:
         """`scale` makes up for fewer runs."""
@@ -132,11 +151,7 @@ class Envelope:
         if not runs:
             allowed = xp.zeros_like(self._expected.real)
         elif not (self._is_discrete or self._totals):
-            allowed = self._widened(abs(self._first)) if is_product else abs(self._first)
-            allowed *= scale * margin
-            # One run cannot tell a step from noise, so it allows none.
-            if float(allowed.max()) > self._step * self._typical:
-                allowed = xp.minimum(allowed, self._smallest_step())
+            allowed = self._of_one_run(scale * margin, is_product)
         else:
             low, high, total, squares = self._moments()
             allowed = xp.maximum(-low, high) * (1 if self._is_discrete else scale * margin)

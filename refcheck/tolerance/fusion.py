@@ -62,12 +62,15 @@ class Deferred(arrays.Promised):
     def __add__(self, other: Any) -> "Deferred":
         return Deferred("add", self, other)
 
+    __radd__ = __add__
+
     def __mul__(self, other: Any) -> "Deferred":
         return Deferred("mul", self, other)
 
     def evaluated(self) -> Array:
         torch = sys.modules["torch"]
-        body, tensors, numbers = _written_out(self)
+        listing = _Listing(self)
+        body, tensors, numbers = listing.body, listing.tensors, listing.numbers
         device = next(tensor.device for tensor in tensors if tensor.is_cuda)
         tensors = [tensor.to(device).resolve_neg().expand(self.shape) for tensor in tensors]
         # A result takes the layout of its operands, which the reference may rely on.
@@ -82,30 +85,32 @@ class Deferred(arrays.Promised):
         return result
 
 
-def _written_out(result: Deferred) -> tuple[str, list[Array], list[float]]:
-    """Statements that give `y`, and the tensors `x1`... and the numbers `n0`... that they name."""
-    names: dict[int, str] = {}
-    tensors: list[Array] = []
-    numbers: list[float] = []
-    lines: list[str] = []
+class _Listing:
+    """Statements that give a result, and the tensors `x1`... and numbers `n0`... that they name."""
 
-    def name_of(value: Any) -> str:
-        if isinstance(value, int | float):
-            numbers.append(float(value))
-            return f"n{len(numbers) - 1}"
-        if id(value) not in names and isinstance(value, Deferred):
-            formula = FORMULAS[value.name].format(*map(name_of, value.operands))
-            names[id(value)] = f"v{len(lines)}"
-            lines.append(f"double {names[id(value)]} = {formula};")
-        elif id(value) not in names:
-            tensors.append(arrays.wide(value))
-            names[id(value)] = f"x{len(tensors)}"
-        return names[id(value)]
+    def __init__(self, result: Deferred) -> None:
+        self.tensors: list[Array] = []
+        self.numbers: list[float] = []
+        self._lines: list[str] = []
+        self._names: dict[int, str] = {}
+        last = f"double y = {self._name_of(result)};"
+        self.body = " ".join([*self._lines, last])
 
-    last = f"double y = {name_of(result)};"
-    # It names itself, and that cycle would keep the tensors until a collection.
-    del name_of
-    return " ".join([*lines, last]), tensors, numbers
+    def _name_of(self, value: Any) -> str:
+        if isinstance(value, (int, float)):
+            self.numbers.append(float(value))
+            return f"n{len(self.numbers) - 1}"
+        if name := self._names.get(id(value)):
+            return name
+        if isinstance(value, Deferred):
+            formula = FORMULAS[value.name].format(*map(self._name_of, value.operands))
+            name = f"v{len(self._lines)}"
+            self._lines.append(f"double {name} = {formula};")
+        else:
+            self.tensors.append(arrays.wide(value))
+            name = f"x{len(self.tensors)}"
+        self._names[id(value)] = name
+        return name
 
 
 class FusedKernel(NamedTuple):
@@ -175,6 +180,21 @@ def sizes_of(value: Any, result: Array) -> Any:
         return Deferred("abs", arrays.wide(value)) if is_array else abs(float(value))
     value = evaluated(value) if is_array else arrays.beside(result, value)
     return abs(arrays.wide(value))
+
+
+def nonzero(sizes: Any) -> Any:
+    """1.0 or 0.0 for each."""
+    return Deferred("ne", sizes, 0) if pays_for(sizes) else arrays.wide(sizes != 0)
+
+
+def quotient(dividend: Any, sizes: Any) -> Any:
+    return Deferred("div", dividend, sizes) if isinstance(sizes, Deferred) else dividend / sizes
+
+
+def finite_part(sizes: Any) -> Array:
+    if isinstance(sizes, Deferred):
+        return Deferred("finite", sizes).evaluated()
+    return arrays.finite_or_zero(sizes)
 
 
 def smaller_of(sizes: Any, other: Any) -> Any:

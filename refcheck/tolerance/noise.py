@@ -3,7 +3,8 @@
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,8 @@ class Noise:
     is_gradient: bool
     # The most operations in a row, in this run or an earlier one, and the largest mean exponent.
     depth: int
+    # Above 0, it is the first run over again, with other random numbers.
+    draw: int = 0
     exponent: float = 0.0
     # For each call of `sign`: where it is to give zero.
     edges: Sequence[Array] = ()
@@ -68,11 +71,16 @@ class Noise:
     # The types in which the reference itself does arithmetic.
     working: set[Format] = field(default_factory=set)
     returned: list[History] = field(default_factory=list)
+    # For a gradient: the run as it was after the forward pass, and the results of that.
+    forward: "tuple[Noise, list[Array]] | None" = None
     # For the operation in hand.
     fitting: dict[tuple[int, int], bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.random, self.grid = random.Random(self.number or 0), 0.0
+        seed = self.number or 1000 * self.draw
+        self.random, self.grid = random.Random(seed), 0.0
+        # The first run is the cheapest: it leaves out what only some kernels need.
+        self.is_later = bool(seed)
         self.arithmetic, self.storage = self.precision.arithmetic, self.precision.storage
         # Some runs also round as a kernel does, which can swallow a term whole, as noise cannot.
         self.is_literal = (self.number or 0) % 3 == 2
@@ -80,7 +88,7 @@ class Noise:
     def next_gain(self) -> float:
         """Begin a new rounding. Its gain keeps equal errors from cancelling."""
         self.grid = self.random.random()
-        return self.random.uniform(0.75, 1.25) if self.number else 1.0
+        return self.random.uniform(0.75, 1.25) if self.is_later else 1.0
 
     def moved(self, array: Array, amplitude: Array, source: Array, bits: int) -> Array:
         """The signs come from rounding `source` on a random grid, so equal values err alike."""
@@ -115,10 +123,20 @@ class Noise:
         sizes = sizes_of(array, array)
         return self.moved(array, sizes * relative, sizes, self.arithmetic.bits)
 
-    def _fits(self, operand: Array, bits: int) -> bool:
+    def history_of(self, given: Array) -> History:
+        bits = self.storage.bits
+        is_narrow = bits < self.arithmetic.bits and is_floating(given) and fits(given, bits)
+        return History(bits=bits) if is_narrow else History()
+
+    def turn(self, results: list[Operand]) -> None:
+        met = {name: copy(getattr(self, name)) for name in ("kinds", "switches", "working")}
+        so_far = replace(self, returned=[each.history for each in results], **met)
+        self.forward = so_far, [each.value for each in results]
+
+    def _fits(self, operand: Operand, bits: int) -> bool:
         """An input that does fit takes a whole pass, so an operation asks only once."""
-        if (key := (id(operand), bits)) not in self.fitting:
-            self.fitting[key] = fits(operand, bits)
+        if (key := (id(operand.value), bits)) not in self.fitting:
+            self.fitting[key] = operand.history.bits <= bits or fits(operand.value, bits)
         return self.fitting[key]
 
     def origin_of(self, operand: Operand) -> Provenance:
@@ -126,7 +144,7 @@ class Noise:
         if not is_floating(value):
             return Provenance.INDICES
         if history.origin is Provenance.WIDE_DATA and self.storage.bits < self.arithmetic.bits:
-            is_input = not history.depth and self._fits(value, self.storage.bits)
+            is_input = not history.depth and self._fits(operand, self.storage.bits)
             return (
                 Provenance.NARROW_DATA
                 if is_input or self.precision.rounds_inputs
@@ -152,7 +170,8 @@ class Noise:
     ) -> list[Any]:
         """The operands, as a kernel may have stored them. If it `defers`, some may be Deferred."""
         values = []
-        for value, history in op.operands:
+        for operand in op.operands:
+            value, history = operand
             target = self.kept_in(op, history.depth)
             may_round = history.depth or any_input or self.precision.rounds_inputs
             is_narrowed = may_round and is_floating(value) and target.bits < self.arithmetic.bits
@@ -160,7 +179,7 @@ class Noise:
                 value = self.constant(value, target)
             elif is_narrowed and self.is_literal:
                 value = arrays.rounded(value, target)
-            elif is_narrowed and (history.depth or not self._fits(value, target.bits)):
+            elif is_narrowed and (history.depth or not self._fits(operand, target.bits)):
                 sizes = sizes_of(value, value)
                 stored = STORED_SCALAR if self.is_scalar(value) else STORED
                 amplitude = sizes * (gain * stored * target.roundoff)

@@ -8,7 +8,14 @@ import numpy as np
 
 from refcheck.precision import FLOAT32, Format
 from refcheck.tolerance.fallback import opaque
-from refcheck.tolerance.fusion import applied, evaluated, sizes_of, smaller_of
+from refcheck.tolerance.fusion import (
+    applied,
+    evaluated,
+    finite_part,
+    quotient,
+    sizes_of,
+    smaller_of,
+)
 from refcheck.tolerance.noise import (
     LONGEST_FORMULA,
     OPERATION,
@@ -156,7 +163,9 @@ def _arithmetic(noise: Noise, op: Operation) -> Any:
         history.factor = next((value for value in values if isinstance(value, float)), 1.0)
     exact = None if history.depth else op.function(*values)
     # A kernel may multiply by the reciprocal instead.
-    inverts = op.kind is Kind.DIVIDE and not fits(_array(values[-1]), 1)
+    inverts = op.kind is Kind.DIVIDE and bool(
+        op.operands[-1].history.depth or not fits(_array(values[-1]), 1)
+    )
     if exact is not None and (inverts or not noise.is_exact(op, exact)):
         exact = None
     if exact is not None and are_short(values, noise.arithmetic):
@@ -188,8 +197,9 @@ def _arithmetic(noise: Noise, op: Operation) -> Any:
         if noise.number and noise.is_gradient and extreme is None:
             # A reference that normalises twice takes this error out again. A kernel does it once.
             history.inherited = error * min(arrays.typical_size(_array(v)) for v in op.given)
-    elif shares := [o.inherited / abs(o.value) for o in op.operands if o.inherited is not None]:
-        history.inherited = arrays.finite_or_zero(abs(wide(evaluated(result))) * sum(shares))
+    elif heirs := [o for o in op.operands if o.inherited is not None]:
+        shares = sum(quotient(o.inherited, sizes_of(o.value, result)) for o in heirs)
+        history.inherited = finite_part(sizes * shares)
     history.depth += 1
     return evaluated(noise.moved(result, amplitude, sizes, noise.arithmetic.bits))
 

@@ -13,7 +13,7 @@ from refcheck.precision import FLOAT32, Format, Precision, Switch, format_of, na
 from refcheck.strategies.pair import Source
 from refcheck.tolerance import fallback
 from refcheck.tolerance.envelope import Bound, Envelope
-from refcheck.tolerance.noise import LONGEST_FORMULA, Ranking
+from refcheck.tolerance.noise import LONGEST_FORMULA, Noise, Ranking
 from refcheck.tolerance.rules import Rounding
 from refcheck.tolerance.ties import Ties
 from refcheck.tracing import arrays, sharing_ties, trace
@@ -30,6 +30,7 @@ _AT_AN_EDGE = 0.01
 _PLAIN = Precision(FLOAT32, FLOAT32, FLOAT32)
 # None moves nothing, but has tied maxima share their gradient.
 Nudge = Callable[[Array], Array] | None
+_NoisyRun = tuple[Noise, list[Array]]
 
 
 def stages(runs: int) -> list[int]:
@@ -54,6 +55,8 @@ class Series:
         step = math.sqrt(narrowest(precision.coarsest, precision.accumulator).roundoff)
         self.envelopes = [Envelope(result, step) for result in expected]
         self.bounds: dict[int, list[Bound]] = {}
+        # The first stage's, as each further draw of the first run widens them.
+        self.redrawn: list[list[Bound]] = []
         self.runs = self.failures = 0
         self.switches: set[Switch] = set()
         # The positions of the results that are products.
@@ -64,6 +67,12 @@ class Series:
         # For each call of `sign`: where a run changed it. And the results if it is zero there.
         self.edges: list[Array] = []
         self.on_edges: list[Array] | None = None
+
+    def current_bounds(self, runs: int) -> list[Bound]:
+        return [
+            envelope.bound(RUNS / runs, position in self.products)
+            for position, envelope in enumerate(self.envelopes)
+        ]
 
 
 class Study:
@@ -92,6 +101,7 @@ class Study:
         self._own: dict[tuple[Switch, ...], list[Array | None]] = {}
         self.is_gradient = bool(source.differentiated)
         self._differentiated = source.differentiated if source.widen else ()
+        self._forward, self._lent = source.forward, dict[Precision, _NoisyRun]()
         self._nudged: dict[Nudge, list[Array] | None] = {}
 
     @classmethod
@@ -163,13 +173,19 @@ class Study:
             self._control()
         if stage not in series.bounds and not self.obstacle:
             self._advance(series, precision, stage)
-            series.bounds[stage] = [
-                envelope.bound(RUNS / runs, position in series.products)
-                for position, envelope in enumerate(series.envelopes)
-            ]
+            series.bounds[stage] = series.current_bounds(runs)
         return None if self.obstacle else series.bounds[stage][position]
 
-    def _advance(self, series: Series, precision: Precision, stage: int) -> None:
+    def redrawn(self, precision: Precision, position: int, draws: int, runs: int) -> Bound:
+        """The first stage's bound, after so many more draws of its run."""
+        series = self.series[precision, runs]
+        for draw in range(len(series.redrawn), draws):
+            self._advance(other := Series(self.expected, precision), precision, 1, draw + 1)
+            earlier = series.redrawn[-1] if draw else series.bounds[1]
+            series.redrawn.append(list(map(Bound.joined, earlier, other.current_bounds(runs))))
+        return series.redrawn[draws - 1][position]
+
+    def _advance(self, series: Series, precision: Precision, stage: int, draw: int = 0) -> None:
         from tqdm import tqdm
 
         if not series.runs and self._rankings:
@@ -188,9 +204,8 @@ class Study:
         )
         for number in numbers:
             series.runs = number + 1
-            noise = self._noise(precision, number)
             try:
-                results = self._noisy(noise)
+                noise, results = self._run_number(precision, number, draw)
             except UsageError as error:
                 # Noise may take a reference out of its domain, or change its result's shape.
                 series.failures += 1
@@ -213,12 +228,32 @@ class Study:
             series.edges = list(map(operator.or_, changed, series.edges or changed))
             series.on_edges = None
 
-    def _noise(self, precision: Precision, number: int | None) -> Rounding:
+    def _run_number(self, precision: Precision, number: int, draw: int) -> _NoisyRun:
+        """The first of a forward pass may have come with that of its gradients."""
+        is_first = not (number or draw or self.unseen)
+        if is_first and precision in self._lent:
+            self._learn_from(self._lent[precision][0])
+            return self._lent.pop(precision)
+        results = self._noisy(noise := self._noise(precision, number, draw))
+        if is_first and self._forward and noise.forward:
+            Study.of(self._forward)._borrow(*noise.forward)
+        return noise, results
+
+    def _borrow(self, noise: Noise, results: list[Array]) -> None:
+        forms = [[(y.shape, y.dtype) for y in each] for each in (results, self.expected)]
+        if not self.series and forms[0] == forms[1] and all(map(is_floating, results)):
+            self._lent = {noise.precision: (noise, [y.detach() for y in results])}
+
+    def _learn_from(self, noise: Noise) -> None:
+        self.kinds |= noise.kinds
+        self.working |= noise.working
+        self._depth = noise.depth
+
+    def _noise(self, precision: Precision, number: int | None, draw: int = 0) -> Rounding:
         shapes = [view.shape for view in self._given]
         least = narrowest(FLOAT32, *self.formats)
-        return Rounding(
-            precision, number, shapes, least, self.is_gradient, self._depth, limits=self._limits
-        )
+        known = shapes, least, self.is_gradient, self._depth
+        return Rounding(precision, number, *known, draw=draw, limits=self._limits)
 
     def _noisy(self, noise: Rounding) -> list[Array]:
         def blurred(array: Array) -> Array:
@@ -240,9 +275,7 @@ class Study:
 
         results = self._call(given, traced if noise and self._is_traced else None, self._widen)
         if noise:
-            self.kinds |= noise.kinds
-            self.working |= noise.working
-            self._depth = noise.depth
+            self._learn_from(noise)
         if [y.shape for y in results] != [y.shape for y in self.expected]:
             raise UsageError("its result changed shape")
         return results
@@ -274,6 +307,7 @@ class Study:
             self._is_traced, self.unseen = False, str(cause).split("\n")[0] or repr(cause)
             for series in self.series.values():
                 series.envelopes, series.bounds = [e.emptied() for e in series.envelopes], {}
+                series.redrawn = []
         try:
             self._measure_spread()
         except UsageError as refusal:

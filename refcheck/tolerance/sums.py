@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from refcheck.precision import BFLOAT16, FLOAT32, TF32, Format
-from refcheck.tolerance.fusion import Deferred, evaluated, pays_for
+from refcheck.tolerance.fusion import Deferred, evaluated, nonzero, pays_for, sizes_of
 from refcheck.tolerance.noise import (
     LONGEST_FORMULA,
     OPERATION,
@@ -26,7 +26,8 @@ TRUNCATED = 1 / 4
 SWALLOWED = 1 / 8
 # Split-K gives each part at least this many terms.
 SHORTEST_SPLIT = 128
-_DROWNED = 1 / 32
+# In later runs, and in the first.
+_DROWNED = 1 / 32, 1 / 4
 
 
 def noisy_sum(noise: Noise, op: Operation) -> Any:
@@ -40,8 +41,8 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
     for at, operand in enumerate(op.operands):
         if operand.inherited is not None:
             # A kernel may swap the two sums. The first one's errors are then not the same.
-            sizes = abs(wide(values[at]))
-            amplitude = wide(sizes > 0) * operand.inherited * noise.next_gain()
+            sizes = sizes_of(values[at], values[at])
+            amplitude = nonzero(sizes) * operand.inherited * noise.next_gain()
             values[at] = noise.moved(values[at], amplitude, sizes, 52)
     result = f(*values)
     if not floating(result):
@@ -66,7 +67,7 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
     gain = noise.next_gain()
 
     def noisy(y: Array, square: Array, count: Array, part: Array) -> Array:
-        xp, longest = arrays.namespace(y), count if isinstance(count, float) else float(count.max())
+        xp, longest = arrays.namespace(y), _longest(op, y, count)
         is_single = arrays.type_name(square) == "float32" and not arrays.is_complex(y)
         # Later runs look at these values.
         if pays_for(y) and not noise.number and op.kind is not Kind.CONVOLUTION:
@@ -79,7 +80,8 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
             reach = xp.maximum(reach, abs(wide(part)))
         roundoff = max(accumulator.roundoff, min(arrays.format_in(y).roundoff, FLOAT32.roundoff))
         # Beside the rounding of a narrow type, a short sum's is not worth a look at its terms.
-        is_drowned = longest * roundoff < _DROWNED * cut.roundoff * (cut.bits < FLOAT32.bits)
+        drowned = _DROWNED[not noise.number] * cut.roundoff * (cut.bits < FLOAT32.bits)
+        is_drowned = longest * roundoff < drowned
         stagnation = 0.0 if is_drowned else _stagnation(given, longest * roundoff, accumulator)
         bias = count * roundoff * (truncated + stagnation)
         relative = bias + serial * count**0.5 * roundoff + noise.operation_error(y)
@@ -102,7 +104,8 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
             # By an FFT, or in tiles, an element shares its neighbours' errors.
             shared = arrays.typical_size(reach) * math.sqrt(longest) * noise.arithmetic.roundoff
             amplitude = amplitude.clip(min=OPERATION * shared / 2)
-        if is_product and noise.number:
+        if is_product and noise.is_later:
+            amplitude = evaluated(amplitude)
             history.inherited = arrays.typical_size(amplitude, 0.25)
         if noise.number and noise.number % 2:
             # A bias is shared by all elements, so later sums do not average it out.
@@ -113,6 +116,12 @@ def noisy_sum(noise: Noise, op: Operation) -> Any:
         return noise.moved(y, amplitude, source, (noise.storage.bits + noise.arithmetic.bits) // 2)
 
     return each(noisy, result, squares, counts, partial)
+
+
+def _longest(op: Operation, result: Array, count: Array) -> float:
+    if op.name == "sum" and arrays.is_queued(result):
+        return size(op.given[0]) / size(result)
+    return count if isinstance(count, float) else float(count.max())
 
 
 def _is_filter(shape: tuple[int, ...]) -> bool:
@@ -152,7 +161,7 @@ def _squares_and_counts(
         return value * value
 
     def counted(value: Array) -> Array:
-        return Deferred("ne", value, 0).evaluated() if pays_for(value) else wide(value != 0)
+        return evaluated(nonzero(value))
 
     if kind is Kind.MATMUL:
         length = float(values[0].shape[-1] if values[0].shape else 1)

@@ -27,6 +27,14 @@ def trace(
         return run(observer, rebind(reference), given)
 
 
+def turn(results: Sequence[Any]) -> None:
+    """Say that these end a forward pass, and that its backward pass begins."""
+    if all(map(arrays.is_tensor, results)):
+        from refcheck.tracing import torch_tracer
+
+        torch_tracer.turn(results)
+
+
 def sharing_ties(reference: Callable[..., Any], given: tuple[Any, ...]) -> Any:
     """Run it with each selected value's gradient shared among ties. JAX does that unasked."""
     if "torch" not in sys.modules:

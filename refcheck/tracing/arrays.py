@@ -5,7 +5,7 @@ An observer is written once with these, and works on the reference's own device.
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -133,6 +133,12 @@ def finite_or_zero(array: Array) -> Array:
     xp = namespace(array)
     # A sum is the cheapest way to find that all is finite, as it nearly always is.
     return array if math.isfinite(abs(array.sum())) else xp.where(xp.isfinite(array), array, 0)
+
+
+def counts(masks: Sequence[Array]) -> list[int]:
+    """The true elements of each, for one wait on a GPU."""
+    xp = namespace(masks[0])
+    return list(xp.stack([xp.asarray(xp.count_nonzero(mask)) for mask in masks]).tolist())
 
 
 @lru_cache(64)

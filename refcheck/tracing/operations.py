@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple, Protocol
 
+from refcheck.precision import FLOAT64
 from refcheck.tracing.arrays import SAMPLE, Array
 
 
@@ -127,6 +128,8 @@ class History:
     # Operations that rounded, since the inputs or the last sum.
     depth: int = 0
     origin: Provenance = Provenance.WIDE_DATA
+    # The significant bits that its values are known to fit in.
+    bits: int = FLOAT64.bits
     is_extreme: bool = False
     is_product: bool = False
     # An error that the next sum need not share with other uses: a number, or one for each element.
@@ -186,6 +189,12 @@ class Observer(Protocol):
 
     def apply(self, op: Operation) -> Any:
         """The operation's result. This fills in `op.history`."""
+
+    def history_of(self, given: Array) -> History:
+        """That of one of the reference's arguments."""
+
+    def turn(self, results: list[Operand]) -> None:
+        """The forward pass has given these, and a backward pass follows."""
 
     def named(self, value: Any) -> Any:
         """What stands for a value that the reference's code names."""

@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from refcheck.arrays import reading
 from refcheck.tracing import arrays
@@ -111,9 +110,32 @@ _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _name_of(op: Any, given: dict[str, Any]) -> str:
+class _Schema(NamedTuple):
+    """What is slow to ask of an operator."""
+
+    name: str
+    parameters: list[str]
+    positional: list[str]
+    written: list[str]
+    # Whether it only makes a view, or random numbers.
+    is_passed: bool
+
+
+@functools.cache
+def _schema_of(op: Any) -> _Schema:
     name = str(op.overloadpacket.__name__).strip("_").removeprefix("unsafe_index_")
-    name = "index_put" if name.startswith("index_put") else name
+    parameters = op._schema.arguments
+    is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
+    return _Schema(
+        "index_put" if name.startswith("index_put") else name,
+        [p.name for p in parameters],
+        [p.name for p in parameters if not p.kwarg_only],
+        [p.name for p in parameters if p.alias_info and p.alias_info.is_write],
+        op.is_view or is_random or torch.Tag.inplace_view in op.tags,
+    )
+
+
+def _name_of(name: str, given: dict[str, Any]) -> str:
     if name in ("max", "min", "median", "nanmedian") and "dim" in given:
         return f"{name}.dim"
     if name == "div" and given.get("rounding_mode"):
@@ -121,6 +143,20 @@ def _name_of(op: Any, given: dict[str, Any]) -> str:
     if given.get("accumulate") or given.get("reduce"):
         return f"{name}.{given.get('reduce') or 'accumulate'}"
     return name
+
+
+def _flat(values: Iterable[Any]) -> list[Any]:
+    """With the lists among them opened. PyTorch's pytree takes longer than a small operation."""
+    flat = []
+    for value in values:
+        flat += _flat(value) if isinstance(value, list | tuple) else [value]
+    return flat
+
+
+def _refilled(value: Any, supply: Iterator[Any]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_refilled(each, supply) for each in value]
+    return next(supply)
 
 
 class _Escapes(TorchFunctionMode):
@@ -162,13 +198,12 @@ class TorchTracer(TorchDispatchMode):
             return self._dispatch(op, args, kwargs or {})
 
     def _dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        parameters = op._schema.arguments
-        given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
-        name = _name_of(op, given)
-        is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
+        schema = _schema_of(op)
+        given = dict(zip(schema.parameters, args, strict=False)) | kwargs
+        name = _name_of(schema.name, given)
         if name == "lift_fresh":
             self._histories[args[0].untyped_storage()._cdata] = History(origin=Provenance.INDICES)
-        if op.is_view or is_random or torch.Tag.inplace_view in op.tags:
+        if schema.is_passed:
             # Some, such as `to` and `reshape`, may copy.
             with self._on_stack():
                 result = op.decompose(*args, **kwargs)
@@ -183,8 +218,7 @@ class TorchTracer(TorchDispatchMode):
             if result is not NotImplemented:
                 return result
             kind = kind or (Kind.FUNCTION if torch.Tag.pointwise in op.tags else Kind.OPAQUE)
-        written = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
-        return self._applied(op, name, kind, given, [w for w in written if w in given])
+        return self._applied(op, name, kind, given, [w for w in schema.written if w in given])
 
     def _decomposed(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         decomposition = _DECOMPOSITIONS.get(op) or decomposition_table.get(op)
@@ -203,7 +237,7 @@ class TorchTracer(TorchDispatchMode):
     def _applied(
         self, op: Any, name: str, kind: Kind, given: dict[str, Any], written: list[str]
     ) -> Any:
-        leaves, structure = pytree.tree_flatten(given)
+        leaves = _flat(given.values())
         has_scalars = kind in _ELEMENTWISE or name in _WITH_CONSTANTS
         others = {id(given[key]) for key in given if key in ("alpha", "decimals")}
 
@@ -221,12 +255,13 @@ class TorchTracer(TorchDispatchMode):
             changed = list(leaves)
             for at, value in zip(places, values, strict=True):
                 changed[at] = value
-            arguments = pytree.tree_unflatten(changed, structure)
+            supply = iter(changed)
+            arguments = {key: _refilled(value, supply) for key, value in given.items()}
             if is_direct:
                 return _call(op, arguments)
-            copies = [pytree.tree_map(torch.clone, arguments[key]) for key in written]
-            _call(op, arguments | dict(zip(written, copies, strict=True)))
-            copies = pytree.tree_leaves(copies)
+            copies = list(map(torch.clone, _flat(arguments[key] for key in written)))
+            supply = iter(copies)
+            _call(op, arguments | {key: _refilled(given[key], supply) for key in written})
             return copies[0] if len(copies) == 1 else tuple(copies)
 
         operation = Operation(kind, with_operands, operands, name)
@@ -237,9 +272,9 @@ class TorchTracer(TorchDispatchMode):
         elif not operands and kind is not Kind.RAMP:
             operation.kind = Kind.MOVE if is_direct else Kind.STEP
         result, history = self._observer.apply(operation), operation.history
-        targets = pytree.tree_leaves([given[key] for key in written])
+        targets = _flat(given[key] for key in written)
         if not is_direct:
-            for target, value in zip(targets, pytree.tree_leaves(result), strict=True):
+            for target, value in zip(targets, _flat([result]), strict=True):
                 (target if target.shape == value.shape else target.resize_as_(value)).copy_(value)
             result = (
                 (targets[0] if len(targets) == 1 else tuple(targets))
@@ -248,7 +283,7 @@ class TorchTracer(TorchDispatchMode):
             )
         for target in targets:
             history.join(self._history(target), target.numel())
-        for tensor in (*pytree.tree_leaves(result), *targets):
+        for tensor in _flat([result, targets]):
             if isinstance(tensor, torch.Tensor):
                 self._histories[tensor.untyped_storage()._cdata] = history
         return result
@@ -259,8 +294,17 @@ class TorchTracer(TorchDispatchMode):
         return History()
 
 
+def turn(results: Iterable[Any]) -> None:
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(mode, TorchTracer):
+            mode._observer.turn([Operand(result, mode._history(result)) for result in results])
+
+
 def run(observer: Observer, reference: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     tracer = TorchTracer(observer)
+    for given in filter(arrays.is_tensor, reading.leaves(arguments).values()):
+        if given.layout is torch.strided and given.nbytes == given.untyped_storage().nbytes():
+            tracer._histories[given.untyped_storage()._cdata] = observer.history_of(given)
     # On a GPU autograd has a thread of its own, which lacks this one's NumPy error state.
     on_this_thread = torch.autograd.set_multithreading_enabled(False)
     with on_this_thread, _Escapes(observer, tracer._history), tracer._on_stack():
@@ -270,7 +314,7 @@ def run(observer: Observer, reference: Callable[..., Any], arguments: tuple[Any,
 
 
 def _call(op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    positional = [p.name for p in op._schema.arguments if not p.kwarg_only]  # type: ignore[attr-defined]
+    positional = _schema_of(op).positional
     count = next((n for n, key in enumerate(positional) if key not in arguments), len(positional))
     rest = {key: value for key, value in arguments.items() if key not in positional[:count]}
     return op(*(arguments[key] for key in positional[:count]), **rest)
