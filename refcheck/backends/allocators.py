@@ -13,6 +13,8 @@ from refcheck.gpu import driver
 
 # NaN in every floating type; and for the second run, a large number.
 _BYTES = (0xFF, 0x7B)
+# Smaller blocks wait in lists of up to seven, NumPy's on top of malloc's.
+_SMALLEST_UNLISTED = 2**18
 # malloc maps anything larger afresh, as zeros.
 _LARGEST_RECYCLED = 2**25
 # PyTorch serves requests up to this size from a pool of their own.
@@ -30,8 +32,13 @@ def _decoys(allocate: Callable[[int], Any], sizes: Iterable[int]) -> None:
 
 
 def _several(sizes: Iterable[int]) -> list[int]:
-    # Small blocks wait in lists of up to seven, NumPy's on top of malloc's.
-    return [size for size in sizes for _ in range(16 if size < 2**18 else 2)]
+    return [size for size in sizes for _ in range(16 if size < _SMALLEST_UNLISTED else 2)]
+
+
+def _for_malloc(sizes: list[int]) -> list[int]:
+    """An aligned block leaves scraps when freed, so the next may lie elsewhere, or a little on."""
+    large = [size for size in sizes if size >= _SMALLEST_UNLISTED for _ in range(4)]
+    return [*(size + 4096 for size in large), *_several(sizes)]
 
 
 def _lists_blocks(torch: Any) -> bool:
@@ -120,7 +127,7 @@ def poison_allocators(
             _on_gpu(sizes, byte, device, is_repeat)
     if None not in devices:
         return
-    on_host = _several(size for size in sizes if size <= _LARGEST_RECYCLED)
+    on_host = _for_malloc([size for size in sizes if size <= _LARGEST_RECYCLED])
     if torch := sys.modules.get("torch"):
         _decoys(lambda size: torch.full((size,), byte, dtype=torch.uint8, device="cpu"), on_host)
     _decoys(lambda size: np.full(size, byte, np.uint8), on_host)
