@@ -151,7 +151,7 @@ class Study:
             noise.limits, source.memo[limits] = limits, None
             with contextlib.suppress(UsageError):
                 results = [arrays.copy(y) for y in self._run(self._arguments(self._widen), noise)]
-                source.memo[limits] = replace(source, results=results, memo={})
+                source.memo[limits] = replace(source, results=results, memo={}, forward=None)
                 Study.of(source.memo[limits])._limits = limits
         limited: Source | None = source.memo[limits]
         return limited
