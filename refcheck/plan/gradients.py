@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from types import FunctionType
 from typing import Any
@@ -107,37 +107,41 @@ def _trained(function: Any) -> dict[str, tuple[int, ...]]:
     return {name: tuple(each.shape) for name, each in parameters.items() if each.requires_grad}
 
 
-def _both_passes(
-    reference: Any,
-    tape_type: Any,
-    places: list[Path],
-    names: list[str],
-    paths: list[Path],
-    graphed: set[Path],
-    others: set[tuple[int, ...]],
-    *given: Any,
-) -> tuple[Any, ...]:
-    """The reference's gradients. `graphed` and `others` get those of the tape."""
-    *inputs, incoming = given
-    parameters = torch_modules.parameters_of(reference)
-    for name, parameter in parameters.items():
-        parameter.requires_grad_(name in names)
-    tape = tape_type(places, [parameters[name] for name in names], in_place=places)
-    results = tape.forward(lambda tracked: leaves(reference(*tracked)), tuple(inputs), paths)
-    if not tape.graphed:
-        raise _NoGraph
-    graphed.update(tape.graphed)
-    others.update(tape.others)
-    turn(list(results.values()))
-    gradients = tape.backward(dict(zip(paths, incoming, strict=True)))
-    by_path: dict[Path, Any] = {}
-    map_leaves(by_path.__setitem__, tuple(inputs))
-    tensors = [*(by_path[at] for at in places), *(parameters[name] for name in names)]
-    # An embedding's gradient may be sparse.
-    return tuple(
-        tensor.new_zeros(tensor.shape) if g is None else g.to_dense() if TORCH.owns(g) else g
-        for g, tensor in zip(gradients, tensors, strict=True)
-    )
+@dataclass(eq=False)
+class _BothPasses:
+    """Gives a reference's gradients. `graphed` and `others` get those of the tape."""
+
+    tape_type: Any
+    places: list[Path]
+    names: list[str]
+    paths: list[Path]
+    graphed: set[Path]
+    others: set[tuple[int, ...]]
+    # The tracer would take this for a part of the reference, and copy all that it names.
+    _is_rebound = True
+
+    def __call__(self, reference: Any, *given: Any) -> tuple[Any, ...]:
+        places, names, paths = self.places, self.names, self.paths
+        *inputs, incoming = given
+        parameters = torch_modules.parameters_of(reference)
+        for name, parameter in parameters.items():
+            parameter.requires_grad_(name in names)
+        tape = self.tape_type(places, [parameters[name] for name in names], in_place=places)
+        results = tape.forward(lambda tracked: leaves(reference(*tracked)), tuple(inputs), paths)
+        if not tape.graphed:
+            raise _NoGraph
+        self.graphed.update(tape.graphed)
+        self.others.update(tape.others)
+        turn(list(results.values()))
+        gradients = tape.backward(dict(zip(paths, incoming, strict=True)))
+        by_path: dict[Path, Any] = {}
+        map_leaves(by_path.__setitem__, tuple(inputs))
+        tensors = [*(by_path[at] for at in places), *(parameters[name] for name in names)]
+        # An embedding's gradient may be sparse.
+        return tuple(
+            tensor.new_zeros(tensor.shape) if g is None else g.to_dense() if TORCH.owns(g) else g
+            for g, tensor in zip(gradients, tensors, strict=True)
+        )
 
 
 class Gradients:
@@ -258,12 +262,11 @@ class Gradients:
         map_leaves(lambda path, leaf: isinstance(leaf, Slot) and slots.update({leaf: path}), inputs)
         places = [slots[Slot(number)] for number in self._inputs]
         plan = TAPES[self._library], places, list(self._parameters), list(backward.incoming)
-        # The result keeps `around`, so that must not name `self`: a cycle would keep GPU memory.
-        seen = self._graphed, self._others
+        both_passes = _BothPasses(*plan, self._graphed, self._others)
 
         def around(reference: Any) -> Any:
-            step = partial(_both_passes, reference, *plan, *seen)
-            # The tracer takes this package's code for the user's own.
+            step = partial(both_passes, reference)
+            # The tracer takes the package that this names for the user's own.
             vars(step)["__module__"] = getattr(reference, "__module__", "")
             return step
 

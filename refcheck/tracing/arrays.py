@@ -16,6 +16,7 @@ from refcheck.precision import FLOAT64, Format, format_named
 # An array or a scalar of NumPy or CuPy, or a tensor.
 Array: TypeAlias = Any
 SAMPLE = 4096
+_QUICK_PASS = 2**22
 
 
 class Promised:
@@ -188,8 +189,9 @@ def bit_patterns(array: Array) -> Array:
 def fits(array: Array, bits: int) -> bool:
     """Whether every value has at most this many significant bits."""
     surplus = 2 ** (53 - bits) - 1
-    # Most arrays are settled by a few elements.
-    corner = [array[(slice(2),) * array.ndim]] if size(array) > SAMPLE else []
+    # Most arrays are settled by a few elements. On a GPU, the wait for those costs as much.
+    is_large = size(array) > (_QUICK_PASS if is_queued(array) else SAMPLE)
+    corner = [array[(slice(2),) * array.ndim]] if is_large else []
     pieces = (part for piece in (*corner, array) for part in parts(piece))
     return not any(bool((bit_patterns(piece) & surplus).any()) for piece in pieces)
 

@@ -141,6 +141,7 @@ class History:
     def join(self, other: "History", size: int) -> None:
         """So many of the array's elements have one of these histories, and the rest the other."""
         self.is_product = are_blocks_of_a_product([self, other], size)
+        self.bits = max(self.bits, other.bits)
         self.depth, self.origin = max(self.depth, other.depth), max(self.origin, other.origin)
 
 

@@ -92,10 +92,21 @@ def _lerp(start: Any, end: Any, weight: Any) -> Any:
     return decomposition_table[aten.lerp.Scalar](start, end, weight)
 
 
+def _safe_softmax(x: Any, dim: int, dtype: Any = None) -> Any:
+    """PyTorch's own takes four more passes to find the rows that are masked whole."""
+    if dtype or x.dtype != torch.float64 or not x.numel():
+        return decomposition_table[aten._safe_softmax.default](x, dim, dtype)
+    peak = x.amax(dim, keepdim=True)
+    is_masked = peak == -math.inf
+    weights = (x - peak.masked_fill(is_masked, 0)).exp()
+    return weights / weights.sum(dim, keepdim=True).masked_fill(is_masked, 1)
+
+
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
     aten._embedding_bag_backward.default: _embedding_bag_backward,
     aten.lerp.Scalar: _lerp,
+    aten._safe_softmax.default: _safe_softmax,
     # Only assertions use it, as in torch.distributions. They held with no noise.
     aten._is_all_true.default: lambda checks: checks.new_ones(()),
     aten.grid_sampler_2d_backward.default: lambda grad, image, grid, *rest: _gradients(
