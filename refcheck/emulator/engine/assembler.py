@@ -25,7 +25,6 @@ from refcheck.emulator.engine.form import (
 from refcheck.emulator.engine.lanes import Lanewise
 from refcheck.emulator.engine.library import Runtime, load_handlers
 from refcheck.emulator.engine.ownership import check_ownership
-from refcheck.emulator.engine.pretests import mark_pretests
 from refcheck.emulator.engine.runtime import barriers, control
 from refcheck.emulator.engine.state import (
     ALL_LANES,
@@ -34,7 +33,6 @@ from refcheck.emulator.engine.state import (
     OBSERVES,
     PENDING,
     POLLS,
-    PRETEST,
     REGISTERS_START,
     ROLE_SHIFT,
     SCOPE_SHIFT,
@@ -70,7 +68,6 @@ class Executable:
         named: dict[Label, BasicBlock] = {}
         flows = [arrange(routine, named) for routine in program.routines]
         dataflow.classify_loads(flows)
-        mark_pretests(flows)
         if program.checks_assignment:
             check_assignment(flows[0], set(program.presets.values()), program.local[0].size > 0)
         else:
@@ -292,7 +289,7 @@ class Executable:
 
 def _site_word(site: Site, number: int) -> int:
     role = WRITES * (site.action in ("write", "atomic")) | site.scope << SCOPE_SHIFT
-    role |= VOLATILE * site.is_volatile | PRETEST * site.is_pretest
+    role |= VOLATILE * site.is_volatile
     word = role << ROLE_SHIFT | OBSERVES * site.observes | PENDING * site.is_asynchronous
     word |= NEEDS_NO_FENCE * site.needs_no_fence
     return number << SITE_SHIFT | (site.size.bit_length() - 1) << SIZE_SHIFT | word

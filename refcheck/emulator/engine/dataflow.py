@@ -12,7 +12,7 @@ from refcheck.emulator.engine.runtime import barriers, control, loads, stores
 from refcheck.emulator.engine.state import GPU_SCOPE, NO_RACES, POLLS, MemoryOp, NativeOp
 
 # The places of fields among a memory operation's words.
-DISPLACEMENT, _SIZE, ELEMENT_BYTES, _COUNT, _LANE_BYTES, _CHECKED, VALUES = (
+_DISPLACEMENT, _SIZE, ELEMENT_BYTES, _COUNT, _LANE_BYTES, _CHECKED, VALUES = (
     (MemoryOp.OFFSETS[name] - NativeOp.BYTES) // 8
     for name in (
         "displacement",
@@ -127,7 +127,7 @@ def _used_parts(op: Op, used: set[Register]) -> Iterator[Op]:
             if register in used:
                 words: list[Any] = [*op.operands[:VALUES], Register(register.width)]
                 words[_SIZE], words[_COUNT], words[_CHECKED] = words[ELEMENT_BYTES], 1, 0
-                words[DISPLACEMENT] += number * words[_SIZE]
+                words[_DISPLACEMENT] += number * words[_SIZE]
                 site = op.site._replace(size=words[_SIZE])
                 yield replace(op, operands=words, writes=(words[-1],), site=site)
         op.flags |= NO_RACES

@@ -40,12 +40,6 @@ def at_line(access: Access, beside: Access | None = None) -> str:
     return f"at line {access.line}" + f" of {access.file or 'the source'}" * is_elsewhere
 
 
-def precedes(first: Site, second: Site) -> bool:
-    """In the source."""
-    (file, line), (other_file, other_line) = first.location[:2], second.location[:2]
-    return file == other_file and (line or 0) <= (other_line or 0)
-
-
 def _verb(site: Site | None) -> str:
     return (site.verb or VERBS.get(site.action, "uses")) if site else "uses"
 
@@ -259,18 +253,16 @@ class Diagnosis:
         )
 
     def _harmless_if(self, read: Site, atomic: Site, fault: FaultRecord) -> str | None:
-        """For a read that races with an atomic, where that is allowed."""
-        is_pretest = self._is_pretest(read, atomic)
-        return "That is safe only if a stale value is harmless." if is_pretest else None
-
-    def _is_pretest(self, read: Site, atomic: Site) -> bool:
-        return read.is_pretest
+        """For a read that only decides an atomic after it, where the language allows that."""
+        return None
 
     def _race(self, fault: FaultRecord) -> Diagnostic:
         assert fault.other_site is not None
         target = self.names.target(fault.address_or_value)
         atomic, read = sorted((fault.site, fault.other_site), key=lambda site: site.action)
-        is_peek = (read.action, atomic.action) == ("read", "atomic")
+        first, second = read.location, atomic.location
+        precedes = first.file == second.file and (first.line or 0) <= (second.line or 0)
+        is_peek = precedes and (read.action, atomic.action) == ("read", "atomic")
         if is_peek and (condition := self._harmless_if(read, atomic, fault)):
             text = f"{self._pair(fault, target)}, with nothing to order the two. {condition}"
             return Caution(("peek", target.name, frozenset(fault.lines)), sentence(text))

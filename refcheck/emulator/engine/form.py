@@ -62,8 +62,6 @@ class Site(NamedTuple):
     may_be_hoisted: bool = False
     # Whether some of what it loads is only masked, or stored again in shared memory, as padding is.
     is_copied: bool = False
-    # Whether it is a plain load that only decides whether to try an atomic on its place.
-    is_pretest: bool = False
     # Whether it can take only a whole matrix, of which a part may have no use.
     is_of_tile: bool = False
     # Of an index into a part of a C++ variable: that part in words, and its length.
@@ -92,8 +90,6 @@ class Op:
     space: str | None = None
     # What a compare-and-swap takes the memory to hold.
     expected: tuple[Register, ...] = ()
-    # Of an atomic: its operation, such as "max".
-    update: str = ""
     # Operations that the handler runs itself, as an atomic does its arithmetic.
     inner: "tuple[Op, ...]" = ()
     location: Location = Location()  # noqa: RUF009

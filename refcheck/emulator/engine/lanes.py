@@ -152,7 +152,6 @@ class Lanewise:
 
     def __init__(self, is_copy: bool = False) -> None:
         self.symbol = f"lanewise{next(_numbers)}"
-        self.opcode = ""
         # Whether it only moves bits, so that an undefined value may pass through.
         self.is_copy = is_copy
         # Whether it keeps some bits of a value, by a constant.

@@ -38,9 +38,8 @@ POISON_BYTE = 0xFF
 WRITES = 1
 SCOPE_SHIFT = 1
 WEAK, BLOCK_SCOPE, CLUSTER_SCOPE, GPU_SCOPE = range(4)
-# A volatile store, or a volatile load of data. On a weak write: it followed a read. On a weak
-# read: it only spares an atomic, so it must not take the place of another read in a cell.
-VOLATILE = UPDATE = PRETEST = 8
+# A volatile store, or a volatile load of data. On a weak write: it followed a read.
+VOLATILE = UPDATE = 8
 # A site's word: the warp, the role, two flags, log2 of the size, and the site's number.
 ROLE_SHIFT = 5
 # The second is of a weak write that the async proxy sees as it is.

@@ -10,7 +10,6 @@ from refcheck.emulator.engine.diagnostics import (
     Diagnostic,
     at_line,
     finding_of,
-    precedes,
     sentence,
 )
 from refcheck.emulator.engine.form import Site
@@ -115,9 +114,9 @@ class NumbaDiagnosis(Diagnosis):
         text += " no branch has assigned. Give it a value before the branches."
         return finding_of("uninitialized-read", text, access, count=fault.count)
 
-    def _is_pretest(self, read: Site, atomic: Site) -> bool:
+    def _harmless_if(self, read: Site, atomic: Site, fault: FaultRecord) -> str | None:
         is_peek = self._place(read).is_tested and self._place(atomic).what in _SELF_CORRECTING
-        return (is_peek and precedes(read, atomic)) or read.is_pretest
+        return "That is safe only if a stale value is harmless." if is_peek else None
 
     def _raised(self, fault: FaultRecord) -> Diagnostic:
         access, thread = self._own(fault)

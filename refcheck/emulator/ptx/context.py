@@ -89,7 +89,6 @@ def _form(opcode: str, modifiers: tuple[str, ...], shapes: tuple[Shape, ...]) ->
         # A type that only some other instruction has.
         raise NotEmulated from None
     built.require_all_read()
-    built.handler.opcode = opcode
     built.handler.is_mask = opcode == "and" and not all(shape.width for shape in shapes)
     if any(shape not in built.used for shape in shapes):
         raise NotEmulated

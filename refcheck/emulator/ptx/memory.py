@@ -158,7 +158,6 @@ def atomic(
     op.inner = tuple(inner)
     op.reads = tuple(r for each in (op, *inner) for r in each.reads if not r.is_pinned)
     op.expected = tuple(r for r in given if isinstance(r, Register) and name == "cas")
-    op.update = name
     for result, value in zip(results, old, strict=False):
         c.assign(f"mov.b{TYPE_BITS[kind]}", result, value)
 

@@ -12,7 +12,6 @@ from refcheck.emulator.engine.diagnostics import (
     Diagnostic,
     at_line,
     finding_of,
-    precedes,
 )
 from refcheck.emulator.engine.form import Site
 from refcheck.emulator.engine.naming import Names, Target
@@ -192,9 +191,8 @@ class TritonDiagnosis(Diagnosis):
     def _harmless_if(self, read: Site, atomic: Site, fault: FaultRecord) -> str | None:
         """As in Triton's own tutorial: `if tl.load(count) == 0: tl.atomic_xchg(count, 1)`."""
         path: Any = read.location.path
-        is_own = path and precedes(read, atomic) and self._is_one_program(fault)
-        if not (is_own and path[1] in only_tested(self._entry)):
-            return super()._harmless_if(read, atomic, fault)
+        if not (path and self._is_one_program(fault) and path[1] in only_tested(self._entry)):
+            return None
         return (
             "So the program's warps may take different branches; unless both give the same "
             f"result, put a {self.BARRIER} after the load."

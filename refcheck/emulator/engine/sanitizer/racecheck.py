@@ -39,7 +39,6 @@ from refcheck.emulator.engine.state import (
     OBSERVES,
     OPERATION_TIME,
     PENDING,
-    PRETEST,
     RACE,
     ROLE_SHIFT,
     SAME_VALUE,
@@ -270,9 +269,7 @@ def _check_others(warp: Warp, region: Region, index: int, lanes: int, site: int)
             pair = _unordered_pair(warp, lanes, cell, offset, is_volatile)
             if pair and is_rival:
                 report_conflict(warp, RACE, site, access, pair, offset)
-                if role_of(access) != PRETEST:
-                    return
-                rivals &= ~(1 << PRETEST)
+                return
             if not pair and access.site & OBSERVES:
                 # It read what the older strong writes left, so they precede it.
                 rivals &= ~_STRONG_WRITES
@@ -286,8 +283,7 @@ def check(warp: Warp, op: NativeOp, index: int, lanes: int, cell: int, is_same: 
     roles = roles_of(launch, others)
     if writer & WRITER:
         # A volatile read goes past the cache, so it sees what was released before a flag it saw.
-        is_fresh = role & (VOLATILE | WRITES) == VOLATILE and role != PRETEST
-        earlier = access_of(launch, writer)
+        earlier, is_fresh = access_of(launch, writer), role & (VOLATILE | WRITES) == VOLATILE
         pair = _unordered_pair(warp, lanes, writer, offset, is_fresh)
         is_blind = role == WRITES and role_of(earlier) == WRITES and not roles & _STRONG_WRITES
         if is_same and is_blind and (pair or roles & _SAME_VALUE_WRITES):
