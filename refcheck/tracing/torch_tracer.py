@@ -102,11 +102,28 @@ def _safe_softmax(x: Any, dim: int, dtype: Any = None) -> Any:
     return weights / weights.sum(dim, keepdim=True).masked_fill(is_masked, 1)
 
 
+def _elu_backward(grad: Any, *options: Any) -> Any:
+    """From the result, as kernels that work in place have it. That form rounds the most."""
+    alpha, scale, input_scale, is_result, saved = options
+    if not is_result and min(alpha, scale, input_scale) > 0:
+        is_result, saved = True, aten.elu(saved, alpha, scale, input_scale)
+    backward = decomposition_table[aten.elu_backward.default]
+    return backward(grad, alpha, scale, input_scale, is_result, saved)
+
+
+def _softplus_backward(grad: Any, x: Any, beta: float, threshold: float) -> Any:
+    """Likewise."""
+    slope = -torch.expm1(-(x * beta).clamp(max=threshold).exp().log1p())
+    return grad.where(x * beta > threshold, grad * slope)
+
+
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
     aten._embedding_bag_backward.default: _embedding_bag_backward,
     aten.lerp.Scalar: _lerp,
     aten._safe_softmax.default: _safe_softmax,
+    aten.elu_backward.default: _elu_backward,
+    aten.softplus_backward.default: _softplus_backward,
     # Only assertions use it, as in torch.distributions. They held with no noise.
     aten._is_all_true.default: lambda checks: checks.new_ones(()),
     aten.grid_sampler_2d_backward.default: lambda grad, image, grid, *rest: _gradients(

@@ -111,3 +111,17 @@ def test_a_scale_shows_in_the_few_large_elements_if_the_small_ones_all_round_ali
 
     logits = (0.002 * randn(48, 500)).detach().bfloat16().requires_grad_()
     assert_tells_apart(loss, loss, (logits, torch.arange(48)))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(
+    ("function", "slope"),
+    [(F.elu, lambda y: (y + 1).clamp(max=1)), (F.softplus, lambda y: 1 - (-y).exp())],
+)
+def test_a_slope_from_the_stored_result(function, slope, dtype):
+    def kernel(x):
+        y = function(x.detach())
+        return y + ((x - x.detach()) * slope(y.float())).to(dtype)
+
+    x = 3 * randn(48, 160, dtype=dtype, requires_grad=False)
+    assert_tells_apart(kernel, function, (x.requires_grad_(),))
