@@ -14,7 +14,7 @@ from refcheck.backends.bitwise import identical
 from refcheck.backends.poison import FIRST, FillPatterns
 from refcheck.findings import Finding
 from refcheck.judge import judge_output
-from refcheck.plan.expectation import ExpectedOutput
+from refcheck.plan.expectation import ExpectedOutput, OutputKey
 from refcheck.plan.gradients import gradient_name
 from refcheck.plan.variants import Variant, aligned_variants, variants_of
 from refcheck.report.data import Report
@@ -42,7 +42,7 @@ def with_backward(
         return _lacking(report, "other forms of the backward pass, since runs is 1")
     elif first.is_built_in:
         report = _lacking(report, "other layouts of gradients, since only PyTorch's code gets them")
-    refused = []
+    refused, plain = [], _Plain(first)
     # The results' types are known by now, so less memory needs poison.
     results = [view for key, view in (first.outputs or {}).items() if isinstance(key, tuple)]
     sizes = [view.span().size for view in results if view.size]
@@ -55,7 +55,7 @@ def with_backward(
         outcome = _run(replace(job, arguments=variant.arguments))
         if outcome.refusal:
             refused.append(outcome.refusal)
-        elif not (report := _with_variant(report, job, first, expect, variant, outcome)):
+        elif not (report := _with_variant(report, job, plain, expect, variant, outcome)):
             break
     if refused:
         warning = (
@@ -128,11 +128,23 @@ def _with_races_traced(report: Report, job: Job, first: Outcome) -> Report:
     return replace(report, findings=tuple(map(traced, report.findings)))
 
 
-def _agree(actual: View, other: View | None) -> bool:
-    """To within another order of the same sums, which takes no reference to tell."""
-    if other is None:
-        return False
-    return identical(actual, other) or Auto().judge(Pair(actual, other)).passed
+class _Plain:
+    """The outputs of a pass on dense gradients, which other passes should repeat."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self.reused, self._outputs = outcome.reused, outcome.outputs or {}
+        self._tolerances: dict[OutputKey, Tolerance] = {}
+
+    def agrees(self, key: OutputKey, view: View) -> bool:
+        """To within another order of the same sums, which takes no reference to tell."""
+        known = self._outputs.get(key)
+        if known is None or (known.shape, known.dtype) != (view.shape, view.dtype):
+            return False
+        if key not in self._tolerances:
+            if identical(view, known):
+                return True
+            self._tolerances[key] = Auto().fixed_tolerance(Pair(view, known))
+        return not Pair(view, known).scan(self._tolerances[key]).mismatches
 
 
 def _add_missing(outcome: Outcome, variant: Variant, names: list[str]) -> None:
@@ -144,7 +156,7 @@ def _add_missing(outcome: Outcome, variant: Variant, names: list[str]) -> None:
 
 
 def _with_variant(
-    report: Report, job: Job, first: Outcome, expect: Expect, variant: Variant, outcome: Outcome
+    report: Report, job: Job, first: _Plain, expect: Expect, variant: Variant, outcome: Outcome
 ) -> Report:
     """The reference is asked only about what differs from a plain pass on the same values."""
     findings = [
@@ -152,11 +164,10 @@ def _with_variant(
     ]
     outputs = {output.name: output for output in report.outputs}
     if outcome.outputs is not None:
-        plain = first if variant.plain is None else _run(replace(job, arguments=variant.plain))
-        known = plain.outputs or {}
+        plain = _Plain(_run(replace(job, arguments=variant.plain))) if variant.plain else first
         if not outcome.graphed:
             _add_missing(outcome, variant, job.names)
-        changed = {k: view for k, view in outcome.outputs.items() if not _agree(view, known.get(k))}
+        changed = {k: view for k, view in outcome.outputs.items() if not plain.agrees(k, view)}
         goals = expect(replace(job, arguments=variant.arguments)) if changed else []
         for wanted in (goal.under(report._run) for goal in goals if goal.key in changed):
             is_missing = wanted.key in outcome.missing

@@ -2,9 +2,9 @@
 
 import contextlib
 import sys
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,8 @@ _LARGEST_RECYCLED = 2**25
 _LARGEST_SMALL = 2**20
 # A kernel's temporaries, as a multiple of its results, that poisoned memory is sure to outlast.
 _SPARE = 64
+# While these figures of PyTorch's stay as they are, so do its free blocks.
+_STATE = "reserved_bytes", "active", "active_bytes", "inactive_split", "inactive_split_bytes"
 
 
 def _decoys(allocate: Callable[[int], Any], sizes: Iterable[int]) -> None:
@@ -51,17 +53,10 @@ def sizes_for_torch(sizes: list[int]) -> list[int]:
     return sorted(set(sizes)) if _lists_blocks(sys.modules["torch"]) else sizes
 
 
-def _state_of_cache(torch: Any, device: int) -> tuple[int, ...]:
-    figures = torch.cuda.memory_stats_as_nested_dict(device)
-    names = "segment", "reserved_bytes", "active", "active_bytes", "inactive_split"
-    return tuple(figures[name]["all"]["current"] for name in (*names, "inactive_split_bytes"))
-
-
-@lru_cache(1)
-def _free_blocks(device: int, stream: int, state: tuple[int, ...]) -> list[int]:
-    """Their sizes, ascending. To list them takes longer than many kernels do."""
+def _in_torch_cache(torch: Any, device: int, stream: int, wanted: list[int]) -> list[int]:
+    """The sizes of the free blocks that results of these sizes may get, after temporaries."""
     sizes = []
-    for segment in sys.modules["torch"].cuda.memory_snapshot():
+    for segment in torch.cuda.memory_snapshot():
         # The pools of CUDA graphs serve nobody else.
         if (segment["device"], segment["stream"]) != (device, stream) or any(
             segment["segment_pool_id"]
@@ -71,23 +66,49 @@ def _free_blocks(device: int, stream: int, state: tuple[int, ...]) -> list[int]:
             # A request that no free block of its pool fits would grow the cache, in every run.
             piece = _LARGEST_SMALL if segment["segment_type"] == "small" else size
             sizes += [min(piece, size - start) for start in range(0, size, piece)]
-    return sorted(sizes)
-
-
-def _in_torch_cache(torch: Any, device: int, wanted: list[int], is_repeat: bool) -> list[int]:
-    """The sizes of the free blocks that results of these sizes may get, after temporaries."""
-    if not _lists_blocks(torch):
-        return []
-    if not is_repeat:
-        _free_blocks.cache_clear()
-    stream = torch.cuda.current_stream(device).cuda_stream
     # The best fit comes first, so large blocks, as a reference leaves, are out of reach.
     chosen, room, largest = [], _SPARE * sum(wanted), max(wanted)
-    for size in _free_blocks(device, stream, _state_of_cache(torch, device)):
+    for size in sorted(sizes):
         if room > 0:
             chosen.append(size)
             room -= size * (size >= largest)
-    return chosen[::-1]
+    return chosen
+
+
+class _Poisoned(NamedTuple):
+    """PyTorch's cache, as it was left. To list its blocks takes longer than many kernels do."""
+
+    state: tuple[int, ...]
+    # The bytes that it had handed out in all its life.
+    served: int
+    blocks: list[int]
+
+
+_poisoned: dict[int, _Poisoned] = {}
+
+
+def _with_torch(torch: Any, sizes: list[int], byte: int, device: int, is_repeat: bool) -> None:
+    def poison(wanted: list[int]) -> None:
+        _decoys(lambda size: torch.full((size,), byte, dtype=torch.uint8, device=device), wanted)
+
+    def state_now() -> tuple[tuple[int, ...], int]:
+        figures = torch.cuda.memory_stats_as_nested_dict(device)
+        state = stream, *(figures[name]["all"]["current"] for name in _STATE)
+        return state, figures["allocated_bytes"]["all"]["allocated"]
+
+    if not _lists_blocks(torch):
+        poison(_several(sizes))
+        return
+    stream, last = torch.cuda.current_stream(device).cuda_stream, _poisoned.get(device)
+    if is_repeat and last and (now := state_now())[0] == last.state:
+        # The best fit never passes over a block that holds all that was asked for since.
+        blocks, since = last.blocks, max(now[1] - last.served, _LARGEST_SMALL + 1)
+        used = [min(size, since) for size in blocks[: bisect_left(blocks, since) + 1]]
+    else:
+        poison(_several(sizes))
+        blocks = used = _in_torch_cache(torch, device, stream, sizes)
+    poison(used[::-1])
+    _poisoned[device] = _Poisoned(*state_now(), blocks)
 
 
 def _on_gpu(sizes: list[int], byte: int, device: int, is_repeat: bool) -> None:
@@ -97,14 +118,9 @@ def _on_gpu(sizes: list[int], byte: int, device: int, is_repeat: bool) -> None:
             driver.checked(driver.api().cuMemsetD8(memory.address, byte, size))
         return memory
 
-    def from_torch(size: int) -> Any:
-        return torch.full((size,), byte, dtype=torch.uint8, device=device)
-
     _decoys(from_the_driver, [] if is_repeat else sizes)
-    torch: Any = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
-        _decoys(from_torch, _several(sizes))
-        _decoys(from_torch, _in_torch_cache(torch, device, sizes, is_repeat))
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        _with_torch(torch, sizes, byte, device, is_repeat)
     if cupy := sys.modules.get("cupy"):
         with cupy.cuda.Device(device):
             cupy.get_default_memory_pool().free_all_blocks()

@@ -22,6 +22,7 @@ from refcheck.precision import (
     widest,
 )
 from refcheck.strategies.pair import Pair, Verdict
+from refcheck.strategies.tolerance import Tolerance
 from refcheck.tolerance.comparison import EXACT, Comparison, storing, values_at
 from refcheck.tolerance.envelope import Bound
 from refcheck.tolerance.kinks import on_either_side
@@ -164,9 +165,11 @@ class Auto:
             f'out(shape, "{name}"), or declare Auto(compute="{output.name}")'
         )
 
-    def _fixed_rule(self, pair: Pair, cause: str) -> Verdict:
+    @np.errstate(all="ignore")
+    def fixed_tolerance(self, pair: Pair) -> Tolerance:
+        """For values that may differ as the orders of a long sum do."""
         if (output := format_of(pair.dtype)) is None:
-            return pair.measure(EXACT)
+            return EXACT
         held, stored = self._held_to(pair, output), storing(pair)
         summed = narrowest(held.accumulator, held.arithmetic)
         # Nobody sums that many terms in 16 bits.
@@ -175,9 +178,14 @@ class Auto:
         some = values_at(pair.expected_view, arrays.sample_indices(pair.actual_view.size))
         # The lower quartile ignores sentinels such as -1e20. This is a bell curve's deviation.
         typical = 3 * arrays.typical_size(some, 0.25)
-        rule = replace(
+        return replace(
             stored, rtol=shared + 2 * stored.rtol, atol=shared * typical + 2 * stored.atol
         )
+
+    def _fixed_rule(self, pair: Pair, cause: str) -> Verdict:
+        if (output := format_of(pair.dtype)) is None:
+            return pair.measure(EXACT)
+        rule = self.fixed_tolerance(pair)
         summary = pair.scan(rule, plain=False)
         warning = (
             f"Auto fell back to a fixed rule, error <= {rule.atol:.3g} + {rule.rtol:.3g} * "
@@ -317,7 +325,7 @@ def _with_strength(comparison: Comparison, verdict: Verdict, bound: Bound) -> Ve
             f"typical element by {width:.2g} times its size; use inputs that cancel less, "
             "shorter sums or wider types"
         )
-    elif not constant_passes and 2 * arrays.quantile(allowed, 0.5) > spread:
+    elif not constant_passes and 2 * arrays.typical_size(allowed) > spread:
         weakness = (
             "the expected values vary little more than rounding can move them, so this check means "
             "little; use inputs of both signs and a wider spread"

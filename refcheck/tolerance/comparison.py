@@ -214,7 +214,7 @@ class Comparison:
         which, places = self._places(bound.sampled)
         actual = values_at(self.pair.actual_view, places)
         expected = values_at(self.pair.expected_view, places)
-        runs = bound.deviations[:, which]
+        runs = bound.deviations.take(which, 1)
         noise = abs(runs).max(0, initial=0) * bound.margin
         allowed = noise + self._storing.rtol * abs(expected) + self._storing.atol
         sample = Sample(places, actual, expected, runs, noise, allowed)

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from refcheck.precision import FLOAT32
 from refcheck.tracing import arrays
 from refcheck.tracing.arrays import Array
 
@@ -15,6 +16,8 @@ WHOLE_SAMPLE = 4 * arrays.SAMPLE
 FEWEST_POOLED, _SHORTEST_POOLED = 2**16, 32
 # In mean deviations. The furthest of 24 runs stays below this in one element of 500.
 _POOLED_REACH = 1.5
+# In float32 and wider, a long sum's own error leaves small sizes as rare as this.
+_FEWEST_SMALL = 1 / 32
 
 
 @dataclass(frozen=True)
@@ -47,38 +50,42 @@ class Bound:
         return replace(self, allowed=allowed, deviations=rows)
 
 
-def _is_normal(sizes: Array, means: Array) -> bool:
-    """Whether sizes are as often small, beside their means, as those of one bell curve.
+def _smalls(sizes: Array, means: Array) -> float | None:
+    """How often sizes are small, beside their means, as a share of how often one bell curve's are.
 
-    Among them, elements that have less noise than the others would be small too often. The last
-    sum's own error, which is of one size, makes small ones a little rarer.
+    None if too often, as when some elements have less noise than the others. The last sum's own
+    error, which is of one size, makes small ones rarer.
     """
     edges = 1 / 16, 1 / 256
-    masks = means > 0, *(sizes < edge * means for edge in edges)
-    count, *small = arrays.counts(masks)
-    for edge, found in zip(edges, small, strict=True):
-        due = count * math.erf(edge / math.sqrt(math.pi))
-        chance = 4 * math.sqrt(due)
-        if not -due / 5 - chance <= found - due <= due / 50 + chance:
-            return False
-    return count > 0
+    count, small, tiny = arrays.counts([means > 0, *(sizes < edge * means for edge in edges)])
+    due, due_tiny = (count * math.erf(edge / math.sqrt(math.pi)) for edge in edges)
+    if not small or small > 1.02 * due + 4 * math.sqrt(due):
+        return None
+    share = 1.0 if small >= 0.8 * due - 4 * math.sqrt(due) else small / due
+    return share if tiny <= 1.02 * share * due_tiny + 4 * math.sqrt(share * due_tiny) else None
 
 
-def _pooled(sizes: Array) -> Array | None:
-    """Each element's mean deviation, if one run shows that its row and its column set that."""
+def _pooled(sizes: Array, fewest: float) -> Array | None:
+    """What each element is allowed, if one run shows that its row and its column set its noise."""
     rows, columns = sizes.mean(1), sizes.mean(0) / sizes.mean()
     means = rows[:, None] * columns
     # On the host, a sample saves the passes where it is not so.
-    is_likely = arrays.is_queued(sizes) or _is_normal(arrays.sample(sizes), arrays.sample(means))
-    return means * (sizes > 0) if is_likely and _is_normal(sizes, means) else None
+    if not arrays.is_queued(sizes):
+        share = _smalls(arrays.sample(sizes), arrays.sample(means))
+        if share is None or share < fewest:
+            return None
+    if (share := _smalls(sizes, means)) is None or share < fewest:
+        return None
+    # Sizes that vary less than a bell curve's do not reach as far beyond their mean.
+    return means * (sizes > 0) * (_POOLED_REACH if share == 1 else 1)
 
 
 class Envelope:
     """Running totals, so that memory does not grow with the runs."""
 
-    def __init__(self, expected: Array, step: float) -> None:
+    def __init__(self, expected: Array, step: float, is_gradient: bool = False) -> None:
         """A deviation above `step` of an element's size and a typical one's may be a step."""
-        self._result, self._step = expected, step
+        self._result, self._step, self._is_gradient = expected, step, is_gradient
         self._expected = arrays.wide(expected).reshape(-1)
         self._is_discrete = not arrays.is_floating(expected)
         self._xp = arrays.namespace(self._expected)
@@ -88,7 +95,7 @@ class Envelope:
         self._totals: list[Array] = []
 
     def emptied(self) -> "Envelope":
-        return Envelope(self._result, self._step)
+        return Envelope(self._result, self._step, self._is_gradient)
 
     @cached_property
     def _typical(self) -> float:
@@ -124,24 +131,18 @@ class Envelope:
 
     def _of_one_run(self, factor: float, is_product: bool) -> Array:
         """A product gathers many errors, which in one run nearly cancel for some elements."""
-        xp, sizes, means = self._xp, abs(self._first), None
+        xp, allowed = self._xp, abs(self._first)
         width = self._result.shape[-1] if self._result.shape else 1
-        is_large = (
-            len(sizes) >= FEWEST_POOLED and min(width, len(sizes) // width) >= _SHORTEST_POOLED
-        )
-        if is_product and is_large:
-            means = _pooled(sizes.reshape(-1, width))
-        allowed = sizes if means is None else xp.maximum(sizes, means.reshape(-1) * _POOLED_REACH)
+        shortest = min(width, len(allowed) // width)
+        if is_product and len(allowed) >= FEWEST_POOLED and shortest >= _SHORTEST_POOLED:
+            is_wide = self._step**2 <= FLOAT32.roundoff
+            pooled = _pooled(allowed.reshape(-1, width), _FEWEST_SMALL if is_wide else 1)
+            allowed = allowed if pooled is None else xp.maximum(allowed, pooled.reshape(-1))
         allowed *= factor
-        if float(allowed.max()) <= self._step * self._typical:
+        # One run cannot tell a step from noise, and only a gradient may lie between two sides.
+        if self._is_gradient or float(allowed.max()) <= self._step * self._typical:
             return allowed
-        # One run cannot tell a step from noise, so it allows none.
-        if means is None:
-            return xp.minimum(allowed, self._smallest_step())
-        # Where a row has one noise, what is typical in that row counts.
-        values = arrays.finite_or_zero(abs(self._expected)).reshape(-1, width)
-        values += values.mean(1).clip(min=self._typical)[:, None]
-        return xp.minimum(allowed, values.reshape(-1) * self._step)
+        return xp.minimum(allowed, self._smallest_step())
 
     def bound(self, scale: float, is_product: bool) -> Bound:
         """`scale` makes up for fewer runs."""

@@ -51,9 +51,9 @@ def _refilled(tree: tuple[Any, ...], leaves: Iterable[Any]) -> tuple[Any, ...]:
 class Series:
     """The runs in one precision."""
 
-    def __init__(self, expected: list[Array], precision: Precision) -> None:
+    def __init__(self, expected: list[Array], precision: Precision, is_gradient: bool) -> None:
         step = math.sqrt(narrowest(precision.coarsest, precision.accumulator).roundoff)
-        self.envelopes = [Envelope(result, step) for result in expected]
+        self.envelopes = [Envelope(result, step, is_gradient) for result in expected]
         self.bounds: dict[int, list[Bound]] = {}
         # The first stage's, as each further draw of the first run widens them.
         self.redrawn: list[list[Bound]] = []
@@ -167,7 +167,7 @@ class Study:
 
     def bound(self, precision: Precision, position: int, stage: int, runs: int) -> Bound | None:
         """After `stage` of at most `runs` runs. None if there is an obstacle."""
-        series = self.series.get((precision, runs)) or Series(self.expected, precision)
+        series = self.series.get((precision, runs)) or self._new_series(precision)
         self.series[precision, runs] = series
         if stage > 1 or not all(map(is_floating, self.expected)):
             self._control()
@@ -180,10 +180,13 @@ class Study:
         """The first stage's bound, after so many more draws of its run."""
         series = self.series[precision, runs]
         for draw in range(len(series.redrawn), draws):
-            self._advance(other := Series(self.expected, precision), precision, 1, draw + 1)
+            self._advance(other := self._new_series(precision), precision, 1, draw + 1)
             earlier = series.redrawn[-1] if draw else series.bounds[1]
             series.redrawn.append(list(map(Bound.joined, earlier, other.current_bounds(runs))))
         return series.redrawn[draws - 1][position]
+
+    def _new_series(self, precision: Precision) -> Series:
+        return Series(self.expected, precision, self.is_gradient)
 
     def _advance(self, series: Series, precision: Precision, stage: int, draw: int = 0) -> None:
         from tqdm import tqdm
