@@ -90,3 +90,23 @@ def test_pytorch_s_asynchronous_allocator():
     """
     printed = run_script(script, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
     assert printed.split() == ["cudaMallocAsync", "True", "False"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1000, 3_000_000])
+@pytest.mark.parametrize("forgets", [None, (True, False), (False, True)])
+def test_the_workspace_of_a_later_backward_pass_is_poisoned_again(size, forgets):
+    torch = pytest.importorskip("torch")
+
+    class Add(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, a, b: a + b)
+
+        @staticmethod
+        def backward(ctx, g):
+            workspace = g.new_empty(5, size)
+            if ctx.needs_input_grad != forgets:
+                workspace[:] = g
+            return workspace[4].clone(), workspace[3].clone()
+
+    inputs = [torch.randn(size, device="cuda", requires_grad=True) for _ in "ab"]
+    assert refcheck.check(Add.apply, torch.add, inputs).passed == (forgets is None)
