@@ -1,9 +1,9 @@
-"""Which gradients a check covers, what flows into the backward pass, and what must come out."""
+"""Which gradients a check covers, and what the reference says that they are."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -14,10 +14,11 @@ from refcheck.arrays.autodiff import TAPES
 from refcheck.arrays.reading import JAX, TORCH, Path, label, leaves, map_leaves
 from refcheck.arrays.transfer import clone
 from refcheck.arrays.view import View
-from refcheck.dtypes import DType, is_inexact, name_of
+from refcheck.dtypes import DType, is_inexact
 from refcheck.errors import UsageError
 from refcheck.plan.arguments import Argument, Arguments, Backward, Slot
 from refcheck.plan.expectation import Expectation, ExpectedOutput, evaluated, strategy_for_each
+from refcheck.plan.incoming import along, incoming_values, rounded_to, stepped
 from refcheck.precision import BFLOAT16, FLOAT32, format_of, narrowest
 from refcheck.strategies.pair import Run, Source
 from refcheck.tracing import arrays, turn
@@ -31,63 +32,6 @@ class _NoGraph(Exception):
 
 def gradient_name(name: str) -> str:
     return f"{name}.grad"
-
-
-def _normal(like: arrays.Array, seed: int) -> Callable[[tuple[int, ...]], arrays.Array]:
-    """Draws beside an array, in its type."""
-    if not arrays.is_tensor(like):
-        rng = np.random.default_rng(seed)
-        return lambda shape: (
-            rng.standard_normal(shape)
-            * (np.exp(2j * np.pi * rng.random(shape)) if arrays.is_complex(like) else 1)
-        )
-    torch = sys.modules["torch"]
-    generator = torch.Generator(like.device).manual_seed(seed)
-    return partial(torch.randn, generator=generator, dtype=like.dtype, device=like.device)
-
-
-def incoming_values(result: arrays.Array, seed: int) -> arrays.Array:
-    """Noise; and in each row a random offset, and a random multiple of that row of the result.
-
-    The backward pass of a norm or a softmax subtracts just those two parts. Of noise alone they are
-    1/sqrt(n), which a 16-bit bound hides. Sums down the rows still cancel, so a lost row shows.
-    """
-    result = arrays.finite_or_zero(arrays.wide(result))
-    draw, shape = _normal(result, seed), tuple(result.shape)
-    noise = draw(shape)
-    if arrays.size(result) == 1:
-        # Well away from 0 and 1, which hide a backward pass that ignores it.
-        return noise * 0 - 1.375 - seed % 8 / 16
-    if arrays.is_complex(result) or not shape[-1] or len(shape) < 2:
-        return noise
-    sizes = (result * result).mean(-1)[..., None] ** 0.5
-    unit = arrays.finite_or_zero(result / sizes).clip(-3, 3)
-    rows = (*shape[:-1], 1)
-    return (noise + (draw(rows) + draw(rows) * unit) / 2) / 1.25
-
-
-def _made(values: arrays.Array, *types: DType) -> View:
-    """A dense array of the values, rounded to each type in turn."""
-    if not arrays.is_tensor(values):
-        return View.of(reduce(np.ndarray.astype, types, np.array(values, order="C")))
-    cast = reduce(arrays.cast, map(name_of, types), values)
-    return TORCH.view(cast.contiguous(), "an incoming gradient")
-
-
-def _stepped(array: arrays.Array, gradient: arrays.Array) -> arrays.Array:
-    """A step up the gradient, long enough to change a 16-bit value."""
-    length = 2 * BFLOAT16.roundoff * (float(abs(arrays.finite_or_zero(array)).max()) or 1.0)
-    signs = 1 - 2 * arrays.cast(gradient.real < 0, arrays.type_name(array))
-    return array + length * signs
-
-
-@np.errstate(all="ignore")
-def _along(incoming: arrays.Array, before: arrays.Array, after: arrays.Array) -> arrays.Array:
-    """With the signs of a result's change. Where that is small, as in saturation, with zeros."""
-    change = arrays.finite_or_zero(after - before)
-    is_against = (incoming.conj() * change).real < 0
-    signed = arrays.namespace(incoming).where(is_against, -incoming, incoming)
-    return signed * (abs(change) >= arrays.typical_size(change))
 
 
 def _with_arrays(arguments: Arguments, more: list[Argument]) -> tuple[Arguments, list[int]]:
@@ -252,7 +196,7 @@ class Gradients:
         likely = next((v.dtype for v in fitting[:-1] if v.shape == expected.shape), least)
         with np.errstate(all="ignore"):
             values = incoming_values(result, seed)
-        made = _made(values, least, likely)
+        made = rounded_to(values, least, likely)
         device = given[0].device if self._library is JAX else made.device
         return _read_only(gradient_name(label("result", path)), clone(made, device), self._library)
 
@@ -293,7 +237,7 @@ class Gradients:
         place = [*gradients.differentiated, *self._parameters][at]
 
         def step(path: Path | str, array: Any) -> Any:
-            return _stepped(array, gradients.results[at]) if path == place else array
+            return stepped(array, gradients.results[at]) if path == place else array
 
         def with_weights(reference: Any, given: tuple[Any, ...]) -> Any:
             for name, weight in torch_modules.parameters_of(reference).items():
@@ -310,8 +254,8 @@ class Gradients:
         for path, before, after in zip(self._forward.values, forward.results, moved, strict=True):
             if path in backward.incoming and before.shape == after.shape:
                 view = changed[number := backward.incoming[path]].view
-                values = _along(self._library.for_reference(view, True), before, after)
-                made = clone(_made(values, view.dtype), view.device)
+                values = along(self._library.for_reference(view, True), before, after)
+                made = clone(rounded_to(values, view.dtype), view.device)
                 changed[number] = replace(changed[number], view=made)
         backward = replace(backward, other_values=f"aligned with {at}", repeats_forward=True)
         return replace(arguments, arrays=changed, backward=backward)

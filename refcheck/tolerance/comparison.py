@@ -12,7 +12,8 @@ from refcheck.strategies.pair import Pair, Verdict
 from refcheck.strategies.tolerance import Tolerance
 from refcheck.tolerance.bias import Sample, find_bias
 from refcheck.tolerance.envelope import FEWEST_POOLED, Bound, Jumps
-from refcheck.tolerance.study import RUNS, Series, Study, stages
+from refcheck.tolerance.series import Series
+from refcheck.tolerance.study import RUNS, Study, stages
 from refcheck.tracing import arrays
 from refcheck.tracing.operations import SUMS, Kind
 from refcheck.wording import count_of

@@ -93,7 +93,7 @@ def _move(noise: Noise, op: Operation) -> Any:
     earlier = [history for value, history in op.operands if is_floating(value)]
     op.history.is_extreme = op.kind is Kind.EXTREME or any(h.is_extreme for h in earlier)
     op.history.inherited = next((h.inherited for h in earlier if type(h.inherited) is float), None)
-    if op.name in ("clone", "copy") and earlier:
+    if (op.name, len(op.operands)) in (("clone", 1), ("copy", 2)):
         op.history.bits = op.operands[-1].history.bits
     kept = noise.kept_in(op)
     return op.function(*(noise.constant(v, kept) if isinstance(v, float) else v for v in op.given))

@@ -1,8 +1,6 @@
 """The noisy runs of one reference, kept for as long as its problem, and shared by its outputs."""
 
 import contextlib
-import math
-import operator
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -12,9 +10,10 @@ from refcheck.errors import UsageError
 from refcheck.precision import FLOAT32, Format, Precision, Switch, format_of, narrowest, widest
 from refcheck.strategies.pair import Source
 from refcheck.tolerance import fallback
-from refcheck.tolerance.envelope import Bound, Envelope
+from refcheck.tolerance.envelope import Bound
 from refcheck.tolerance.noise import LONGEST_FORMULA, Noise, Ranking
 from refcheck.tolerance.rules import Rounding
+from refcheck.tolerance.series import Series
 from refcheck.tolerance.ties import Ties
 from refcheck.tracing import arrays, sharing_ties, trace
 from refcheck.tracing.arrays import Array, is_floating
@@ -46,33 +45,6 @@ def _leaves(tree: Any) -> list[Any]:
 def _refilled(tree: tuple[Any, ...], leaves: Iterable[Any]) -> tuple[Any, ...]:
     supply = iter(leaves)
     return tuple(map_leaves(lambda _, __: next(supply), tree))
-
-
-class Series:
-    """The runs in one precision."""
-
-    def __init__(self, expected: list[Array], precision: Precision, is_gradient: bool) -> None:
-        step = math.sqrt(narrowest(precision.coarsest, precision.accumulator).roundoff)
-        self.envelopes = [Envelope(result, step, is_gradient) for result in expected]
-        self.bounds: dict[int, list[Bound]] = {}
-        # The first stage's, as each further draw of the first run widens them.
-        self.redrawn: list[list[Bound]] = []
-        self.runs = self.failures = 0
-        self.switches: set[Switch] = set()
-        # The positions of the results that are products.
-        self.products: set[int] = set()
-        self.ties: dict[int, list[Ties]] = {}
-        # Results that rest on another choice among tied elements, which is no noise.
-        self.alternatives: dict[int, list[Array]] = {}
-        # For each call of `sign`: where a run changed it. And the results if it is zero there.
-        self.edges: list[Array] = []
-        self.on_edges: list[Array] | None = None
-
-    def current_bounds(self, runs: int) -> list[Bound]:
-        return [
-            envelope.bound(RUNS / runs, position in self.products)
-            for position, envelope in enumerate(self.envelopes)
-        ]
 
 
 class Study:
@@ -173,7 +145,7 @@ class Study:
             self._control()
         if stage not in series.bounds and not self.obstacle:
             self._advance(series, precision, stage)
-            series.bounds[stage] = series.current_bounds(runs)
+            series.bounds[stage] = series.current_bounds(RUNS / runs)
         return None if self.obstacle else series.bounds[stage][position]
 
     def redrawn(self, precision: Precision, position: int, draws: int, runs: int) -> Bound:
@@ -182,7 +154,8 @@ class Study:
         for draw in range(len(series.redrawn), draws):
             self._advance(other := self._new_series(precision), precision, 1, draw + 1)
             earlier = series.redrawn[-1] if draw else series.bounds[1]
-            series.redrawn.append(list(map(Bound.joined, earlier, other.current_bounds(runs))))
+            bounds = other.current_bounds(RUNS / runs)
+            series.redrawn.append(list(map(Bound.joined, earlier, bounds)))
         return series.redrawn[draws - 1][position]
 
     def _new_series(self, precision: Precision) -> Series:
@@ -215,21 +188,7 @@ class Study:
                 if self._is_controlled and series.failures == series.runs > 2:
                     self._fall_back(error)
             else:
-                series.switches |= noise.switches
-                self._add_edges(series, noise.signs)
-                if not number and len(noise.returned) == len(results):
-                    series.products = {at for at, y in enumerate(noise.returned) if y.is_product}
-                for position, y in enumerate(results):
-                    if not series.envelopes[position].add(y, noise.is_retied):
-                        series.alternatives.setdefault(position, []).append(arrays.copy(y))
-                    for ties in series.ties.get(position, ()):
-                        ties.add(noise.rankings, arrays.to_host(y))
-
-    def _add_edges(self, series: Series, signs: list[Array]) -> None:
-        if signs and [each.shape for each in signs] == [each.shape for each in self._signs]:
-            changed = list(map(operator.ne, signs, self._signs))
-            series.edges = list(map(operator.or_, changed, series.edges or changed))
-            series.on_edges = None
+                series.add(noise, results, self._signs)
 
     def _run_number(self, precision: Precision, number: int, draw: int) -> _NoisyRun:
         """The first of a forward pass may have come with that of its gradients."""
@@ -250,7 +209,6 @@ class Study:
     def _learn_from(self, noise: Noise) -> None:
         self.kinds |= noise.kinds
         self.working |= noise.working
-        self._depth = noise.depth
 
     def _noise(self, precision: Precision, number: int | None, draw: int = 0) -> Rounding:
         shapes = [view.shape for view in self._given]
@@ -279,6 +237,7 @@ class Study:
         results = self._call(given, traced if noise and self._is_traced else None, self._widen)
         if noise:
             self._learn_from(noise)
+            self._depth = noise.depth
         if [y.shape for y in results] != [y.shape for y in self.expected]:
             raise UsageError("its result changed shape")
         return results
