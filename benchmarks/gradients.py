@@ -9,6 +9,7 @@ import argparse
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,12 +17,16 @@ import torch
 import refcheck
 
 
-def attention(q: Any, k: Any, v: Any) -> Any:
-    return torch.softmax(q @ k.mT * q.shape[-1] ** -0.5, -1) @ v
+def attention(q: Any, k: Any, v: Any, is_causal: bool = False) -> Any:
+    scores = q @ k.mT * q.shape[-1] ** -0.5
+    if is_causal:
+        is_ahead = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
+        scores = scores.masked_fill(is_ahead, -torch.inf)
+    return torch.softmax(scores, -1) @ v
 
 
-def fused(q: Any, k: Any, v: Any) -> Any:
-    return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+def fused(q: Any, k: Any, v: Any, is_causal: bool = False) -> Any:
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal)
 
 
 class Dense(torch.autograd.Function):
@@ -29,9 +34,9 @@ class Dense(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: gradient.contiguous())
 
 
-def custom(q: Any, k: Any, v: Any) -> Any:
+def custom(q: Any, k: Any, v: Any, is_causal: bool = False) -> Any:
     """A backward pass with a step of its own is also tried on other layouts of gradients."""
-    return Dense.apply(fused(q, k, v))
+    return Dense.apply(fused(q, k, v, is_causal))
 
 
 def best_time(call: Callable[[], object], device: str, repeat: int) -> float:
@@ -65,11 +70,13 @@ def main() -> None:
 
     print("| Reference | Its float64 passes | Check of PyTorch's kernel | Of a `Function` |")
     print("| --- | --- | --- | --- |")
-    for label, reference in (("Written out", attention), ("`scaled_dot_product_attention`", fused)):
+    references = {"Written out": attention, "`scaled_dot_product_attention`": fused}
+    for (label, formula), is_causal in product(references.items(), (False, True)):
+        reference, *kernels = (partial(f, is_causal=is_causal) for f in (formula, fused, custom))
         unit = timed(both_passes, reference)
-        checks = [timed(refcheck.validate, kernel, reference, inputs) for kernel in (fused, custom)]
+        checks = [timed(refcheck.validate, kernel, reference, inputs) for kernel in kernels]
         cells = " | ".join(f"{1e3 * time:.0f} ms, {time / unit:.0f}x" for time in checks)
-        print(f"| {label} | {1e3 * unit:.1f} ms | {cells} |")
+        print(f"| {label}{', causal' * is_causal} | {1e3 * unit:.1f} ms | {cells} |")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 
-from refcheck.precision import FLOAT32
 from refcheck.tracing import arrays
 from refcheck.tracing.arrays import Array
 
@@ -129,13 +128,12 @@ class Envelope:
             self._totals = [first.clip(max=0), first.clip(min=0), first, first * first]
         return self._totals
 
-    def _of_one_run(self, factor: float, is_product: bool) -> Array:
+    def _of_one_run(self, factor: float, is_product: bool, is_wide: bool) -> Array:
         """A product gathers many errors, which in one run nearly cancel for some elements."""
         xp, allowed = self._xp, abs(self._first)
         width = self._result.shape[-1] if self._result.shape else 1
         shortest = min(width, len(allowed) // width)
         if is_product and len(allowed) >= FEWEST_POOLED and shortest >= _SHORTEST_POOLED:
-            is_wide = self._step**2 <= FLOAT32.roundoff
             pooled = _pooled(allowed.reshape(-1, width), _FEWEST_SMALL if is_wide else 1)
             allowed = allowed if pooled is None else xp.maximum(allowed, pooled.reshape(-1))
         allowed *= factor
@@ -144,15 +142,15 @@ class Envelope:
             return allowed
         return xp.minimum(allowed, self._smallest_step())
 
-    def bound(self, scale: float, is_product: bool) -> Bound:
-        """`scale` makes up for fewer runs."""
+    def bound(self, scale: float, is_product: bool, is_wide: bool = False) -> Bound:
+        """`scale` makes up for fewer runs. `is_wide` if those kept all in float32 or wider."""
         # Among more elements, one is more likely to have an unlucky estimate.
         margin = 1 + math.log10(len(self._expected) or 1) / 5
         xp, runs, jumps = self._xp, len(self._rows), None
         if not runs:
             allowed = xp.zeros_like(self._expected.real)
         elif not (self._is_discrete or self._totals):
-            allowed = self._of_one_run(scale * margin, is_product)
+            allowed = self._of_one_run(scale * margin, is_product, is_wide)
         else:
             low, high, total, squares = self._moments()
             allowed = xp.maximum(-low, high) * (1 if self._is_discrete else scale * margin)

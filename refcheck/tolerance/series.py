@@ -3,7 +3,7 @@
 import math
 import operator
 
-from refcheck.precision import Precision, Switch, narrowest
+from refcheck.precision import FLOAT32, Precision, Switch, narrowest
 from refcheck.tolerance.envelope import Bound, Envelope
 from refcheck.tolerance.noise import Noise
 from refcheck.tolerance.ties import Ties
@@ -15,6 +15,7 @@ class Series:
     def __init__(self, expected: list[Array], precision: Precision, is_gradient: bool) -> None:
         step = math.sqrt(narrowest(precision.coarsest, precision.accumulator).roundoff)
         self.envelopes = [Envelope(result, step, is_gradient) for result in expected]
+        self._is_wide = narrowest(precision.storage, precision.accumulator).bits >= FLOAT32.bits
         self.bounds: dict[int, list[Bound]] = {}
         # The first stage's, as each further draw of the first run widens them.
         self.redrawn: list[list[Bound]] = []
@@ -45,7 +46,8 @@ class Series:
                 ties.add(noise.rankings, arrays.to_host(y))
 
     def current_bounds(self, scale: float) -> list[Bound]:
+        is_wide = self._is_wide and not self.switches
         return [
-            envelope.bound(scale, position in self.products)
+            envelope.bound(scale, position in self.products, is_wide)
             for position, envelope in enumerate(self.envelopes)
         ]
