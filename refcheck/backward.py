@@ -20,7 +20,7 @@ from refcheck.plan.variants import Variant, aligned_variants, variants_of
 from refcheck.report.data import Report
 from refcheck.strategies.pair import Pair
 from refcheck.strategies.tolerance import Tolerance
-from refcheck.tolerance.auto import Auto
+from refcheck.tolerance.auto import order_tolerance
 
 # What a job's outputs should be.
 Expect = Callable[[Job], list[ExpectedOutput]]
@@ -143,7 +143,7 @@ class _Plain:
         if key not in self._tolerances:
             if identical(view, known):
                 return True
-            self._tolerances[key] = Auto().fixed_tolerance(Pair(view, known))
+            self._tolerances[key] = order_tolerance(Pair(view, known))
         return not Pair(view, known).scan(self._tolerances[key]).mismatches
 
 

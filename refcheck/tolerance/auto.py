@@ -165,9 +165,7 @@ class Auto:
             f'out(shape, "{name}"), or declare Auto(compute="{output.name}")'
         )
 
-    @np.errstate(all="ignore")
-    def fixed_tolerance(self, pair: Pair) -> Tolerance:
-        """For values that may differ as the orders of a long sum do."""
+    def _fixed_tolerance(self, pair: Pair) -> Tolerance:
         if (output := format_of(pair.dtype)) is None:
             return EXACT
         held, stored = self._held_to(pair, output), storing(pair)
@@ -185,7 +183,7 @@ class Auto:
     def _fixed_rule(self, pair: Pair, cause: str) -> Verdict:
         if (output := format_of(pair.dtype)) is None:
             return pair.measure(EXACT)
-        rule = self.fixed_tolerance(pair)
+        rule = self._fixed_tolerance(pair)
         summary = pair.scan(rule, plain=False)
         warning = (
             f"Auto fell back to a fixed rule, error <= {rule.atol:.3g} + {rule.rtol:.3g} * "
@@ -220,6 +218,12 @@ class Auto:
             f"it would pass under {found}, but a small bug looks the same: declare only a "
             "precision that the kernel really uses"
         )
+
+
+@np.errstate(all="ignore")
+def order_tolerance(pair: Pair) -> Tolerance:
+    """For values that may differ as the orders of a long sum do."""
+    return Auto()._fixed_tolerance(pair)
 
 
 def _mildest(declarations: list[Auto], pair: Pair, study: Study) -> tuple[Auto, float] | None:
@@ -308,7 +312,8 @@ def _with_strength(comparison: Comparison, verdict: Verdict, bound: Bound) -> Ve
         return replace(verdict, constant_passes=_is_constant(pair))
     sample = comparison.sample(bound)
     expected, allowed = sample.expected, sample.allowed
-    verdict = replace(verdict, may_be_scaled=abs(sample.scale_error()) > BFLOAT16.roundoff)
+    if comparison.study.is_gradient:
+        verdict = replace(verdict, may_be_scaled=abs(sample.scale_error()) > BFLOAT16.roundoff)
     if len(expected) < 2:
         return replace(verdict, constant_passes=False)
     spans = [((part - allowed).max(), (part + allowed).min()) for part in arrays.parts(expected)]

@@ -17,6 +17,8 @@ FEWEST_POOLED, _SHORTEST_POOLED = 2**16, 32
 _POOLED_REACH = 1.5
 # In float32 and wider, a long sum's own error leaves small sizes as rare as this.
 _FEWEST_SMALL = 1 / 32
+# The mean of so many deviations is below theirs by this factor in one group of 7,000.
+_NEIGHBOURS, _UNEVEN = 8, 4.0
 
 
 @dataclass(frozen=True)
@@ -49,34 +51,43 @@ class Bound:
         return replace(self, allowed=allowed, deviations=rows)
 
 
-def _smalls(sizes: Array, means: Array) -> float | None:
+def _smalls(sizes: Array, means: Array) -> float:
     """How often sizes are small, beside their means, as a share of how often one bell curve's are.
 
-    None if too often, as when some elements have less noise than the others. The last sum's own
+    Zero if too often, as when some elements have less noise than the others. The last sum's own
     error, which is of one size, makes small ones rarer.
     """
     edges = 1 / 16, 1 / 256
     count, small, tiny = arrays.counts([means > 0, *(sizes < edge * means for edge in edges)])
     due, due_tiny = (count * math.erf(edge / math.sqrt(math.pi)) for edge in edges)
     if not small or small > 1.02 * due + 4 * math.sqrt(due):
-        return None
+        return 0.0
     share = 1.0 if small >= 0.8 * due - 4 * math.sqrt(due) else small / due
-    return share if tiny <= 1.02 * share * due_tiny + 4 * math.sqrt(share * due_tiny) else None
+    return share if tiny <= 1.02 * share * due_tiny + 4 * math.sqrt(share * due_tiny) else 0.0
+
+
+def _nearby(ratios: Array) -> Array:
+    """For each element, the mean of a few that are next to it in its column."""
+    count = len(ratios) // _NEIGHBOURS
+    means = ratios[: count * _NEIGHBOURS].reshape(count, _NEIGHBOURS, -1).mean(1)
+    groups = arrays.cast(arrays.positions(ratios[:, 0]), "int64") // _NEIGHBOURS
+    return means[groups.clip(max=count - 1)]
 
 
 def _pooled(sizes: Array, fewest: float) -> Array | None:
     """What each element is allowed, if one run shows that its row and its column set its noise."""
     rows, columns = sizes.mean(1), sizes.mean(0) / sizes.mean()
-    means = rows[:, None] * columns
+    xp, means = arrays.namespace(sizes), rows[:, None] * columns
     # On the host, a sample saves the passes where it is not so.
-    if not arrays.is_queued(sizes):
-        share = _smalls(arrays.sample(sizes), arrays.sample(means))
-        if share is None or share < fewest:
-            return None
-    if (share := _smalls(sizes, means)) is None or share < fewest:
+    is_likely = arrays.is_queued(sizes) or _smalls(*map(arrays.sample, (sizes, means))) >= fewest
+    if not is_likely or (share := _smalls(sizes, means)) < fewest:
         return None
+    # A block of small values, as of one expert's, is too few elements for those counts to show.
+    ratios = arrays.finite_or_zero(sizes / means)
+    nearby = xp.minimum(_nearby(ratios), _nearby(ratios.T).T)
+    means *= (nearby * _UNEVEN).clip(max=1) * (sizes > 0)
     # Sizes that vary less than a bell curve's do not reach as far beyond their mean.
-    return means * (sizes > 0) * (_POOLED_REACH if share == 1 else 1)
+    return means * _POOLED_REACH if share == 1 else means
 
 
 class Envelope:

@@ -47,6 +47,8 @@ _COARSEST_SHIFT = 1 / 4
 # Noise in an exponent tells no more beyond this, and would soon overflow.
 _LARGEST_EXPONENT = 16.0
 _LONGEST_CHUNK = 256
+# Of the weights in a mean that may be worked out from its far end, as Lion's are.
+_LIGHTEST = 1 / 128
 _ROUNDING = {*Kind} - {Kind.MOVE, Kind.EXTREME, Kind.CAST, Kind.RANKING, Kind.POOLING, *STEPS}
 
 
@@ -212,7 +214,7 @@ def _from_the_far_end(
     """The error of `b * m + (1 - b) * g` as `(m - g) * b + g`, which rounds at the size of `g`."""
     factors = [history.factor for _, history in op.operands]
     least = min(factors)
-    if abs(sum(factors) - 1) > OPERATION * FLOAT32.roundoff or least <= 0:
+    if abs(sum(factors) - 1) > OPERATION * FLOAT32.roundoff or least < _LIGHTEST:
         return None
     light, heavy = (sizes_of(term, result) for term in terms[:: 1 if factors[0] == least else -1])
 

@@ -51,7 +51,9 @@ class Study:
     def __init__(self, source: Source) -> None:
         # Not the source itself, which holds this: a cycle would keep GPU memory until collected.
         self._arguments, self._call, self._widen = source.arguments, source.call, source.widen
-        self.expected, self._given = source.results, source.given
+        self.expected = source.results
+        # Without the incoming gradients, which could pass for filters.
+        self._shapes = [view.shape for view in (source.forward or source).given]
         self.formats = [found for view in source.given if (found := format_of(view.dtype))]
         self.kinds: set[Kind] = set()
         self.working: set[Format] = set()
@@ -211,9 +213,8 @@ class Study:
         self.working |= noise.working
 
     def _noise(self, precision: Precision, number: int | None, draw: int = 0) -> Rounding:
-        shapes = [view.shape for view in self._given]
         least = narrowest(FLOAT32, *self.formats)
-        known = shapes, least, self.is_gradient, self._depth
+        known = self._shapes, least, self.is_gradient, self._depth
         return Rounding(precision, number, *known, draw=draw, limits=self._limits)
 
     def _noisy(self, noise: Rounding) -> list[Array]:

@@ -98,9 +98,29 @@ def _softplus_backward(grad: Any, x: Any, beta: float, threshold: float) -> Any:
     return grad.where(x * beta > threshold, grad * slope)
 
 
+def _cdist_backward(grad: Any, x: Any, y: Any, p: float, _: Any) -> Any:
+    """PyTorch's finds the largest difference by its equality with a distance that has noise."""
+    if p != math.inf:
+        return NotImplemented
+    differences = x.unsqueeze(-2) - y.unsqueeze(-3)
+    is_largest = differences.abs() == differences.abs().amax(-1, keepdim=True)
+    signed = grad[..., None].where(differences > 0, -grad[..., None])
+    return signed.where(is_largest & (differences != 0), 0).sum(-2)
+
+
+def _pdist_backward(grad: Any, x: Any, p: float, _: Any) -> Any:
+    if p != math.inf:
+        return NotImplemented
+    is_pair = x.new_ones(len(x), len(x), dtype=torch.bool).triu(1)
+    square = grad.new_zeros(is_pair.shape).masked_scatter(is_pair, grad)
+    return _cdist_backward(square.where(is_pair, square.T), x, x, p, None)
+
+
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
     aten._embedding_bag_backward.default: _embedding_bag_backward,
+    aten._cdist_backward.default: _cdist_backward,
+    aten._pdist_backward.default: _pdist_backward,
     aten.lerp.Scalar: _lerp,
     aten._safe_softmax.default: _safe_softmax,
     aten.elu_backward.default: _elu_backward,

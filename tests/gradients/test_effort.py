@@ -64,6 +64,18 @@ def test_a_shared_run_does_not_hide_a_wrong_forward_pass():
     assert told(report) == [("mismatch", "result")]
 
 
+def test_a_result_of_a_filter_s_shape_gets_the_same_bound_with_gradients():
+    def kernel(q, k):
+        return q.flip(-1) @ k.flip(-1).mT
+
+    inputs = [randn(8, 4, 5, 256, seed=seed) for seed in (0, 1)]
+    both, alone = (
+        refcheck.validate(kernel, lambda q, k: q @ k.mT, inputs, gradients=choice).outputs[0]
+        for choice in (True, False)
+    )
+    assert both.worst_ratio == alone.worst_ratio
+
+
 def test_rows_that_the_first_run_left_unmoved_take_one_more_draw(monkeypatch):
     def calls(seed):
         inputs = heads(16, 128, torch.bfloat16, seed)

@@ -125,3 +125,14 @@ def test_a_slope_from_the_stored_result(function, slope, dtype):
 
     x = 3 * randn(48, 160, dtype=dtype, requires_grad=False)
     assert_tells_apart(kernel, function, (x.requires_grad_(),))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(
+    "distances",
+    [lambda x: torch.cdist(x[:20], x[20:], torch.inf), lambda x: F.pdist(x, torch.inf)],
+    ids=["cdist", "pdist"],
+)
+def test_distances_by_the_largest_difference(distances, dtype):
+    inputs = (randn(40, 30, dtype=dtype),)
+    assert_tells_apart(lambda x: distances(x.float()).to(dtype), distances, inputs)

@@ -146,7 +146,7 @@ def test_only_the_sign_that_is_at_its_edge_may_be_zero():
     assert_tells_apart(right, lambda a, b: right(a, b) * (right(a, b) % 2), votes, inputs)
 
 
-@pytest.mark.parametrize(("dtype", "rate"), [(f32, 0.999), (np.float16, 0.99), (bf16, 0.9)])
+@pytest.mark.parametrize(("dtype", "rate"), [(f32, 0.99), (np.float16, 0.99), (bf16, 0.9)])
 @pytest.mark.parametrize("finish", [np.positive, np.sign])
 def test_a_weighted_mean_from_its_far_end(dtype, rate, finish):
     def interpolated(m, g, rate=rate):
@@ -158,6 +158,15 @@ def test_a_weighted_mean_from_its_far_end(dtype, rate, finish):
         lambda m, g: finish(rate * m + (1 - rate) * g),
         tuple(Draw(n).normal(20_000, dtype=dtype, scale=s) for n, s in enumerate((0.1, 1))),
     )
+
+
+def test_a_slow_float32_mean_may_not_read_its_update_in_16_bits():
+    def mean(m, g):
+        return 0.999 * m + 0.001 * g
+
+    inputs = tuple(Draw(n).normal(2000, scale=s) for n, s in enumerate((0.001, 1)))
+    narrowing = kernel(lambda m, g: mean(m, through(np.float16, g)))
+    assert_tells_apart(kernel(mean), narrowing, mean, inputs)
 
 
 def test_a_weighted_mean_may_not_lose_its_lighter_term():

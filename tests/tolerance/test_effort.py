@@ -98,6 +98,20 @@ def test_a_few_small_elements_do_not_get_their_neighbours_bound(how):
     assert not problem.check(lambda *x: bf16(reference(*map(f32, x), small=0)))
 
 
+def test_a_block_of_small_products_does_not_get_its_rows_bound():
+    a, b = Draw(0).normal(8, 128, 4096), Draw(1).normal(8, 4096, 256)
+    b[3, :, 5:37] /= 60
+
+    def one_tile_in_tf32(a, b):
+        y = a @ b
+        y[3, :, 5:37] = tf32(a[3]) @ tf32(b[3, :, 5:37].copy())
+        return y
+
+    problem = refcheck.prepare(np.matmul, (a, b))
+    problem.validate(np.matmul)
+    assert not problem.check(one_tile_in_tf32)
+
+
 @pytest.mark.parametrize("error", [2**-10, 1, 1000])
 def test_a_large_product_that_no_run_moves_stays_exact(error):
     a, b = (np.rint(2 * Draw(seed).normal(256, 256)) for seed in (0, 1))
