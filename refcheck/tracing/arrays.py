@@ -69,7 +69,9 @@ def is_floating(value: object) -> bool:
     """Whether this is an array of real or complex numbers, and not an empty one."""
     if not is_array(value) or not size(value):
         return False
-    return "float" in type_name(value) or is_complex(value)
+    # PyTorch's packed float4 has no arithmetic.
+    name = type_name(value)
+    return ("float" in name and not name.endswith("_x2")) or "complex" in name
 
 
 def floating(result: Any) -> list[Array]:
