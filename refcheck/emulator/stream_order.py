@@ -12,19 +12,20 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from refcheck.emulator.backlog import Attempt, Backlog, in_thread
-from refcheck.emulator.memory import ArrayExtent, Footprint, Tracked, bytes_at, common_runs
+from refcheck.emulator.memory import ArrayExtent, Footprint, Tracked, common_runs
 from refcheck.emulator.page_watch import PageWatch, Pinned
 from refcheck.emulator.places import Place, at_place
+from refcheck.emulator.stream_history import UseHistory, with_found
 from refcheck.emulator.stream_races import (
     conflicts,
     element_at,
     host_race,
+    is_unchecked,
     polling_error,
     stream_race,
     unjoined_race,
@@ -43,8 +44,6 @@ from refcheck.emulator.streams import (
 from refcheck.findings import Finding
 
 _MOST_POSTPONED = 256
-# Of the old values of flags: how many bytes are kept, and for how many uses of them.
-_MOST_FOUND_BYTES, _MOST_FOUND = 2**16, 8
 # The seconds that a callback gets before the host may go on.
 _CALLBACK_SECONDS = 0.05
 # One count for the process, so that an event from another session orders nothing here.
@@ -60,60 +59,8 @@ class _Freed(NamedTuple):
     uses: list[Use]
 
 
-@dataclass
-class _History:
-    """For each stream, its uses of some memory that the host has not waited for, oldest first."""
-
-    uses: dict[Stream, dict[object, Use]] = field(default_factory=dict)
-
-    def add(self, use: Use) -> None:
-        own, key = self.uses.setdefault(use.work.stream, {}), (use.action, hash(use.runs.tobytes()))
-        # Whatever is unordered with the older of two equal uses is so with the newer.
-        if (older := own.pop(key, None)) and use.found:
-            use = use._replace(found=(*older.found, *use.found)[-_MOST_FOUND:])
-        own[key] = use
-
-    def after(self, clock: Clock) -> Iterator[Use]:
-        for stream, uses in self.uses.items():
-            for use in reversed(uses.values()):
-                if use.work.time <= clock.get(stream, 0):
-                    break
-                if len((rest := use.beyond(clock)).runs):
-                    yield rest
-
-    def keep_after(self, clock: Clock) -> None:
-        for stream, uses in list(self.uses.items()):
-            if next(reversed(uses.values())).work.time <= clock.get(stream, 0):
-                del self.uses[stream]
-
-
 def _join(clock: Clock, other: Clock) -> None:
     clock.update({stream: n for stream, n in other.items() if n > clock.get(stream, 0)})
-
-
-def _with_found(use: Use, footprint: Footprint, is_done: bool) -> Use:
-    low, high = (int(use.runs[0, 0]), int(use.runs[-1, 1])) if len(use.runs) else (0, 0)
-    if not (0 < high - low <= _MOST_FOUND_BYTES and use.may_be_flag):
-        return use
-    if not is_done:
-        values = bytes_at(low, high - low)
-    elif use.action == "atomic" and footprint.other_values:
-        start, before = footprint.other_values
-        values = before[low - start : high - start]
-    else:
-        return use
-    return use._replace(found=((use.work.time, values.copy()),))
-
-
-def _is_unchecked(footprint: Footprint, other: Use, polled: Collection[Polled]) -> bool:
-    """The engine takes a copy of one word for a flag, and so lets atomics change it."""
-    if other.work.hang or other.is_of_freed:
-        return True
-    if footprint.action != "atomic" or other.action != "write" or not other.may_be_flag:
-        return False
-    common = common_runs(footprint.runs, other.runs)
-    is_needless = any(each.work is other.work and not each.is_awaited for each in polled)
-    return len(common) > 0 and (is_needless or footprint.first_change(common) is not None)
 
 
 class Order:
@@ -127,8 +74,8 @@ class Order:
         self._clocks: dict[Stream, Clock] = {}
         # For each stream, the kernels that a dependent launch would overlap.
         self._running: dict[Stream, list[Work]] = {}
-        self._histories: weakref.WeakKeyDictionary[object, _History] = weakref.WeakKeyDictionary()
-        self._pinned: dict[Pinned, _History] = {}
+        self._histories: weakref.WeakKeyDictionary[object, UseHistory] = weakref.WeakKeyDictionary()
+        self._pinned: dict[Pinned, UseHistory] = {}
         self._found: list[Finding] = []
         self._depth = 0
         self._queried: set[Stream | StreamEvent] = set()
@@ -332,13 +279,13 @@ class Order:
         for footprint in footprints:
             span = footprint.span
             use = Use(work, footprint.action, footprint.runs, False, *footprint[-2:])
-            use = _with_found(use, footprint, is_done)
-            histories = [self._histories.setdefault(key, _History()) for key in span.identities]
+            use = with_found(use, footprint, is_done)
+            histories = [self._histories.setdefault(key, UseHistory()) for key in span.identities]
             for history in histories:
                 history.keep_after(self._host)
             unordered = (other for history in histories for other in history.after(clock))
             if polled:
-                unordered = (o for o in unordered if _is_unchecked(footprint, o, polled))
+                unordered = (o for o in unordered if is_unchecked(footprint, o, polled))
             for other in unordered:
                 if race := stream_race(footprint, use, other, self._warn):
                     races.append(race)
@@ -422,7 +369,7 @@ class Order:
         return found
 
     def inherit(self, span: ArrayExtent, uses: Iterable[Use]) -> None:
-        history = self._histories.setdefault(span.identities[0], _History())
+        history = self._histories.setdefault(span.identities[0], UseHistory())
         for use in sorted(uses, key=lambda use: use.work.time):
             history.add(use._replace(runs=np.array([[span.start, span.end]]), is_of_freed=True))
 
@@ -434,13 +381,13 @@ class Order:
 
     def pin(self, pinned: Pinned) -> None:
         """From now on the host must wait for work on this memory before it uses it."""
-        self._pinned[pinned] = _History()
+        self._pinned[pinned] = UseHistory()
 
     def unpin(self, pinned: Pinned) -> None:
         self.watch.release(pinned)
         self._pinned.pop(pinned, None)
 
-    def _pinned_in(self, span: ArrayExtent) -> list[_History]:
+    def _pinned_in(self, span: ArrayExtent) -> list[UseHistory]:
         every = list(self._pinned.items())
         return [
             history for each, history in every if each.start < span.end and span.start < each.end

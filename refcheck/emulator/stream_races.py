@@ -7,11 +7,7 @@ import numpy as np
 
 from refcheck.emulator.memory import ArrayExtent, Footprint, Tracked, common_runs
 from refcheck.emulator.places import Place, at_place
-from refcheck.emulator.streams import (
-    DEFAULT_STREAM,
-    Use,
-    Work,
-)
+from refcheck.emulator.streams import DEFAULT_STREAM, Polled, Use, Work
 from refcheck.errors import UnsupportedError
 from refcheck.findings import Access, Finding
 from refcheck.wording import VERBS, subscript
@@ -86,6 +82,17 @@ def host_race(
 
 def conflicts(action: str, other: str) -> bool:
     return action != other or action == "write"
+
+
+def is_unchecked(footprint: Footprint, other: Use, polled: Collection[Polled]) -> bool:
+    """The engine takes a copy of one word for a flag, and so lets atomics change it."""
+    if other.work.hang or other.is_of_freed:
+        return True
+    if footprint.action != "atomic" or other.action != "write" or not other.may_be_flag:
+        return False
+    common = common_runs(footprint.runs, other.runs)
+    is_needless = any(each.work is other.work and not each.is_awaited for each in polled)
+    return len(common) > 0 and (is_needless or footprint.first_change(common) is not None)
 
 
 def stream_race(

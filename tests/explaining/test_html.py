@@ -15,7 +15,7 @@ from markupsafe import Markup
 import refcheck
 from refcheck.cli import main, run
 from refcheck.cli.common import add_output_arguments, require_writable, write_report
-from refcheck.report.html.figures import ErrorDistribution, Grid
+from refcheck.report.html.distribution import ErrorDistribution, Grid
 from refcheck.strategies.pair import Evidence
 from tests.explaining import html_samples as samples
 from tests.explaining.html_samples import MARKUP, Page, one_wrong
@@ -64,7 +64,7 @@ def test_each_kind_of_damage_has_its_own_place():
 )
 @pytest.mark.parametrize("slab", [64, 2**16])
 def test_each_cell_holds_the_worst_of_its_elements(shape, slab, monkeypatch):
-    monkeypatch.setattr("refcheck.report.html.figures.SLAB", slab)
+    monkeypatch.setattr("refcheck.report.html.distribution.SLAB", slab)
     states = np.random.default_rng(0).geometric(0.7, shape).astype(np.uint8)
     pooled = Grid(shape)
     for part in pooled.slabs():

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from refcheck.coverage import Coverage
 from refcheck.errors import UsageError
 from refcheck.report.html import figures, source
+from refcheck.report.html.distribution import distribution_of
 from refcheck.report.html.rendering import document, render
 from refcheck.report.records import ReportRecord
 
@@ -16,7 +17,13 @@ _ROOM_FOR_MANY = 20_000_000
 
 
 def body_of(report: ReportRecord) -> str:
-    return render("report.html", report=report, figures=figures, source=source)
+    return render(
+        "report.html",
+        report=report,
+        distribution_of=distribution_of,
+        figures=figures,
+        source=source,
+    )
 
 
 class Entry(NamedTuple):
