@@ -28,11 +28,9 @@ class Sample:
 
     def scale_error(self) -> float:
         """The share of the expected values that best fits the errors."""
-        expected, errors = (
-            self.expected / self.allowed,
-            (self.actual - self.expected) / self.allowed,
-        )
-        return float(np.vdot(expected, errors).real / np.vdot(expected, expected).real)
+        weights = self.expected / self.allowed
+        errors, sizes = (self.actual - self.expected) / self.allowed, abs(weights)
+        return float(_dot(errors, weights.conj()).real / _dot(sizes, sizes))
 
     def share_beyond(self, factor: float) -> float:
         """Of the elements, those whose error is above that multiple of their bound."""
